@@ -5,7 +5,7 @@ Importing it and loading a library need neither xDSL nor LLVM.
 
 from kina.compiler.cached import compile, compile_source
 from kina.errors import ArgumentError, CompileError, KinaError, LoadError, RunError
-from kina.runtime.device_arrays import DeviceArray, to_device, to_host
+from kina.runtime.cuda.arrays import DeviceArray, to_device, to_host
 from kina.runtime.function import Function
 from kina.runtime.library import Library, load, profile
 from kina.runtime.saving import load_tree, save_tree

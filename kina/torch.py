@@ -177,7 +177,7 @@ def _describe_results(_: Sequence[Any], key: str) -> list[Any]:
 def _save(ctx: Any, inputs: tuple[Sequence[Any], str], output: object) -> None:
     tensors, ctx.key = inputs
     ctx.save_for_backward(*tensors)
-    # An unused result gets no seed: a zero would turn its infinite slopes into NaN.
+    # An unused result gets no seed: a zero would turn its infinite derivatives into NaN.
     ctx.set_materialize_grads(False)
 
 

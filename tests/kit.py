@@ -83,7 +83,7 @@ def close(got, want):
     same(got, want, 1e-9, 1e-11)
 
 
-def slope(f, args, name, h=1e-6):
+def derivative(f, args, name, h=1e-6):
     """Central differences of sum(f(**args)) in the argument `name`."""
     x, g = args[name], np.zeros_like(args[name])
     for i in np.ndindex(x.shape):
@@ -104,7 +104,7 @@ def value_and_gradients(body, reference, before="", **args):
     close(y, want * weight)
     floating = [k for k, v in args.items() if v.dtype.kind == "f"]
     for name, got in zip(floating, gradients, strict=True):
-        same(got, slope(lambda **a: reference(**a) * weight, args, name), 1e-5, 1e-6)
+        same(got, derivative(lambda **a: reference(**a) * weight, args, name), 1e-5, 1e-6)
 
 
 def rejected(source, line, *words):

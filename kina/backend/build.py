@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, NamedTuple
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 
-from kina.backend import gemm
 from kina.backend.c_names import global_scope
 from kina.backend.header import header_text
 from kina.backend.native import LibraryKind, NativeBuild
 from kina.backend.report import report_text
 from kina.backend.table import table_source
+from kina.codegen.printing import to_text
+from kina.compiler.pipeline import TO_LLVM, lower
 from kina.dialects import kina as k
 from kina.dialects.kina.module import Signature, Tree, is_public
 from kina.errors import CompileError
@@ -24,11 +25,10 @@ from kina.signature import (
     TensorType,
     Type,
 )
-from kina.transforms.pipeline import TO_LLVM, lower
-from kina.transforms.printing import to_text
+from kina.targets.cpu import gemm
 
 if TYPE_CHECKING:
-    from kina.backend.gpu.ptx import DeviceCode
+    from kina.targets.cuda.ptx import DeviceCode
 
 
 class BuiltLibrary(NamedTuple):
@@ -64,7 +64,7 @@ def _take_device_code(module: ModuleOp, native: NativeBuild) -> "DeviceCode | No
     """Leaves a lowered module with only its host code."""
     if not any(op.name == "gpu.module" for op in module.ops):
         return None
-    from kina.backend.gpu.ptx import DeviceCode
+    from kina.targets.cuda.ptx import DeviceCode
 
     return DeviceCode(module, native.gpu_arch)
 

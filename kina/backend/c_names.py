@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 
-from kina.backend.native import SUPPORT
+from kina.backend.native import C_FILES
 from kina.errors import CompileError
 
 # Keywords of either language, and what compilers and the standard headers define as macros.
@@ -78,5 +78,5 @@ def global_scope(internal_symbols: Iterable[str]) -> Scope:
 
 @cache
 def _support_names() -> frozenset[str]:
-    texts = (path.read_text("utf-8") for path in SUPPORT.glob("*.[ch]"))
+    texts = (path.read_text("utf-8") for path in C_FILES.values())
     return frozenset(name for text in texts for name in re.findall(r"\bkina_\w+", text))

@@ -5,8 +5,7 @@ from concurrent.futures import Executor, Future
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from kina.backend import cache, gemm, processors
-from kina.backend.gpu import DEFAULT_ARCHITECTURE
+from kina.backend import cache
 from kina.backend.toolchain import (
     INSTALL_HELP,
     ToolError,
@@ -17,11 +16,16 @@ from kina.backend.toolchain import (
 )
 from kina.errors import CompileError
 from kina.signature import Status
+from kina.targets.cpu import gemm, processors
+from kina.targets.cuda.description import DEFAULT_ARCHITECTURE
 
 if TYPE_CHECKING:
-    from kina.backend.gpu.ptx import DeviceCode
+    from kina.targets.cuda.ptx import DeviceCode
 
-SUPPORT = Path(__file__).with_name("support")
+_PACKAGE = Path(__file__).parents[1]
+C_FILES = {path.name: path for path in sorted(_PACKAGE.rglob("*.[ch]"))}
+"""The support code of every target, whose files include each other by name alone."""
+INCLUDES = tuple(dict.fromkeys(f"-I{path.parent}" for path in C_FILES.values()))
 
 LibraryKind = Literal["shared", "object", "archive"]
 
@@ -143,7 +147,7 @@ class NativeBuild:
 
     def _table(self, source: str) -> None:
         flags = processors.c_flags(self.target, baseline=True)
-        self._cc(*_CC, *flags, "-O0", f"-I{SUPPORT}", "-c", source)
+        self._cc(*_CC, *flags, "-O0", *INCLUDES, "-c", source)
 
     def _support(self, name: str, source: str, *extra_flags: str) -> None:
         defines = gemm.c_defines(self.target) | {f"KINA_{code.name}": code.value for code in Status}
@@ -154,11 +158,12 @@ class NativeBuild:
             *(f"-D{macro}={value}" for macro, value in defines.items()),
             *extra_flags,
         ]
-        path = SUPPORT / f"{source}.c"
-        texts = [file.read_bytes() for file in (path, *sorted(SUPPORT.glob("*.h")))]
+        path = C_FILES[f"{source}.c"]
+        texts = [f.read_bytes() for f in C_FILES.values() if f == path or f.suffix == ".h"]
         compiler = find_c_compiler(self._architecture)
         key = cache.key_of(compiler, identity_of(compiler[0]), flags, texts)
-        self._cached_object(name, key, lambda: self._cc(*flags, "-c", str(path), "-o", f"{name}.o"))
+        command = (*flags, *INCLUDES, "-c", str(path), "-o", f"{name}.o")
+        self._cached_object(name, key, lambda: self._cc(*command))
 
     def _gemm_kernels(self, name: str, element: str) -> None:
         recipe = (gemm.kernels_mlir(self.target, element), gemm.TO_LLVM, _GEMM_OPT)

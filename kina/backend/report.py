@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
+from kina.codegen.bodies import CompiledBody
 from kina.signature import Export
-from kina.transforms.exports import CompiledBody
 
 
 def _amount(count: int) -> str:
@@ -21,7 +21,7 @@ def _lines(export: Export, body: CompiledBody) -> Iterator[str]:
     yield f"{'runs':>9} {'operations':>10} {'bytes':>9}  step"
     for step in body.steps:
         amounts = f"{_amount(step.operations):>10} {_amount(step.traffic):>9}"
-        yield f"{step.trips:9} {amounts}  {step}"
+        yield f"{step.iterations:9} {amounts}  {step}"
     # Results of one type are interchangeable, so name only the parameters that none may overwrite.
     types = {tensor for _, tensor in export.result_leaves}
     free = {parameter for parameter, _ in body.shareable}

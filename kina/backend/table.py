@@ -3,8 +3,8 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from kina.codegen.bodies import CompiledBody
 from kina.signature import ELEMENTS, SIGNATURES_SYMBOL, Export, TensorType, write_signatures
-from kina.transforms.exports import CompiledBody
 
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(ELEMENTS)}
 

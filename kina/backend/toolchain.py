@@ -92,14 +92,14 @@ def find_c_compiler(architecture: str) -> tuple[str, ...]:
         command = [f"{name}-gcc"]
         debian = {"aarch64": "arm64", "x86_64": "amd64"}[architecture]
         packages = f"gcc-{name.replace('_', '-')} libc6-dev-{debian}-cross"
-        mend = f"help: on Debian, run\n    sudo apt-get install {packages}"
+        fix = f"help: on Debian, run\n    sudo apt-get install {packages}"
     else:
         default = next(filter(shutil.which, ("cc", "gcc", "clang")), "cc")
         command = shlex.split(os.environ.get("CC", "")) or [default]
-        mend = INSTALL_HELP
+        fix = INSTALL_HELP
     path = shutil.which(command[0])
     if path is None:
-        raise CompileError(f"error: cannot find the C compiler `{command[0]}`\n{mend}")
+        raise CompileError(f"error: cannot find the C compiler `{command[0]}`\n{fix}")
     return (os.path.abspath(path), *command[1:])
 
 

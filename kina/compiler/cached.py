@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import cast
 
 from kina.backend import cache
-from kina.backend.libdevice import find_libdevice
-from kina.backend.processors import host_identity
 from kina.backend.toolchain import find_c_compiler, find_toolchain, identity_of
 from kina.compiler.request import Request
 from kina.errors import ArgumentError, CompileError
 from kina.runtime.library import Library
 from kina.runtime.native import NativeLibrary
+from kina.targets.cpu.processors import host_identity
+from kina.targets.cuda.libdevice import find_libdevice
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -157,7 +157,7 @@ def _compiler_identity() -> str:
         Path(folder, name)
         for folder, _, names in os.walk(_PACKAGE)
         for name in names
-        if name.endswith((".py", ".kina", ".mlir", ".c", ".h"))
+        if os.path.basename(folder) != "__pycache__"
     )
     xdsl = importlib.util.find_spec("xdsl")
     if xdsl is None or xdsl.origin is None:

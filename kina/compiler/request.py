@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from kina.backend.gpu import DEFAULT_ARCHITECTURE
+from kina.targets.cuda.description import DEFAULT_ARCHITECTURE
 
 
 class Pullback(NamedTuple):

@@ -49,7 +49,7 @@ def compiling(request: Request) -> Generator["Compilation"]:
 
 
 class Compilation:
-    """One trip through the compiler. The stages after the frontend use its module up."""
+    """One iteration through the compiler. The stages after the frontend use its module up."""
 
     def __init__(self, request: Request, cleanup: ExitStack) -> None:
         self._request = request

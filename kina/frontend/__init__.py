@@ -7,14 +7,15 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import ModuleOp
 
 from kina.dialects.kina import Placement
-from kina.frontend import lexer, syntax
+from kina.frontend.diagnostics.report import ProgramError, reporting
 from kina.frontend.elaborate.context import Observer
 from kina.frontend.elaborate.program import elaborate_program
 from kina.frontend.emit import emit
-from kina.frontend.parser import parse_file
-from kina.frontend.report import ProgramError, reporting
-from kina.frontend.sexp_writer import write_sexp
 from kina.frontend.source import Source, Span
+from kina.frontend.syntax import lexer
+from kina.frontend.syntax import tree as syntax
+from kina.frontend.syntax.parser import parse_file
+from kina.frontend.syntax.sexp_writer import write_sexp
 
 __all__ = [
     "Emitted",

@@ -22,10 +22,10 @@ _Values = dict[typed.Var, SSAValue]
 
 def emit(exports: Sequence[typed.Export]) -> ModuleOp:
     """A module with a public function for each export, and a private one for each they reach."""
-    return _Emitter(exports).module()
+    return _ModuleWriter(exports).module()
 
 
-class _Emitter:
+class _ModuleWriter:
     def __init__(self, exports: Sequence[typed.Export]):
         self.functions: dict[typed.Function, func.FuncOp] = {}
         self.unfilled: list[typed.Function] = []

@@ -10,7 +10,7 @@ def module_names() -> list[str]:
     return sorted(path.stem for path in LIBRARY.glob("*.kina"))
 
 
-def import_mend(name: str) -> str:
+def import_fix(name: str) -> str:
     """How to reach `name`, if it is a module of the library or a function of one."""
     for module in module_names():
         if name == module:

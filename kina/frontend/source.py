@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kina.frontend import limits
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
-from kina.frontend.report import reporting
+from kina.frontend.diagnostics.report import reporting
 
 BYTE_ORDER_MARK = "\ufeff"
 

@@ -94,15 +94,17 @@ class _ControlFunctions(InterpreterFunctions):
 
     @impl(k.ScanOp)
     def scan(self, interpreter: Interpreter, op: k.ScanOp, args: PythonValues) -> PythonValues:
-        carried, trips = op.carried.data, range(op.length.data)
+        carried, iterations = op.carried.data, range(op.length.data)
         carry, items = args[:carried], args[carried:]
         types = map(k.Tensor.of, op.results[carried:])
         stacks = [np.empty(tensor.shape, numpy_dtype(tensor.dtype.name)) for tensor in types]
-        for trip in trips if op.reverse is None else reversed(trips):
-            ends = interpreter.run_ssacfg_region(op.body, (*carry, *(x[trip, ...] for x in items)))
+        for iteration in iterations if op.reverse is None else reversed(iterations):
+            ends = interpreter.run_ssacfg_region(
+                op.body, (*carry, *(x[iteration, ...] for x in items))
+            )
             carry = ends[:carried]
             for stack, row in zip(stacks, ends[carried:], strict=True):
-                stack[trip] = row
+                stack[iteration] = row
         return *carry, *stacks
 
 

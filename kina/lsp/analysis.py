@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kina.dialects.kina import Placement
-from kina.frontend import syntax as s
 from kina.frontend.diagnostics import Diagnostic, Failure
 from kina.frontend.elaborate.program import elaborate_program
 from kina.frontend.elaborate.values import Value
-from kina.frontend.parser import parse_file
-from kina.frontend.recovery import parse_recovering
 from kina.frontend.source import Source, Span
+from kina.frontend.syntax import tree as s
+from kina.frontend.syntax.parser import parse_file
+from kina.frontend.syntax.recovery import parse_recovering
 
 
 class Call(NamedTuple):

@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kina.frontend import syntax as s
 from kina.frontend.builtins import BUILTINS
 from kina.frontend.diagnostics import Diagnostic
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.describe import show
 from kina.frontend.elaborate.names import has_member
 from kina.frontend.elaborate.values import Value
-from kina.frontend.lexer import CONSTANTS, KEYWORDS
-from kina.frontend.recovery import HOLE
 from kina.frontend.source import Span
+from kina.frontend.syntax import tree as s
+from kina.frontend.syntax.lexer import CONSTANTS, KEYWORDS
+from kina.frontend.syntax.recovery import HOLE
 from kina.lsp.analysis import Analysis
 
 _WIDTH = 2_000

@@ -61,8 +61,8 @@ def view_of(value: object, tensor: TensorType, name: str) -> Array:
     dtype = numpy_dtype(tensor.dtype)
     if array is None:
         is_list = value.__class__ is list
-        mend = f"; make an array with `np.array(..., '{dtype}')`" if is_list else ""
-        raise _mismatch(name, tensor, describe(value) + mend)
+        fix = f"; make an array with `np.array(..., '{dtype}')`" if is_list else ""
+        raise _mismatch(name, tensor, describe(value) + fix)
     if array.dtype.name != dtype.name:
         if isinstance(value, np.generic):
             raise _mismatch(name, tensor, f"{describe(array[()])}; pass its `.item()`")

@@ -2,7 +2,7 @@
 
 from kina.signature import STATUS_TEXT, Status
 
-_MENDS = {
+_FIXES = {
     Status.INDEX_OUT_OF_RANGE: "`kinac --run --interpret` names the line and the index",
     Status.NO_DEVICE: "`@device` code needs an NVIDIA GPU and its driver",
     Status.UNSUPPORTED_CPU: "build it here, or with a lower --cpu",
@@ -11,5 +11,5 @@ _MENDS = {
 
 def failure_text(code: int, cause: str = "") -> str:
     status = Status(code)
-    mend = f"; {_MENDS[status]}" if status in _MENDS else ""
-    return f"{STATUS_TEXT[status]}{': ' if cause else ''}{cause}{mend}"
+    fix = f"; {_FIXES[status]}" if status in _FIXES else ""
+    return f"{STATUS_TEXT[status]}{': ' if cause else ''}{cause}{fix}"

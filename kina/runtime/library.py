@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from kina.errors import ArgumentError, LoadError
-from kina.runtime.device_function import DeviceFunction
+from kina.runtime.cuda.function import DeviceFunction
 from kina.runtime.function import Function, LoadedCode
 from kina.runtime.native import NativeLibrary
 

@@ -6,13 +6,14 @@ from importlib.metadata import PackageNotFoundError, version
 import numpy as np
 
 import kina
-from kina.backend import cache, processors
+from kina.backend import cache
 from kina.backend.toolchain import find_c_compiler, find_toolchain
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
 from kina.errors import KinaError
 from kina.runtime.library import Library
 from kina.runtime.native import NativeLibrary
+from kina.targets.cpu import processors
 
 _TRIAL = "let x = tensor<F32, [8, 8]> in matmul(x, x) + 1"
 

@@ -9,16 +9,16 @@ from pathlib import Path
 
 import kina
 from kina.backend.c_names import check_prefix
-from kina.backend.gpu import ARCHITECTURES, DEFAULT_ARCHITECTURE
 from kina.backend.header import is_generated
 from kina.backend.native import LibraryKind
-from kina.backend.processors import CPUS
 from kina.compiler.cached import load_cached
 from kina.compiler.request import Request
 from kina.errors import KinaError
 from kina.files import write_all_atomically
 from kina.runtime.arrays import Array
 from kina.runtime.trees import flatten, unflatten
+from kina.targets.cpu.processors import CPUS
+from kina.targets.cuda.description import ARCHITECTURES, DEFAULT_ARCHITECTURE
 from kina.tools import data_files
 from kina.tools.command import parse_number, run_command
 

@@ -2,10 +2,10 @@
 
 from xdsl.universe import Universe
 
+from kina.compiler.pipeline import PASSES
 from kina.dialects.kina import Kina
 from kina.dialects.plan import Plan
-from kina.transforms.gpu.pipeline import DEVICE_PASSES
-from kina.transforms.pipeline import PASSES
+from kina.targets.cuda.pipeline import DEVICE_PASSES
 
 UNIVERSE = Universe(
     all_dialects={each.name: lambda each=each: each for each in (Kina, Plan)},

@@ -25,7 +25,7 @@ from kina.dialects import kina as k
 VIEWS = (k.BroadcastOp, k.ReshapeOp, k.TransposeOp, k.SliceOp)
 """Ops that the back end folds into strides."""
 
-WEIGHTLESS = (*VIEWS, k.FullOp, k.ConstantOp, k.IotaOp)
+FREE_OPS = (*VIEWS, k.FullOp, k.ConstantOp, k.IotaOp)
 """Ops that cost nothing beside their users, so each region keeps a copy of its own."""
 
 LONGEST_F32_SUM = 4096
@@ -35,11 +35,11 @@ LONGEST_F32_SUM = 4096
 def makes_halves(op: Operation) -> bool:
     """Whether `op` computes a half type. Before differentiation, such an op must not be shared.
 
-    Its users' cotangents would be summed and rounded before its slope is applied, and not after,
-    and a sum that the slope would have scaled down can overflow.
+    Its users' cotangents would be summed and rounded before its derivative is applied, and not
+    after, and a sum that the derivative would have scaled down can overflow.
     """
     types = (k.Tensor.of(result) for result in op.results)
-    return not isinstance(op, WEIGHTLESS) and any(tensor.dtype.is_half for tensor in types)
+    return not isinstance(op, FREE_OPS) and any(tensor.dtype.is_half for tensor in types)
 
 
 def apply_patterns(region: Region, patterns: Sequence[RewritePattern]) -> None:

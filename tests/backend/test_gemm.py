@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from kit import command
 
-from kina.backend import gemm, processors
 from kina.backend.native import NativeBuild
 from kina.backend.toolchain import find_toolchain
+from kina.targets.cpu import gemm, processors
 
 CPUS = ["native"] + ["x86-64-v2", "x86-64-v3"] * (platform.machine() == "x86_64")
 DTYPES = {"f32": np.float32, "f64": np.float64}

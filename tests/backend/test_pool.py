@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from kit import command
 
-from kina.backend.native import SUPPORT
+from kina.backend.native import C_FILES, INCLUDES
 
 CORES = min(256, len(os.sched_getaffinity(0)))
 
@@ -14,9 +14,9 @@ CORES = min(256, len(os.sched_getaffinity(0)))
 @pytest.fixture(scope="module")
 def cases(tmp_path_factory):
     program = tmp_path_factory.mktemp("pool") / "pool_cases"
-    sources = Path(__file__).parent / "c" / "pool_cases.c", SUPPORT / "pool.c"
+    sources = Path(__file__).parent / "c" / "pool_cases.c", C_FILES["pool.c"]
     flags = "-O2", "-frounding-math", "-pthread", "-Wl,--wrap=pthread_create"
-    command("cc", *flags, f"-I{SUPPORT}", *sources, "-lm", "-o", program)
+    command("cc", *flags, *INCLUDES, *sources, "-lm", "-o", program)
     return program
 
 

@@ -198,7 +198,7 @@ CASES = [
     ("K308", "let «(a, b)» = shape(x) in x", "by position"),
     ("K309", "«x.reshape(3, 2)»", "one list"),
     ("K405", "«x».matmul(v)", "`v.reshape([3, 1])`"),
-    # A mend loses no precision, and changes no declared type.
+    # A fix loses no precision, and changes no declared type.
     ("K302", "let j = iota(I32, [3], 0) in «v» + j", "`j.cast(F32)`"),
     ("K302", "«v» + v.cast(F16)", "`(...).cast(F32)`"),
     ("K302", "let y: tensor<F16, [3]> = «v» in y", "`v.cast(F16)`"),

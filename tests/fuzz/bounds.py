@@ -120,17 +120,17 @@ class _Evaluator:
         return xs
 
     def _scan(self, op, xs):
-        carried, trips = op.carried.data, range(op.length.data)
+        carried, iterations = op.carried.data, range(op.length.data)
         carry, items = xs[:carried], xs[carried:]
         types = map(k.Tensor.of, op.results[carried:])
         zeros = [Bounds.exactly(np.zeros(t.shape, numpy_dtype(t.dtype.name))).low for t in types]
         stacks = [Bounds(array, array.copy()) for array in zeros]
-        for trip in trips if op.reverse is None else reversed(trips):
-            rows = [Bounds(low[trip, ...], high[trip, ...]) for low, high in items]
+        for iteration in iterations if op.reverse is None else reversed(iterations):
+            rows = [Bounds(low[iteration, ...], high[iteration, ...]) for low, high in items]
             ends = self.block(op.body.block, [*carry, *rows])
             carry = ends[:carried]
             for stack, row in zip(stacks, ends[carried:], strict=True):
-                stack.low[trip], stack.high[trip] = row
+                stack.low[iteration], stack.high[iteration] = row
         return [*carry, *stacks]
 
     def _tensor_op(self, op, xs):

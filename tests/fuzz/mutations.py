@@ -12,12 +12,12 @@ from kit import ROOT
 import kina
 from fuzz import differential
 from kina import frontend
-from kina.backend.processors import find_target
 from kina.backend.toolchain import find_toolchain
+from kina.compiler.pipeline import lower
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
 from kina.frontend.builtins import BUILTINS
-from kina.transforms.pipeline import lower
+from kina.targets.cpu.processors import find_target
 
 _TOKEN = re.compile(r'\s+|//.*|;.*|"[^"\n]*"|\d[\w.]*|@?\w+|->|\.\.|[=!<>]=|&&|\|\||.')
 _NUMBERS = """

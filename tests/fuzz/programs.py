@@ -69,9 +69,9 @@ def _both_modes(scope):
     seed, *tangents = (scope.input(x.dtype, x.shape) for x in (y, *arguments))
     call = f"{function}({steps.listed(arguments)})"
     _, *gradients = scope.bind(f"handle {call} with reverseMode({seed})", y, *arguments)
-    _, slope = scope.bind(f"handle {call} with forwardMode({steps.listed(tangents)})", y, y)
+    _, derivative = scope.bind(f"handle {call} with forwardMode({steps.listed(tangents)})", y, y)
     pairs = [(1, first + 1 + n, n) for n in range(len(arguments))]
-    return steps.together([*gradients, slope]), (*pairs, (-1, first, len(arguments)))
+    return steps.together([*gradients, derivative]), (*pairs, (-1, first, len(arguments)))
 
 
 @st.composite

@@ -5,7 +5,7 @@ import re
 from fuzz.scope import DTYPES, FLOATS, INTEGERS, LARGEST, Value, bulk
 
 NUMBERS = (*FLOATS, *INTEGERS)
-_MOST_TRIPS = 9
+_MOST_ITERATIONS = 9
 _DEEPEST = 3
 
 # Most of these keep an operand in its function's domain, so that later steps have work to do.
@@ -210,27 +210,27 @@ def loop(s):
     first = s.some()
     starts = [first]
     starts += [s.some() if s.chance(3) else s.need(first) for _ in range(s.pick([0, 1, 1, 2]))]
-    walkable = [x for x in s.visible() if x.rank and x.shape[0] <= _MOST_TRIPS]
+    walkable = [x for x in s.visible() if x.rank and x.shape[0] <= _MOST_ITERATIONS]
     if walkable and s.chance(2):
         items = s.pick(walkable[::-1])
     else:
-        trips = s.pick([2, 3, 1, 4, 2, 3, 5, 0])
-        if s.chance(2) and trips * bulk(first.shape) <= LARGEST:
-            items = s.need(first.but(shape=(trips, *first.shape)))
+        iterations = s.pick([2, 3, 1, 4, 2, 3, 5, 0])
+        if s.chance(2) and iterations * bulk(first.shape) <= LARGEST:
+            items = s.need(first.but(shape=(iterations, *first.shape)))
         else:
-            items = s.let(f"iota(I32, [{trips}], 0)", Value("", "I32", (trips,)))
-    trips, body = items.shape[0], s.inner()
+            items = s.let(f"iota(I32, [{iterations}], 0)", Value("", "I32", (iterations,)))
+    iterations, body = items.shape[0], s.inner()
     item = body.parameter(items.but(shape=items.shape[1:]))
     carries = [body.parameter(x) for x in starts][::-1]
     grow(body, s.pick([1, 2, 3, 0]))
     ends = together([_like(body, x) for x in carries])
-    stackable = [x for x in body.values if x.rank < 4 and trips * bulk(x.shape) <= LARGEST]
+    stackable = [x for x in body.values if x.rank < 4 and iterations * bulk(x.shape) <= LARGEST]
     header, starts = f"fn({together(carries)}, {item})", starts[::-1]
     if stackable and s.chance(2):
         y = s.pick(stackable[::-1])
         text = f"scan({header} {body.block(f'({ends}, {y})')}, {together(starts)}, {items})"
         flat = f"(fn(({together(carries)}, ys)) {{ ({listed(carries)}, ys) }})({text})"
-        s.bind(flat, *starts, y.but(shape=(trips, *y.shape)))
+        s.bind(flat, *starts, y.but(shape=(iterations, *y.shape)))
     else:
         s.bind(f"fold({header} {body.block(ends)}, {together(starts)}, {items})", *starts)
 

@@ -19,14 +19,14 @@ from kit import command
 
 import kina
 from gpu import recording
-from kina.backend.gpu.ptx import DeviceCode
-from kina.backend.libdevice import find_libdevice
-from kina.backend.native import SUPPORT
+from kina.backend.native import INCLUDES
 from kina.backend.toolchain import find_c_compiler
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
 from kina.runtime.native import NativeLibrary
-from kina.transforms.cpu.expand_math import LIBM
+from kina.targets.cpu.expand_math import LIBM
+from kina.targets.cuda.libdevice import find_libdevice
+from kina.targets.cuda.ptx import DeviceCode
 
 CC = find_c_compiler(os.uname().machine)
 _NUMBERS = itertools.count()
@@ -53,7 +53,7 @@ class StandIn:
             "-fcf-protection=none",
             "-Wl,-soname,libcuda.so.1",
         )
-        command(*CC, *flags, f"-I{SUPPORT}", *sources, "-ldl", "-o", self.path)
+        command(*CC, *flags, *INCLUDES, *sources, "-ldl", "-o", self.path)
         self._library = ctypes.CDLL(self.path)
 
     def __getitem__(self, name):

@@ -15,7 +15,7 @@ from kina.runtime.arrays import numpy_dtype
 
 SOURCE = Path(__file__).with_name("kernels.kina")
 NAMES = re.findall(r"^let (\w+)", SOURCE.read_text(), re.MULTILINE)
-ROUNDED = {"softmax", "wide_softmax", "norm_slopes", "recurrence", "sine", "power"}
+ROUNDED = {"softmax", "wide_softmax", "norm_derivatives", "recurrence", "sine", "power"}
 """The others are exact on small whole numbers, in whatever order they sum."""
 
 device, host = cache(lambda: Program(SOURCE)), cache(lambda: kina.compile(SOURCE))
@@ -38,7 +38,7 @@ def test_a_kernel_matches_the_host(name):
 
 
 def test_kernels_may_count_in_64_bits(monkeypatch):
-    monkeypatch.setattr("kina.transforms.gpu.threads._REACH_OF_32_BITS", 0)
+    monkeypatch.setattr("kina.targets.cuda.simt.threads._REACH_OF_32_BITS", 0)
     names = ("columns", "epilogue", "scatter", "look_up")
     program = Program(SOURCE, exports=names)
     for name in names:
@@ -47,7 +47,7 @@ def test_kernels_may_count_in_64_bits(monkeypatch):
 
 def test_a_long_list_of_parameters_asks_for_newer_ptx(monkeypatch):
     """A kernel that truly has over 512 is too slow to build here."""
-    monkeypatch.setattr("kina.backend.gpu.ptx._USUAL_PARAMETERS", 3)
+    monkeypatch.setattr("kina.targets.cuda.ptx._USUAL_PARAMETERS", 3)
     assert ".version 8.1" in Program(SOURCE, exports=("broadcasts",)).ptx
     assert ".version 7.0" in device().ptx
 
@@ -142,7 +142,7 @@ def test_taking_a_barrier_out_is_caught(name):
 
 def test_an_access_out_of_bounds_is_caught(monkeypatch):
     monkeypatch.setattr(
-        "kina.transforms.gpu.rows.guarded", lambda e, _, body, otherwise=(): body(e)
+        "kina.targets.cuda.simt.rows.guarded", lambda e, _, body, otherwise=(): body(e)
     )
     with pytest.raises(AssertionError, match="out of bounds"):
         Program("let f = fn(x: tensor<F32, [300]>) { -x } in").call("f", np.zeros(300, np.float32))

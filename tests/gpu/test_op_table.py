@@ -27,7 +27,7 @@ def program():
         f = host.Smooth(name, "F32")
         xs = ", ".join(f.names)
         lines.append(
-            f"let slopes_{name} = fn({signature(f.given | {'ct': f.cotangent})}) {{ let T = F32 in "
+            f"let grad_{name} = fn({signature(f.given | {'ct': f.cotangent})}) {{ let T = F32 in "
             f"let f = fn({xs}) {{ {f.op.source} }} in handle f({xs}) with reverseMode(ct) }} in"
         )
     source = "\n".join(lines).replace(", @host>", ">")
@@ -46,7 +46,7 @@ def test_value(program, monkeypatch, name, dtype):
 @pytest.mark.parametrize("name", SMOOTH)
 def test_gradients(program, name):
     f = host.Smooth(name, "F32")
-    _, *gradients = program.call(f"slopes_{name}", *f.given.values(), f.cotangent)
+    _, *gradients = program.call(f"grad_{name}", *f.given.values(), f.cotangent)
     first, _ = host.differences(name)
     for got, want in zip(gradients, first[:-1], strict=True):
         assert_near(got, want, host.TOLERANCE["F32"])

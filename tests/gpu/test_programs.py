@@ -1,4 +1,4 @@
-"""Whole programs through the stand-in: the founding ones, mixed ones, StoryLM and random ones."""
+"""Whole programs through the stand-in: the SGD examples, mixed ones, StoryLM and random ones."""
 
 import os
 from collections import Counter
@@ -18,13 +18,13 @@ TINY = {"vocab": 11, "context": 8, "window": 8, "width": 16, "heads": 2, "layers
 SEED, TRIES = map(int, os.environ.get("KINA_TEST_FUZZ", "0 80").split())
 
 
-def founding(name):
+def example(name):
     return Program((ROOT / "examples" / name).read_text().replace("@host", "@device"))
 
 
 def test_sgd_step():
     program, w, g, lr = (
-        founding("sgd_step.kina"),
+        example("sgd_step.kina"),
         normal(4, 8, dtype="f"),
         normal(4, 8, dtype="f"),
         f32([[0.1]]),
@@ -37,7 +37,7 @@ def test_sgd_step():
 
 def test_ad_sgd_step():
     w, lr = normal(4, 8, dtype="f"), f32([[0.1]])
-    same(founding("ad_sgd_step.kina").call("main", w, lr), w + lr)
+    same(example("ad_sgd_step.kina").call("main", w, lr), w + lr)
 
 
 MIXED = """
@@ -46,7 +46,7 @@ let chain = fn(x: On<@host>, y: On<@device>) {
   let z = (exp(x).transpose().to(@device) * y.transpose()).transpose() in
   (concat((z.to(@host), x), 1), z, max(z.slice(1, 2, 3).to(@host), 0))
 } in
-let slope = fn(x: On<@host>, y: On<@device>) {
+let derivative = fn(x: On<@host>, y: On<@device>) {
   let f = fn(x, y) { (x.to(@device) * y).to(@host) * x } in
   handle f(x, y) with reverseMode
 } in
@@ -60,7 +60,7 @@ let inside = fn(x: On<@host>) { (x.to(@device).cast(I32) > 0).to(@host) } in
 def test_a_program_mixes_placements():
     program, host = Program(MIXED), kina.compile_source(MIXED.replace("@device", "@host"))
     x, y = normal(5, 7, dtype="f"), normal(5, 7, dtype="f")
-    for name in "chain", "slope", "loop":
+    for name in "chain", "derivative", "loop":
         same_bits(program.call(name, x, y), host[name](x, y))
     same(program.library.inside(x), host.inside(x))
     before = stand_in()["launches"]

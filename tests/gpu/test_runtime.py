@@ -20,8 +20,8 @@ import kina
 from gpu import recording
 from gpu.assembler import HEADER, PTXAS, assemble
 from gpu.emulator import CC, Program, emulating, stand_in
-from kina.backend.native import SUPPORT
-from kina.runtime import device_driver
+from kina.backend.native import C_FILES, INCLUDES
+from kina.runtime.cuda import driver as device_driver
 
 SOURCE = """
 type X = tensor<F32, [2, 3]> in
@@ -70,7 +70,7 @@ def test_trees_move_both_ways(m):
             kina.to_device(bad)
 
 
-def test_a_wrong_argument_names_the_mend(m, x):
+def test_a_wrong_argument_names_the_fix(m, x):
     y = kina.to_device(x)
     out = kina.to_device(x)
     for call, words in [
@@ -198,7 +198,7 @@ def test_every_driver_call_is_checked_and_a_failure_does_no_lasting_harm(x):
             failed.add(re.search(r"(cu\w+) gave CUDA_ERROR_UNKNOWN", str(error))[1])
         same(kina.to_host(function(x, y, i)), (x[1] * f32([1, 2, 3]), x))
         assert stand_in()["pushes"] == 0
-    declared = set(re.findall(r"F\((cu\w+)", (SUPPORT / "device_driver.h").read_text()))
+    declared = set(re.findall(r"F\((cu\w+)", (C_FILES["device_driver.h"]).read_text()))
     assert declared - failed == {
         "cuGetErrorName",
         "cuDevicePrimaryCtxRelease_v2",
@@ -277,7 +277,7 @@ def test_from_c(tmp_path):
     (tmp_path / "libtest.so").write_bytes(program().binary)
     (tmp_path / "libtest.h").write_text(program().header)
     caller, folders = Path(__file__).with_name("caller.c"), f"{tmp_path}:{stand_in().folder}"
-    command(*CC, caller, "-I.", f"-I{SUPPORT}", "-L.", "-ltest", stand_in().path, cwd=tmp_path)
+    command(*CC, caller, "-I.", *INCLUDES, "-L.", "-ltest", stand_in().path, cwd=tmp_path)
     command(tmp_path / "a.out", env={"LD_LIBRARY_PATH": folders})
 
 
@@ -328,7 +328,7 @@ def test_recorded_calls_replay_and_a_wrong_result_is_reported(x, tmp_path, monke
 @pytest.mark.skipif(not HEADER.exists(), reason="cuda.h is not installed")
 def test_the_driver_interface_agrees_with_nvidias_header(tmp_path):
     """Each name is the one that `cuda.h` maps its plain name to, and has the same type."""
-    ours = re.findall(r"F\((cu\w+)", (SUPPORT / "device_driver.h").read_text())
+    ours = re.findall(r"F\((cu\w+)", (C_FILES["device_driver.h"]).read_text())
     names = sorted({*ours, *device_driver.PARAMETERS})
     checks = f"""
         #include <cuda.h>
@@ -339,7 +339,7 @@ def test_the_driver_interface_agrees_with_nvidias_header(tmp_path):
         DRIVER_FUNCTIONS(TYPE) DRIVER_CONSTANTS(VALUE)
         void *plain[] = {{{", ".join(name.removesuffix("_v2") for name in names)}}};"""
     (tmp_path / "check.c").write_text(checks)
-    compile_it = (*CC, f"-I{HEADER.parent}", f"-I{SUPPORT}", tmp_path / "check.c")
+    compile_it = (*CC, f"-I{HEADER.parent}", *INCLUDES, tmp_path / "check.c")
     command(*compile_it, "-fsyntax-only")
     expanded = command(*compile_it, "-E", "-P").stdout
     assert re.findall(r"cu\w+", expanded.rpartition("plain[]")[2]) == names

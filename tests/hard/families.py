@@ -99,7 +99,7 @@ def aliased_results():
 
 
 def carried_buffers():
-    """Each trip reads its carries in another order than it writes them, and swaps them."""
+    """Each iteration reads its carries in another order than it writes them, and swaps them."""
     for step in _REARRANGEMENTS:
         body = f"fold(fn((x, y), i) {{ (y, {step}) }}, (x, x), i)".replace("N", "19")
         yield program(body, x=(19, 19), i=(5,))

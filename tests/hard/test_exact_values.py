@@ -92,14 +92,17 @@ def test_both_modes_agree_at_kinks_in_every_floating_type():
             f"let kink{number} = fn({signature({'xs': points})}) {{ tree_map(fn(x) {{"
             f" let f = fn(x) {{ sum({body}) }} in"
             " let (_, gradient) = handle f(x) with reverseMode in"
-            " let (_, slope) = handle f(x) with forwardMode(ones_like(x)) in"
-            " (gradient, slope) }, xs) } in"
+            " let (_, derivative) = handle f(x) with forwardMode(ones_like(x)) in"
+            " (gradient, derivative) }, xs) } in"
         )
     library = kina.compile_source("\n".join(lines))
     for number, (body, x, want) in enumerate(KINKS):
         results = library[f"kink{number}"](tuple(np.array(x).astype(dtype) for dtype in FLOATS))
-        for gradient, slope in results:
-            assert (gradient.tolist(), float(slope)) == (want, np.sum(want)), (body, slope.dtype)
+        for gradient, derivative in results:
+            assert (gradient.tolist(), float(derivative)) == (want, np.sum(want)), (
+                body,
+                derivative.dtype,
+            )
 
 
 def test_the_gradient_of_a_broadcast_is_summed_in_its_own_dtype():

@@ -6,9 +6,9 @@ import pytest
 from kit import ROOT, command
 
 from kina import frontend
-from kina.backend.processors import find_target
 from kina.backend.toolchain import find_toolchain
-from kina.transforms.pipeline import lower
+from kina.compiler.pipeline import lower
+from kina.targets.cpu.processors import find_target
 
 X = "let x = tensor<F32, [8]> in "
 BOMBS = {

@@ -57,7 +57,7 @@ def test_emit(kinac, stage, pattern):
     assert re.search(pattern, kinac(AD_SGD, "--emit", stage))
 
 
-def test_the_founding_passes_reach_upstream(kinac):
+def test_the_public_passes_reach_upstream(kinac):
     kinac(AD_SGD, "--emit", "kina", "-o", "demo.mlir")
     passes = "builtin.module(kina-reverse-ad,kina-destructure,convert-kina-to-linalg)"
     text = command("kina-opt", "demo.mlir", f"--pass-pipeline={passes}").stdout

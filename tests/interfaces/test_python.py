@@ -301,7 +301,7 @@ def test_compiled_code_is_copied_but_never_pickled(m, a):
             pickle.dumps(code)
 
 
-def test_a_list_and_a_missing_export_come_with_a_mend(m):
+def test_a_list_and_a_missing_export_come_with_a_fix(m):
     with pytest.raises(kina.ArgumentError, match=r"np\.array\(\.\.\., 'int64'\)"):
         m.wide([1, 2])
     with pytest.raises(AttributeError, match="--check --export loose"):

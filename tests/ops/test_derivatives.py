@@ -41,7 +41,7 @@ PROGRAMS = {
         fold(step, v, m)""",
     "nested_loops": """
         fold(fn(c, x) { fold(fn(d, y) { sin(d * y + x) }, c, m) * v }, v, m.slice(0, 0, 2))""",
-    "no_trips": "fold(fn(c, x) { c * x * v }, sin(v), m.slice(0, 0, 0))",
+    "no_iterations": "fold(fn(c, x) { c * x * v }, sin(v), m.slice(0, 0, 0))",
     "long_chain_in_a_loop": """
         fold(fn(c, x) { fold(fn(d, _) { sin(d) + x * 0.1 }, c, range(8)) }, v, m)""",
     "branch": "if sum(v) > 0 then exp(v * row(m, 1)) * v else sin(sum(m, 0) * v)",
@@ -68,16 +68,16 @@ def programs(engine):
     for name, body in PROGRAMS.items():
         exports.append(f"""
             let value_{name} = fn({typed}) {{ let y = {body} in sum(sin(y)) }} in
-            let slopes_{name} = fn({typed}, dv: tensor<F64, [3]>, dm: tensor<F64, [4, 3]>) {{
-              let slope = fn(v, m) {{
+            let derivatives_{name} = fn({typed}, dv: tensor<F64, [3]>, dm: tensor<F64, [4, 3]>) {{
+              let derivative = fn(v, m) {{
                 let (_, a, b) = handle value_{name}(v, m) with reverseMode in (a, b)
               }} in
               let along = fn(v, m) {{
                 let (_, dy) = handle value_{name}(v, m) with forwardMode(dv, dm) in dy
               }} in
               (
-                handle slope(v, m) with forwardMode(dv, dm),
-                handle slope(v, m) with reverseMode((dv, dm)),
+                handle derivative(v, m) with forwardMode(dv, dm),
+                handle derivative(v, m) with reverseMode((dv, dm)),
                 handle along(v, m) with reverseMode,
               )
             }} in""")
@@ -92,15 +92,15 @@ def test_against_differences(engine, name):
     def f(*point):
         return run(f"value_{name}", *point)[0]
 
-    def slope(which):
-        return lambda *point: run(f"slopes_{name}", *point, *direction)[which]
+    def derivative(which):
+        return lambda *point: run(f"derivatives_{name}", *point, *direction)[which]
 
     for point in [v, m], [-v, m]:  # one for each branch
         # Second order is checked against differences of the first, which is checked itself.
         first = gradients(f, point, 1e-6)
-        second = [directional(slope(which), point, direction, 1e-6) for which in (0, 1)]
+        second = [directional(derivative(which), point, direction, 1e-6) for which in (0, 1)]
         wanted = [*first, *second, *first, *second, directional(f, point, direction, 1e-6), *second]
-        for got, want in zip(run(f"slopes_{name}", *point, *direction), wanted, strict=True):
+        for got, want in zip(run(f"derivatives_{name}", *point, *direction), wanted, strict=True):
             assert_near(got, want, 1e-6)
 
 

@@ -10,7 +10,7 @@ SOURCE = """let roots = fn(x: tensor<F32, [2]>) {
   let shifted = x - 1 in
   sqrt(shifted) * 2
 } in
-let slope = fn(x: tensor<F32, [2]>) {
+let derivative = fn(x: tensor<F32, [2]>) {
   let f = fn(x) { sqrt(x) * x } in
   handle f(x) with reverseMode
 } in
@@ -25,7 +25,7 @@ let unused_rows = fn(x: tensor<F32, [2]>, indices: tensor<I32, [2]>) {
     [
         ("roots", [0, 2], r"^test\.kina:3:\d+: `sqrt` makes a NaN$"),
         ("roots", [nan, 2], r"^test\.kina:2:\d+: `sub` reads a NaN from an input$"),
-        ("slope", [0, 1], r"^test\.kina:6:\d+: `div` makes a NaN$"),
+        ("derivative", [0, 1], r"^test\.kina:6:\d+: `div` makes a NaN$"),
     ],
 )
 def test_the_first_nan_is_traced_to_its_line(name, x, message):

@@ -7,7 +7,7 @@ import pytest
 from kit import normal, same
 from ops.oracles import assert_near, directional, interpreted
 
-from kina.transforms.pipeline import DIFFERENTIATE
+from kina.compiler.pipeline import DIFFERENTIATE
 
 MATRIX = "tensor<F64, [3, 3]>"
 
@@ -54,7 +54,7 @@ def program(seed):
     typed = f"x: {MATRIX}, y: {MATRIX}, i: tensor<I32, []>"
     return f"""
         let f = fn({typed}) {{ {lets} sum(sin(p + q * x + s)) }} in
-        let slopes = fn({typed}, dx: {MATRIX}, dy: {MATRIX}) {{
+        let derivatives = fn({typed}, dx: {MATRIX}, dy: {MATRIX}) {{
           (handle f(x, y, i) with reverseMode, handle f(x, y, i) with forwardMode(dx, dy))
         }} in"""
 
@@ -66,7 +66,7 @@ def test_random_program(seed):
     for i in np.int32(0), np.int32(1):
         want = directional(lambda *p, i=i: plain("f", *p, i)[0], point, direction, 1e-6)
         for run in plain, simplified:
-            value, dx, dy, _, tangent = run("slopes", *point, i, *direction)
+            value, dx, dy, _, tangent = run("derivatives", *point, i, *direction)
             assert_near(np.sum(dx * direction[0] + dy * direction[1]), want, 1e-5)
             assert_near(tangent, want, 1e-5)
         if "handle (" not in program(seed):  # the sums that AD makes may be reordered

@@ -98,14 +98,14 @@ class Smooth:
         return f"""
             let f = fn({xs}) {{ {self.op.source} }} in
             let squares = fn({xs}) {{ let value = f({xs}) in value * value }} in
-            let slope = fn({xs}) {{
+            let derivative = fn({xs}) {{
               let (_, {gs}) = handle squares({xs}) with reverseMode(ct) in ({gs})
             }} in
             let (_, {gs}) = handle f({xs}) with reverseMode(ct) in
             let first = ({gs}) in
             let (_, tangent) = handle f({xs}) with forwardMode({ts}) in
-            let (_, by_forward) = handle slope({xs}) with forwardMode({ts}) in
-            let (_, {gs}) = handle slope({xs}) with reverseMode(({ts})) in
+            let (_, by_forward) = handle derivative({xs}) with forwardMode({ts}) in
+            let (_, {gs}) = handle derivative({xs}) with reverseMode(({ts})) in
             let by_reverse = ({gs}) in
             (first, tangent, {", ".join(f"by_{mode}" for mode in modes)})"""
 
@@ -125,7 +125,7 @@ def program(engine, dtype):
         if (name, dtype) in SMOOTH:
             f = Smooth(name, dtype)
             body = f.source(second_order_modes(engine, dtype))
-            exports.append(f"let slopes_{name} = fn({signature(f.inputs)}) {{ {body} }} in")
+            exports.append(f"let derivatives_{name} = fn({signature(f.inputs)}) {{ {body} }} in")
     return engine("\n".join(exports))
 
 
@@ -163,16 +163,16 @@ def differences(name):
     """The first and second derivatives. The samples are the same in every floating dtype."""
     f = Smooth(name, "F64")
 
-    def slope(*point):
+    def derivative(*point):
         return directional(lambda *p: np.sum(f(*p) ** 2 * f.cotangent), point, f.direction)
 
     first = gradients(lambda *point: np.sum(f(*point) * f.cotangent), f.point)
-    return [*first, directional(f, f.point, f.direction)], gradients(slope, f.point)
+    return [*first, directional(f, f.point, f.direction)], gradients(derivative, f.point)
 
 
 @pytest.mark.parametrize("name, dtype", SMOOTH)
 def test_derivatives(engine, name, dtype):
-    results = program(engine, dtype)(f"slopes_{name}", *Smooth(name, dtype).inputs.values())
+    results = program(engine, dtype)(f"derivatives_{name}", *Smooth(name, dtype).inputs.values())
     first, second = differences(name)
     wanted = first + second * len(second_order_modes(engine, dtype))
     for got, want in zip(results, wanted, strict=True):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kit import close, f32, f64, i32, normal, rejected, run, same, slope, value_and_gradients
+from kit import close, derivative, f32, f64, i32, normal, rejected, run, same, value_and_gradients
 
 import kina
 
@@ -172,7 +172,7 @@ def test_hessian_times_vector_both_ways():
     body = """let df = grad(fn(x) { sum(tanh(matmul(x, w))) }) in
               let (_, a) = handle df(x) with forwardMode(v) in
               let (_, b) = handle df(x) with reverseMode(v) in (a, b)"""
-    want = slope(lambda x: (w @ (1 - np.tanh(x @ w) ** 2)) @ v, {"x": x}, "x")
+    want = derivative(lambda x: (w @ (1 - np.tanh(x @ w) ** 2)) @ v, {"x": x}, "x")
     same(run(body, GRAD, x=x, v=v, w=w), (want, want), 1e-6, 1e-8)
 
 

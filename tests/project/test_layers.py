@@ -13,10 +13,12 @@ MAY_IMPORT = {
     "frontend": BASE | {"xdsl", "numpy", "dialects"},
     "transforms": BASE | {"xdsl", "numpy", "dialects"},
     "interpreter": BASE | {"xdsl", "numpy", "dialects", "runtime"},
-    "backend": BASE | {"xdsl", "dialects", "transforms"},
+    "codegen": BASE | {"xdsl", "dialects", "transforms"},
+    "targets": BASE | {"xdsl", "dialects", "transforms", "codegen", "backend"},
+    "backend": BASE | {"xdsl", "dialects", "codegen", "targets", "compiler"},
     "runtime": BASE | {"numpy"},
 }
-MAY_IMPORT["compiler"] = {*MAY_IMPORT, "kina"}
+MAY_IMPORT["compiler"] = {*MAY_IMPORT, "kina", "xdsl"}
 MAY_IMPORT["torch"] = BASE | {"compiler", "runtime"}
 MAY_IMPORT["lsp"] = {"kina", "dialects", "frontend", "lsprotocol", "pygls"}
 MAY_IMPORT["highlight"] = {"pygments"}

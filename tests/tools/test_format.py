@@ -166,10 +166,10 @@ def test_misuse_is_refused(words, capsys):
 
 
 def test_the_projects_files_are_formatted():
-    founding = {ROOT / "examples" / name for name in ("sgd_step.kina", "ad_sgd_step.kina")}
+    sgd_examples = {ROOT / "examples" / name for name in ("sgd_step.kina", "ad_sgd_step.kina")}
     folders = "kina", "examples", "benchmarks", "docs", "tests"
     files = {path for folder in folders for path in (ROOT / folder).rglob("*.kina")}
     # FileCheck's inputs are wrong on purpose, or are matched by line and column.
-    files -= founding | set((ROOT / "tests" / "filecheck").rglob("*.kina"))
+    files -= sgd_examples | set((ROOT / "tests" / "filecheck").rglob("*.kina"))
     assert ROOT / "kina" / "stdlib" / "nn.kina" in files
     command("kinac", "--format", "--check", *sorted(files))

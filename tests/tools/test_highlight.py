@@ -10,7 +10,7 @@ from pygments import token
 from pygments.lexers import get_lexer_for_filename
 
 from kina.frontend import Source, tokenize
-from kina.frontend.lexer import CONSTANTS, KEYWORDS
+from kina.frontend.syntax.lexer import CONSTANTS, KEYWORDS
 
 EXTENSION = ROOT / "editors" / "vscode"
 SCOPES = {

@@ -68,7 +68,7 @@ def test_gradcheck_and_second_derivatives(f, p, path):
 
 
 def test_an_unused_result_does_not_spoil_the_gradient(f, p):
-    p["b"] = torch.zeros_like(p["b"], requires_grad=True)  # the slope of `root` is infinite
+    p["b"] = torch.zeros_like(p["b"], requires_grad=True)  # the derivative of `root` is infinite
     got, want = (torch.autograd.grad(g(p, IDS, 0)[0].sum(), [*p.values()]) for g in (f, reference))
     torch.testing.assert_close(got, want)
 

@@ -1,4 +1,4 @@
-"""The three founding passes alone give text that upstream MLIR runs, with the right values."""
+"""The three public passes alone give text that upstream MLIR runs, with the right values."""
 
 import ctypes
 
@@ -62,7 +62,7 @@ def run_upstream(source, name, arguments, like, folder):
 
 
 @pytest.mark.parametrize("example", ["sgd_step", "ad_sgd_step"])
-def test_founding_programs(example, tmp_path):
+def test_the_sgd_examples(example, tmp_path):
     w, g, lr = normal(4, 8, dtype="f"), normal(4, 8, dtype="f"), f32([[0.1]])
     arguments, want = ([w, g, lr], w - lr * g) if example == "sgd_step" else ([w, lr], w + lr)
     source = ROOT / "examples" / f"{example}.kina"

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <time.h>
 
-// A constant of the compiled body, from `kina/transforms/cpu/calls.py`.
+// A constant of the compiled body, from `kina/targets/cpu/calls.py`.
 typedef struct {
   int64_t number, operations, bytes;
   char text[];

@@ -47,9 +47,9 @@ def stacked(value: SSAValue, length: int) -> Tensor:
 
 @irdl_op_definition
 class ScanOp(IRDLOperation):
-    """A loop of `length` trips. A fold is a scan that stacks nothing.
+    """A loop of `length` iterations. A fold is a scan that stacks nothing.
 
-    The first `carried` operands start the carry, and the rest are read one row on each trip. The
+    The first `carried` operands start the carry, and the rest are read one row at a time. The
     body takes the carry and those rows. It yields the next carry, and then values to stack. The
     results are the last carry and the stacks. With `reverse`, rows are read and stacked last first.
     """

@@ -55,7 +55,7 @@ def elementwise(site: Site, op: Op, *args: Arg) -> Value:
 def _agreeing(site: Site, args: Sequence[Arg], tensors: Sequence[Arg]) -> list[Var]:
     """`args` as tensors of one type, which a number among them takes."""
     if len(tensors) == 2:
-        require_same(tensors[0], tensors[1], f"the operands of `{site.name}`", mend_either=True)
+        require_same(tensors[0], tensors[1], f"the operands of `{site.name}`", fix_either=True)
     tensor = expect.tensor(tensors[0]).type
     return [expect.beside(site.ctx, arg, tensor) for arg in args]
 

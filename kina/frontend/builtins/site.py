@@ -40,12 +40,12 @@ class Site(NamedTuple):
         return expect.full(self.ctx, self.span, result, number)
 
     def tensor(self, arg: Arg, dtypes: frozenset[DType], beside: DType | None = None) -> Var:
-        """`arg` as a tensor of one of `dtypes`. The mend casts to `beside`, if there is one."""
+        """`arg` as a tensor of one of `dtypes`. The fix casts to `beside`, if there is one."""
         var = expect.tensor(arg)
         if var.type.dtype not in dtypes:
-            wanted, mend, usual = _FAMILIES[dtypes]
+            wanted, fix, usual = _FAMILIES[dtypes]
             message = f"`{self.name}` needs {wanted} here, but this one is {var.type.dtype.name}"
-            help = mend.format(quoted(arg.span), (beside or usual).name)
+            help = fix.format(quoted(arg.span), (beside or usual).name)
             raise blame(arg, Code.WRONG_DTYPE, message, help)
         return var
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from kina.frontend import syntax as s
 from kina.frontend.diagnostics import Code, Failure, counted
 from kina.frontend.elaborate import expect, names
 from kina.frontend.elaborate import values as v
@@ -10,6 +9,7 @@ from kina.frontend.elaborate.context import Context
 from kina.frontend.elaborate.describe import require_same, wrong_kind
 from kina.frontend.elaborate.values import Arg, Scope, Value
 from kina.frontend.stack import recursive
+from kina.frontend.syntax import tree as s
 from kina.frontend.typed import Var
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
-from kina.frontend import syntax as s
 from kina.frontend import typed
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure, Label, counted, listing, suggestion
@@ -15,6 +14,7 @@ from kina.frontend.elaborate.describe import describe, type_labels, wrong_kind
 from kina.frontend.elaborate.values import Arg, Scope, Value
 from kina.frontend.source import Span
 from kina.frontend.stack import recursive
+from kina.frontend.syntax import tree as s
 from kina.frontend.typed import Var, Vars
 
 ANONYMOUS = "fn"

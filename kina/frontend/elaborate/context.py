@@ -11,13 +11,14 @@ from typing import NamedTuple, Protocol
 from xdsl.ir import Operation
 
 from kina.dialects.kina import Placement, Tensor
-from kina.frontend import limits, syntax, typed
+from kina.frontend import limits, typed
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.block import Block, Line, inlined_size
 from kina.frontend.elaborate.free_names import free_names
 from kina.frontend.elaborate.values import Arg, Binding, Scope, Value
 from kina.frontend.source import Source, Span
+from kina.frontend.syntax import tree as syntax
 from kina.frontend.typed import Var, Vars
 
 _PARTS_IN_A_STEP = 4

@@ -20,7 +20,7 @@ _KINDS: dict[type, str] = {
     v.Record: "the record",
     Var: "a",
 }
-# A mend that may cast either side casts towards the end, so that following it loses least.
+# A fix that may cast either side casts towards the end, so that following it loses least.
 _WIDENING = [DType[name] for name in ("Bool", "U32", "I32", "I64", "F16", "BF16", "F32", "F64")]
 
 
@@ -76,7 +76,7 @@ def describe(value: Value) -> str:
 
 
 def quoted(span: Span) -> str:
-    """The source of an operand, fit to have a method call put after it in a mend."""
+    """The source of an operand, fit to have a method call put after it in a fix."""
     text = span.text
     return text if len(text) <= 30 and text.replace(".", "_").isidentifier() else "(...)"
 
@@ -113,10 +113,10 @@ def require_run_time(arg: Arg, what: str) -> None:
             raise Failure.at(arg.span, Code.WRONG_KIND, message, help)
 
 
-def require_same(found: Arg, expected: Arg, subject: str, *, mend_either: bool = False) -> None:
+def require_same(found: Arg, expected: Arg, subject: str, *, fix_either: bool = False) -> None:
     """Fail unless the two have one type. `subject` says which two, as in "the branches".
 
-    The mend changes `found`, unless `expected` is an expression too and `mend_either` says so.
+    The fix changes `found`, unless `expected` is an expression too and `fix_either` says so.
     """
     if v.key_of(found.value) == v.key_of(expected.value):
         return
@@ -125,7 +125,7 @@ def require_same(found: Arg, expected: Arg, subject: str, *, mend_either: bool =
     labels = type_labels(Arg(got, found.span), Arg(wanted, expected.span))
     if isinstance(got, Var) and isinstance(wanted, Var):
         a_text, b_text = ("(...)",) * 2 if path else (quoted(found.span), quoted(expected.span))
-        b_text = b_text if mend_either else ""
+        b_text = b_text if fix_either else ""
         code, aspect, note, help = _tensor_difference(got.type, wanted.type, a_text, b_text)
         message = f"{subject} differ in {aspect}{where}: {note[0]}"
         raise Failure.at(labels[0], code, message, help, labels[1:], note[1:])
@@ -153,10 +153,10 @@ def _first_difference(a: Value, b: Value) -> tuple[str, Value, Value]:
 def _tensor_difference(
     a: Tensor, b: Tensor, a_text: str, b_text: str
 ) -> tuple[Code, str, list[str], str]:
-    """The code, the aspect that differs, the two sides of it followed by notes, and the mend."""
+    """The code, the aspect that differs, the two sides of it followed by notes, and the fix."""
     if a.shape != b.shape:
         sides = f"{list(a.shape)} against {list(b.shape)}"
-        help = _shape_mend(a.shape, b.shape, a_text, b_text)
+        help = _shape_fix(a.shape, b.shape, a_text, b_text)
         return Code.SHAPE_MISMATCH, "shape", [sides, differing_axes(a.shape, b.shape)], help
     if a.dtype is not b.dtype:
         is_lossy = b_text and _WIDENING.index(b.dtype) < _WIDENING.index(a.dtype)
@@ -180,13 +180,13 @@ def lacks_an_axis(small: Shape, large: Shape) -> bool:
     return any(large[:axis] + large[axis + 1 :] == small for axis in range(1, len(large)))
 
 
-def _shape_mend(a: Shape, b: Shape, a_text: str, b_text: str) -> str:
+def _shape_fix(a: Shape, b: Shape, a_text: str, b_text: str) -> str:
     for small, large, text in [(a, b, a_text), (b, a, b_text)] if b_text else [(a, b, a_text)]:
-        mend = f"`{text}.broadcast({list(large)})`"
+        fix = f"`{text}.broadcast({list(large)})`"
         if lacks_an_axis(small, large):
-            return f"if a reduction dropped the axis, give it `keepdims = true`; then write {mend}"
+            return f"if a reduction dropped the axis, give it `keepdims = true`; then write {fix}"
         if broadcasts(small, large):
-            return f"nothing is broadcast implicitly: write {mend}"
+            return f"nothing is broadcast implicitly: write {fix}"
     if len(a) >= 2 and (*a[:-2], a[-1], a[-2]) == b:
         return f"the last two axes are swapped: write `{a_text}.transpose()`"
     return "make the shapes agree, with `reshape`, `transpose`, `slice` or `broadcast`"

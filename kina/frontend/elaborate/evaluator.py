@@ -5,18 +5,18 @@ from typing import TypeVar
 
 from kina.dialects.kina import DType, Placement
 from kina.frontend import limits, typed
-from kina.frontend import syntax as s
 from kina.frontend.builtins.elementwise import BINARY_OPERATORS, UNARY_OPERATORS, elementwise
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure, counted
+from kina.frontend.diagnostics.hints import INDEXING
 from kina.frontend.elaborate import calls, expect, handlers, names, steps
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.context import Context, Observer
 from kina.frontend.elaborate.describe import blame, describe, require_same, wrong_kind
 from kina.frontend.elaborate.values import Arg, Scope, Value
-from kina.frontend.habits import INDEXING
 from kina.frontend.source import Span
 from kina.frontend.stack import recursive
+from kina.frontend.syntax import tree as s
 from kina.frontend.typed import Var
 
 G = TypeVar("G", bound=v.Group)
@@ -183,7 +183,7 @@ class Evaluator(Context):
         with self.new_block() as false_block:
             on_false = self.argument(node.on_false, scope)
         self.spend(node.span, v.size_of(on_true.value))
-        require_same(on_false, on_true, "the branches of this `if`", mend_either=True)
+        require_same(on_false, on_true, "the branches of this `if`", fix_either=True)
         trues, falses = v.vars_of(on_true.value), v.vars_of(on_false.value)
         rhs = typed.If(node.span, [chooser], true_block.term(trues), false_block.term(falses))
         types = [var.type for var in trues]

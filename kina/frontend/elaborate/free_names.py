@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kina.frontend import syntax as s
+from kina.frontend.syntax import tree as s
 
 
 class _Scoping(NamedTuple):

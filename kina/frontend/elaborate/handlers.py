@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 from kina.dialects import kina as k
-from kina.frontend import syntax as s
 from kina.frontend import typed
 from kina.frontend.diagnostics import Code, Failure, counted, suggestion
 from kina.frontend.elaborate import calls, expect, names
@@ -12,6 +11,7 @@ from kina.frontend.elaborate.context import Context
 from kina.frontend.elaborate.describe import blame, require_run_time, require_same, type_labels
 from kina.frontend.elaborate.values import Arg, Scope, Value
 from kina.frontend.source import Span
+from kina.frontend.syntax import tree as s
 from kina.frontend.typed import Var
 
 _HANDLERS = {"reverseMode": k.HandleReverseOp, "forwardMode": k.HandleForwardOp}

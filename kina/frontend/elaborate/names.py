@@ -2,17 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 
-from kina.frontend import syntax as s
 from kina.frontend import typed
 from kina.frontend.builtins import BUILTINS
 from kina.frontend.diagnostics import Code, Failure, listing, suggestion
+from kina.frontend.diagnostics.hints import FIELD_FIXES, NAME_FIXES
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.context import Context
 from kina.frontend.elaborate.describe import describe, type_labels
 from kina.frontend.elaborate.values import Arg, Binding, Scope, Value
-from kina.frontend.habits import FIELD_MENDS, NAME_MENDS
-from kina.frontend.lexer import CONSTANTS
-from kina.frontend.library import import_mend, module_names
+from kina.frontend.library import import_fix, module_names
+from kina.frontend.syntax import tree as s
+from kina.frontend.syntax.lexer import CONSTANTS
 
 
 def define(ctx: Context, scope: Scope, name: s.Name, value: Value) -> None:
@@ -29,7 +29,7 @@ def look_up(ctx: Context, scope: Scope, name: s.Name) -> Value:
     if scope.owner and scope.owner.name == name.text:
         help = "a definition cannot name itself: loop with `fold` or `scan`"
     else:
-        elsewhere = NAME_MENDS.get(name.text) or import_mend(name.text)
+        elsewhere = NAME_FIXES.get(name.text) or import_fix(name.text)
         help = elsewhere or suggestion(name.text, _in_reach(scope))
     message = f"unknown name `{name.text}`"
     raise Failure.at(name.span, Code.UNKNOWN_NAME, message, help or "define it above, with `let`")
@@ -71,7 +71,7 @@ def member(ctx: Context, owner: Arg, name: s.Name) -> Value:
         if name.text in value.fields:
             return value.fields[name.text]
         raise _no_member(name, f"the record has no field `{name.text}`", value.fields)
-    help = FIELD_MENDS.get(name.text, "only records and modules have fields")
+    help = FIELD_FIXES.get(name.text, "only records and modules have fields")
     if name.text in BUILTINS:
         help = f"`{name.text}` is a function: write `.{name.text}()`"
     elif name.text in module_names():

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from kina.dialects.kina import Placement
 from kina.dialects.kina.module import Signature, Tree
 from kina.frontend import limits, typed
-from kina.frontend import syntax as s
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label, listing, suggestion
 from kina.frontend.elaborate import annotations, calls, steps
 from kina.frontend.elaborate import values as v
@@ -19,6 +18,7 @@ from kina.frontend.elaborate.evaluator import Evaluator
 from kina.frontend.elaborate.values import Scope, Value
 from kina.frontend.source import Source, Span
 from kina.frontend.stack import recursive
+from kina.frontend.syntax import tree as s
 from kina.frontend.typed import Var, Vars
 
 MAIN = "main"

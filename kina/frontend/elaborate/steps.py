@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from kina.frontend import limits
-from kina.frontend import syntax as s
 from kina.frontend.diagnostics import Code, Failure, listing, suggestion
 from kina.frontend.elaborate import annotations, calls, names
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.context import Context, Specialisation
 from kina.frontend.elaborate.values import Arg, Binding, Scope, Value
 from kina.frontend.library import LIBRARY, module_names
-from kina.frontend.parser import parse_file
 from kina.frontend.source import Source, Span, read_source
 from kina.frontend.stack import recursive
+from kina.frontend.syntax import tree as s
+from kina.frontend.syntax.parser import parse_file
 
 # After one of these, going on would only meet it again.
 _FINAL = (Code.WORK, Code.CALL_DEPTH, Code.PROGRAM_SIZE)

@@ -6,9 +6,10 @@ from itertools import chain
 from typing import NamedTuple, Self, TypeGuard
 
 from kina.dialects.kina import DType, Placement
-from kina.frontend import limits, syntax
+from kina.frontend import limits
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.source import Span
+from kina.frontend.syntax import tree as syntax
 from kina.frontend.typed import Var
 
 

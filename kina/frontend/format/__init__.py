@@ -5,11 +5,11 @@ from typing import cast
 
 from kina import frontend
 from kina.errors import CompileError, KinaError
-from kina.frontend import syntax
 from kina.frontend.format.layout import render
 from kina.frontend.format.style import Styler
 from kina.frontend.format.tokens import Tokens
 from kina.frontend.source import Source, Span
+from kina.frontend.syntax import tree as syntax
 
 
 def format_source(source: Source) -> str:

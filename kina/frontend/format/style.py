@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from kina.frontend import syntax as s
 from kina.frontend.format.layout import (
     Break,
     Fill,
@@ -24,8 +23,9 @@ from kina.frontend.format.layout import (
     joined,
 )
 from kina.frontend.format.tokens import Tokens
-from kina.frontend.parser import PRECEDENCE
 from kina.frontend.stack import recursive
+from kina.frontend.syntax import tree as s
+from kina.frontend.syntax.parser import PRECEDENCE
 
 _SHORT = 60
 """The widest item that shares its line with others in a list of several lines."""

@@ -3,8 +3,8 @@
 import re
 
 from kina.frontend.format.layout import BlankLine, Comment, Layout, Row, Text
-from kina.frontend.lexer import Token, tokenize
 from kina.frontend.source import Source
+from kina.frontend.syntax.lexer import Token, tokenize
 
 _LINE_END = re.compile(r"\r\n?|\n")
 

@@ -2,7 +2,7 @@
 
 | Module | Holds |
 |---|---|
-| `slopes` | the derivative of each elementwise op, which serves both modes |
+| `derivatives` | the derivative of each elementwise op, which serves both modes |
 | `linear` | the transpose of each linear op; in forward mode such an op is its own derivative |
 | `forward`, `reverse` | the sweep over a block in each mode |
 | `control`, `residuals` | loops and branches, and what their forward pass saves |
@@ -32,7 +32,7 @@ from kina.transforms.ad.activity import active_values
 from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.forward import ForwardSweep
 from kina.transforms.ad.reverse import ReverseSweep
-from kina.transforms.ad.terms import Emitter
+from kina.transforms.ad.terms import Terms
 from kina.transforms.destructure import EraseDestructure
 from kina.transforms.editing import apply_patterns, copy_body, terminator
 from kina.transforms.inline import CallGraph, InlineCall
@@ -50,7 +50,7 @@ def _used(values: Values, derivatives: Values) -> list[SSAValue]:
     return [v for v, result in zip(values, derivatives, strict=True) if result.first_use]
 
 
-def _gradients(op: k.HandleOp, body: Block, outputs: Values, emit: Emitter) -> list[SSAValue]:
+def _gradients(op: k.HandleOp, body: Block, outputs: Values, emit: Terms) -> list[SSAValue]:
     seeds = _nonzero_seeds(outputs, op)
     wanted = _used(body.args, op.results[len(op.results) - len(body.args) :])
     sweep = ReverseSweep(emit, active_values(wanted, [output for output, _ in seeds]))
@@ -61,7 +61,7 @@ def _gradients(op: k.HandleOp, body: Block, outputs: Values, emit: Emitter) -> l
     return [cotangents.take_or_zeros(argument).value for argument in body.args]
 
 
-def _tangents(op: k.HandleOp, body: Block, outputs: Values, emit: Emitter) -> list[SSAValue]:
+def _tangents(op: k.HandleOp, body: Block, outputs: Values, emit: Terms) -> list[SSAValue]:
     seeds = _nonzero_seeds(body.args, op)
     wanted = _used(outputs, op.results[len(op.results) - len(outputs) :])
     sweep = ForwardSweep(emit, active_values([argument for argument, _ in seeds], wanted))
@@ -86,14 +86,14 @@ class ExpandHandler(RewritePattern):
         for position, argument in zip(op.wrt.data, body.args, strict=True):
             arguments[position] = argument
         body.add_ops(copy_body(self.graph.callee(op), arguments))
-        # With invariants hoisted, no loop saves a value that is the same on every trip.
+        # With invariants hoisted, no loop saves a value that is the same on every iteration.
         loops = loop_patterns(differentiated=True)
         apply_patterns(Region(body), [InlineCall(self.graph), EraseDestructure(), *loops])
 
         end = terminator(body)
         outputs = [value for value in end.operands if k.Tensor.of(value).dtype.is_float]
         differentiate = _gradients if isinstance(op, k.HandleReverseOp) else _tangents
-        end.operands = [*end.operands, *differentiate(op, body, outputs, Emitter(end, op.location))]
+        end.operands = [*end.operands, *differentiate(op, body, outputs, Terms(end, op.location))]
 
         rewriter.inline_block(body, InsertPoint.before(op), varying)
         rewriter.replace(op, [], list(end.operands))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from xdsl.ir import Block, SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.ad.slopes import FLAT
+from kina.transforms.ad.derivatives import FLAT
 from kina.transforms.editing import sources
 
 

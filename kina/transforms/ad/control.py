@@ -13,18 +13,18 @@ from xdsl.ir import Block, SSAValue
 from kina.dialects import kina as k
 from kina.transforms.ad import residuals
 from kina.transforms.ad.cotangents import Cotangents, wide
-from kina.transforms.ad.terms import Emitter, Term
+from kina.transforms.ad.terms import Term, Terms
 from kina.transforms.editing import block_of, insert_operands, insert_results, terminator
 
 
 class Sweep(Protocol):
-    emit: Emitter
+    emit: Terms
     active: set[SSAValue]
 
     def block(self, block: Block, cotangents: Cotangents) -> None: ...
 
 
-def _new_block(emit: Emitter) -> Block:
+def _new_block(emit: Terms) -> Block:
     end = k.YieldOp()
     end.location = emit.location
     return Block([end])
@@ -42,7 +42,7 @@ def reverse_scan(op: k.ScanOp, sweep: Sweep, outer: Cotangents) -> None:
     """
     emit, forward, carried = sweep.emit, op.body.block, op.carried.data
     backward, inner = _new_block(emit), Cotangents(emit, sweep.active)
-    ends, trips = list(k.yielded(forward)), op.length.data
+    ends, iterations = list(k.yielded(forward)), op.length.data
     carries = [p for p in range(carried) if forward.args[p] in sweep.active]
     initial = [outer.take_or_zeros(op.results[p]).value for p in carries]
     stacks = [(ends[p], outer.take(op.results[p])) for p in range(carried, len(ends))]
@@ -69,11 +69,11 @@ def reverse_scan(op: k.ScanOp, sweep: Sweep, outer: Cotangents) -> None:
         factors = [factor.value for pair in products.values() for factor in pair]
         captures = list(inner)
         for index, value in enumerate(captures, len(carries)):
-            total = backward.insert_arg(wide(k.Tensor.of(value), trips).ir, index)
+            total = backward.insert_arg(wide(k.Tensor.of(value), iterations).ir, index)
             inner.add(value, emit.term(total))
-            next_carry.append(inner.take_wide(value, trips).value)
+            next_carry.append(inner.take_wide(value, iterations).value)
     terminator(backward).operands = [*next_carry, *rows, *factors]
-    initial += [outer.take_wide(value, trips).value for value in captures]
+    initial += [outer.take_wide(value, iterations).value for value in captures]
 
     stack_of = dict[SSAValue, SSAValue](zip(ends[carried:], op.results[carried:], strict=True))
     stack_of.update(zip(forward.args[carried:], op.items, strict=True))
@@ -81,12 +81,12 @@ def reverse_scan(op: k.ScanOp, sweep: Sweep, outer: Cotangents) -> None:
     def load(values: Sequence[SSAValue]) -> list[SSAValue]:
         new = [value for value in values if value not in stack_of]
         insert_operands(terminator(forward), len(op.results), new)
-        types = (k.stacked(value, trips).ir for value in new)
+        types = (k.stacked(value, iterations).ir for value in new)
         stack_of.update(zip(new, insert_results(op, len(op.results), types), strict=True))
         return [row_of(stack_of[value]) for value in values]
 
     residuals.connect(forward, backward, stack_of, load)
-    loop = k.ScanOp(initial, items, backward, trips, reverse=op.reverse is None)
+    loop = k.ScanOp(initial, items, backward, iterations, reverse=op.reverse is None)
     emit.insert(loop)
     receivers = [*(op.operands[p] for p in carries), *captures, *(op.operands[p] for p in read)]
     results = map(emit.term, loop.results)
@@ -100,8 +100,8 @@ def reverse_scan(op: k.ScanOp, sweep: Sweep, outer: Cotangents) -> None:
 def _take_thin_product(cotangents: Cotangents, value: SSAValue) -> tuple[Term, Term] | None:
     """The `a` and `b` of a cotangent that is just `transpose(a) @ b`, if they are smaller than it.
 
-    A recurrent weight gets such a product on each trip. Stacked, they are one deep product after
-    the loop, which is several times faster than adding up thin ones.
+    A recurrent weight gets such a product on each iteration. Stacked, they are one deep product
+    after the loop, which is several times faster than adding up thin ones.
     """
     total = cotangents.only_part(value)
     if total is None or not isinstance(product := total.value.owner, k.MatmulOp):
@@ -114,8 +114,8 @@ def _take_thin_product(cotangents: Cotangents, value: SSAValue) -> tuple[Term, T
 
 
 def _as_matrix(stack: Term) -> Term:
-    trips, rows, columns = stack.type.shape
-    return stack.reshape((trips * rows, columns))
+    iterations, rows, columns = stack.type.shape
+    return stack.reshape((iterations * rows, columns))
 
 
 def reverse_if(op: k.IfOp, sweep: Sweep, outer: Cotangents) -> None:
@@ -149,7 +149,7 @@ def reverse_if(op: k.IfOp, sweep: Sweep, outer: Cotangents) -> None:
 
 
 def _as_results(
-    op: k.IfOp, results: dict[SSAValue, SSAValue], emit: Emitter, values: Sequence[SSAValue]
+    op: k.IfOp, results: dict[SSAValue, SSAValue], emit: Terms, values: Sequence[SSAValue]
 ) -> list[SSAValue]:
     """Results of `op` that hold `values` of one branch. The other fills new ones with zeros."""
     new = [value for value in values if value not in results]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.ad.terms import Emitter, Term
+from kina.transforms.ad.terms import Term, Terms
 from kina.transforms.editing import LONGEST_F32_SUM
 
 
@@ -61,7 +61,7 @@ class _Sum:
         else:
             self.dense = part if self.dense is None else _add(self.dense, part)
 
-    def total(self, tensor: k.Tensor, emit: Emitter) -> Term:
+    def total(self, tensor: k.Tensor, emit: Terms) -> Term:
         """The sum, in the dtype of `tensor` or in a wider one."""
         loose: list[Window] = []
         for axis in sorted({window.axis for window in self.windows}):
@@ -113,7 +113,7 @@ def _join(windows: list[Window], tensor: k.Tensor, allow_gaps: bool) -> Term | N
 class Cotangents:
     """The cotangents that one block has gathered so far. A value without one has zero."""
 
-    def __init__(self, emit: Emitter, active: set[SSAValue]):
+    def __init__(self, emit: Terms, active: set[SSAValue]):
         self._emit = emit
         self._active = active
         self._sums: dict[SSAValue, _Sum] = {}

@@ -8,15 +8,15 @@ from operator import add
 from xdsl.ir import Block, SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.ad import slopes
+from kina.transforms.ad import derivatives
 from kina.transforms.ad.cotangents import widen
-from kina.transforms.ad.terms import Emitter, Term
+from kina.transforms.ad.terms import Term, Terms
 from kina.transforms.editing import insert_operands, insert_results, terminator
 
 
 @dataclass
 class ForwardSweep:
-    emit: Emitter
+    emit: Terms
     active: set[SSAValue]
     tangents: dict[SSAValue, SSAValue] = field(default_factory=dict[SSAValue, SSAValue])
 
@@ -45,12 +45,12 @@ class ForwardSweep:
         ]
         match op:
             case k.UniformOp() | k.WhereOp():
-                return reduce(add, (slopes.scale(op, position, t) for position, t in varying))
+                return reduce(add, (derivatives.scale(op, position, t) for position, t in varying))
             case k.MatmulOp():
                 lhs, rhs = operands
                 return reduce(add, (lhs @ t if position else t @ rhs for position, t in varying))
             case k.MaxOp() | k.MinOp():
-                mask, count = slopes.winners(op, operands[0])
+                mask, count = derivatives.winners(op, operands[0])
                 mean = (mask * widen(varying[0][1])).sum(op.axes.data) / count
                 return mean.cast(op.type.dtype)
             case _:  # linear in its floating operands

@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.editing import VIEWS, WEIGHTLESS, block_of, copy_op, operands_within
+from kina.transforms.editing import FREE_OPS, VIEWS, block_of, copy_op, operands_within
 
-_CHEAP = (*WEIGHTLESS, k.ElementwiseOp, k.GatherOp, k.CheckIndexOp)
+_CHEAP = (*FREE_OPS, k.ElementwiseOp, k.GatherOp, k.CheckIndexOp)
 _COSTLY = (k.PowOp, k.RemOp)
 _LONGEST_CHAIN = 16
 """The most elementwise ops in a row that are redone."""
@@ -116,7 +116,7 @@ def _plan(
         length = max((chain.get(operand, 0) for operand in op.operands), default=0)
         length += isinstance(op, k.ElementwiseOp)
         for value in op.results:
-            if value in at_hand and not isinstance(op, WEIGHTLESS):
+            if value in at_hand and not isinstance(op, FREE_OPS):
                 continue
             if should_redo(op, value, sources, length):
                 redone[value], origins[value], chain[value] = op, sources, length

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from xdsl.ir import Block, SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.ad import control, linear, slopes
+from kina.transforms.ad import control, derivatives, linear
 from kina.transforms.ad.cotangents import Cotangents, widen
-from kina.transforms.ad.terms import Emitter, Term
+from kina.transforms.ad.terms import Term, Terms
 
 
 @dataclass
 class ReverseSweep:
-    emit: Emitter
+    emit: Terms
     active: set[SSAValue]
 
     def block(self, block: Block, cotangents: Cotangents) -> None:
@@ -34,9 +34,9 @@ class ReverseSweep:
             case k.UniformOp() | k.WhereOp():
                 for position, operand in enumerate(op.operands):
                     if operand in self.active:
-                        cotangents.add(operand, slopes.scale(op, position, t))
+                        cotangents.add(operand, derivatives.scale(op, position, t))
             case k.MaxOp() | k.MinOp():
-                mask, count = slopes.winners(op, self.emit.term(op.x))
+                mask, count = derivatives.winners(op, self.emit.term(op.x))
                 share = (widen(t) / count).spread(op.axes.data, mask.type.shape)
                 cotangents.add(op.x, mask * share)
             case _:

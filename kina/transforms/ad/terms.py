@@ -11,7 +11,7 @@ from kina.dialects import kina as k
 
 
 @dataclass
-class Emitter:
+class Terms:
     """Inserts ops before `anchor`, and marks them with the source `location` that they derive."""
 
     anchor: Operation
@@ -49,7 +49,7 @@ class Term:
     """A value in a derivative. A number beside a term takes that term's type."""
 
     value: SSAValue
-    emit: Emitter
+    emit: Terms
 
     @property
     def type(self) -> k.Tensor:

@@ -1,6 +1,6 @@
 """Gives every tensor a buffer of its own, and turns every rearrangement into a view.
 
-The result is simple and slow: an update, a trip of a loop and a return all copy. It has the
+The result is simple and slow: an update, an iteration of a loop and a return all copy. It has the
 property that fusion relies on: within a block, a buffer's writes all come before its reads, but for
 the copies that end a loop's body. `kina-elide-copies` then removes the copies that it safely can.
 """
@@ -189,15 +189,15 @@ class _Bufferizer:
         self.emit(plan.ScatterAddOp.on([self.view(indices), self.view(updates), table]))
 
     def _loop(self, op: scf.ForOp) -> None:
-        outer, (trip, *arguments) = self._block, op.body.block.args
+        outer, (iteration, *arguments) = self._block, op.body.block.args
         state = [
             self._like(x) if isinstance(x.owner, tensor.EmptyOp) else self.duplicate(self.view(x))
             for x in op.iter_args
         ]
         self.views.update(zip(arguments, state, strict=True))
         self.views.update(zip(op.results, state, strict=True))
-        body = Block(arg_types=[trip.type])
-        trip.replace_all_uses_with(body.args[0])
+        body = Block(arg_types=[iteration.type])
+        iteration.replace_all_uses_with(body.args[0])
         following = self.convert(op.body.block, body)
         self._source = op
         # All of the next state is read before any of it is written.

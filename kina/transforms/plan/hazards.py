@@ -60,18 +60,18 @@ def may_overlap(first: View, second: View) -> bool:
     return True
 
 
-def _counts_trips(index: SSAValue, loop: scf.ForOp) -> bool:
-    """Whether `index` differs on each trip of `loop`."""
-    trip, owner = loop.body.block.args[0], index.owner
+def _counts_iterations(index: SSAValue, loop: scf.ForOp) -> bool:
+    """Whether `index` differs on each iteration of `loop`."""
+    iteration, owner = loop.body.block.args[0], index.owner
     if isinstance(owner, arith.SubiOp) and isinstance(owner.lhs.owner, arith.ConstantOp):
-        return owner.rhs is trip
-    return index is trip
+        return owner.rhs is iteration
+    return index is iteration
 
 
-def _trips_are_apart(first: View, second: View, loop: scf.ForOp) -> bool:
-    """Whether both views stay within a slab of memory that is new on each trip."""
+def _iterations_are_apart(first: View, second: View, loop: scf.ForOp) -> bool:
+    """Whether both views stay within a slab of memory that is new on each iteration."""
     for step in first.steps:
-        if step in second.steps and _counts_trips(step.index_value, loop):
+        if step in second.steps and _counts_iterations(step.index_value, loop):
             one, other = _span(first, [step]), _span(second, [step])
             return max(one.stop, other.stop) - min(one.start, other.start) <= step.stride
     return False
@@ -137,7 +137,7 @@ class Schedule:
                     r.block in around_read for r in cast(Operation, parent).regions
                 )
                 exclusive |= in_other_branch
-            elif isinstance(parent, scf.ForOp) and not _trips_are_apart(
+            elif isinstance(parent, scf.ForOp) and not _iterations_are_apart(
                 write.view, read.view, parent
             ):
                 return True

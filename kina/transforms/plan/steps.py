@@ -7,10 +7,10 @@ from xdsl.dialects import arith, scf
 from xdsl.dialects.builtin import FileLineColLoc, IntegerAttr
 from xdsl.ir import Operation
 
+from kina.codegen.bodies import Step
 from kina.dialects import plan
 from kina.dialects.plan import NestOp, View
-from kina.transforms.exports import Step
-from kina.transforms.plan import tiling
+from kina.targets.cpu import tiling
 
 _MOST_NAMES = 6
 _PLUMBING = ("constant", "yield", "index_cast", "extsi", "extui", "trunci", "bitcast")
@@ -74,16 +74,18 @@ def _work(op: Operation) -> tuple[str, int, int]:
             return f"{_sizes(target.shape)} copy", 0, 2 * bytes_of(target)
 
 
-def _trips(op: Operation) -> int:
+def _iterations(op: Operation) -> int:
     loop = op.parent_op()
     if loop is None:
         return 1
     if not isinstance(loop, scf.ForOp):
-        return _trips(loop)
-    return cast(IntegerAttr, cast(arith.ConstantOp, loop.ub.owner).value).value.data * _trips(loop)
+        return _iterations(loop)
+    return cast(IntegerAttr, cast(arith.ConstantOp, loop.ub.owner).value).value.data * _iterations(
+        loop
+    )
 
 
 def describe(op: Operation) -> Step:
     at = op.location
     line = f"{at.filename.data}:{at.line.data}" if isinstance(at, FileLineColLoc) else ""
-    return Step(line, *_work(op), _trips(op))
+    return Step(line, *_work(op), _iterations(op))

@@ -7,7 +7,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 from xdsl.rewriter import InsertPoint
 
 from kina.dialects import kina as k
-from kina.transforms.editing import VIEWS, WEIGHTLESS, copy_op, insert_operands
+from kina.transforms.editing import FREE_OPS, VIEWS, copy_op, insert_operands
 
 
 def _is_below(index: SSAValue, limit: int) -> bool:
@@ -36,7 +36,7 @@ class DropProvenCheck(RewritePattern):
 
 
 class CheckRowsBeforeLoop(RewritePattern):
-    """A check of each trip's row is one check of all rows, before a trip updates its carry."""
+    """A check of each iteration's row is one check of all rows, before any carry is updated."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: k.CheckIndexOp, rewriter: PatternRewriter, /) -> None:
@@ -64,7 +64,7 @@ def _insert_before(
 
 
 def _all_rows(row: SSAValue, loop: k.ScanOp, rewriter: PatternRewriter) -> SSAValue | None:
-    """What `row` is on each trip, stacked, if it is an item of `loop` or a fixed part of one."""
+    """Each iteration's `row`, stacked, if it is an item of `loop` or a fixed part of one."""
     if isinstance(row, BlockArgument):
         is_item = row.block is loop.body.block and row.index >= loop.carried.data
         return loop.operands[row.index] if is_item else None
@@ -81,7 +81,7 @@ def _all_rows(row: SSAValue, loop: k.ScanOp, rewriter: PatternRewriter) -> SSAVa
 
 PATTERNS = (DropProvenCheck(), CheckRowsBeforeLoop())
 
-_CHEAP = (k.ElementwiseOp, k.ConcatOp, k.GatherOp, k.TakeAlongAxisOp, *WEIGHTLESS)
+_CHEAP = (k.ElementwiseOp, k.ConcatOp, k.GatherOp, k.TakeAlongAxisOp, *FREE_OPS)
 
 
 def _is_cheap_integer_work(op: Operation) -> bool:

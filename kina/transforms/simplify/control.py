@@ -8,7 +8,7 @@ from xdsl.rewriter import InsertPoint
 
 from kina.dialects import kina as k
 from kina.transforms.editing import (
-    WEIGHTLESS,
+    FREE_OPS,
     block_of,
     copy_op,
     makes_halves,
@@ -82,7 +82,7 @@ class BroadcastInvariantRows(RewritePattern):
 
 @dataclass
 class HoistInvariants(RewritePattern):
-    """Work that is the same on every trip runs once, before a loop that has a trip to make."""
+    """Work that is the same on every iteration runs once, before a loop that is not empty."""
 
     differentiated: bool
 
@@ -101,7 +101,7 @@ class HoistInvariants(RewritePattern):
                 varying.update(inner.results)
 
         # Weightless ops stay in the body. Those that the hoisted work needs are copied with it.
-        hoisted = {inner for inner in invariant if not isinstance(inner, WEIGHTLESS)}
+        hoisted = {inner for inner in invariant if not isinstance(inner, FREE_OPS)}
         for inner in reversed(invariant):
             if inner in hoisted:
                 owners = (v.owner for v in operands_within(inner) if block_of(v) is body)
@@ -110,7 +110,7 @@ class HoistInvariants(RewritePattern):
         for inner in invariant:
             if inner in hoisted:
                 copy = rewriter.insert(copy_op(inner, copies), InsertPoint.before(op))
-                if not isinstance(inner, WEIGHTLESS):
+                if not isinstance(inner, FREE_OPS):
                     rewriter.replace(inner, [], copy.results)
 
 

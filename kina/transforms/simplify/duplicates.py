@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from xdsl.ir import Block, SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.editing import WEIGHTLESS, makes_halves
+from kina.transforms.editing import FREE_OPS, makes_halves
 
 
 def merge_duplicates(
@@ -22,7 +22,7 @@ def merge_duplicates(
             continue
         result = op.results[0]
         key = (op.name, k.Tensor.of(result), *op.operands, *op.properties.values())
-        first = (private if isinstance(op, WEIGHTLESS) else shared).setdefault(key, result)
+        first = (private if isinstance(op, FREE_OPS) else shared).setdefault(key, result)
         if first is not result:
             result.replace_all_uses_with(first)
             block.erase_op(op)

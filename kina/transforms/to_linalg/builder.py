@@ -17,14 +17,14 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
 from kina.dialects import plan
+from kina.dialects.builder import Builder
 from kina.dialects.kina import Placement, Tensor
-from kina.transforms.emitter import Emitter
 from kina.transforms.to_linalg.scalars import STORED, stored_constant
 
 Axes = tuple[int | None, ...]
 """The loop that indexes each axis of an operand. None reads position 0."""
 
-Payload = Callable[[Emitter, Sequence[SSAValue]], SSAValue]
+Payload = Callable[[Builder, Sequence[SSAValue]], SSAValue]
 
 
 @cache
@@ -59,7 +59,7 @@ def window(whole: Tensor, axis: int, start: SSAValue | int, size: int) -> Window
     return offsets, sizes, [1] * whole.rank
 
 
-class LinalgBuilder(Emitter):
+class LinalgBuilder(Builder):
     """An emitter whose ops carry the source location of `op`.
 
     Operands may still have their `kina` types, so every method is told the types that it needs.
@@ -89,7 +89,7 @@ class LinalgBuilder(Emitter):
         """`payload` gets an element of each input, then the output's."""
         operands = [*inputs, output]
         body = Block(arg_types=[STORED[type.dtype] for _, type, _ in operands])
-        body.add_op(linalg.YieldOp(payload(Emitter.at_end(body), body.args)))
+        body.add_op(linalg.YieldOp(payload(Builder.at_end(body), body.args)))
         generic = linalg.GenericOp(
             [value for value, _, _ in inputs],
             [output[0]],

@@ -7,8 +7,8 @@ from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from kina.dialects import kina as k
+from kina.dialects.builder import INDEX
 from kina.dialects.kina import Placement, Tensor
-from kina.transforms.emitter import INDEX
 from kina.transforms.to_linalg import scalars
 from kina.transforms.to_linalg.builder import LinalgBuilder, identity, lowered, window
 
@@ -20,8 +20,8 @@ def _row_of(type: Tensor) -> Tensor:
     return type.with_shape(type.shape[1:])
 
 
-def _for(b: LinalgBuilder, trips: int, initial: Sequence[SSAValue], body: Block) -> Operation:
-    start, stop, step = b.constant(0), b.constant(trips), b.constant(1)
+def _for(b: LinalgBuilder, iterations: int, initial: Sequence[SSAValue], body: Block) -> Operation:
+    start, stop, step = b.constant(0), b.constant(iterations), b.constant(1)
     types = body.arg_types[1:]
     operands = [start, stop, step, *initial]
     return b.add(scf.ForOp.create(operands=operands, result_types=types, regions=[Region(body)]))
@@ -39,15 +39,15 @@ def _take_ops(source: Block, target: Block) -> Sequence[SSAValue]:
 
 
 def lower_scan(b: LinalgBuilder, op: k.ScanOp) -> Sequence[SSAValue]:
-    """Stacks are carried too, and each trip inserts its row."""
+    """Stacks are carried too, and each iteration inserts its row."""
     carried, length, old = op.carried.data, op.length.data, op.body.block
     types = [Tensor.of(result) for result in op.results]
     stacks = [b.empty(type) for type in types[carried:]]
     if length == 0:
         return [*op.initial, *stacks]
     body = Block(arg_types=[INDEX, *map(lowered, types)])
-    inner, (trip, *state) = LinalgBuilder(op, body.add_op), body.args
-    row = inner("subi", length - 1, trip) if op.reverse else trip
+    inner, (iteration, *state) = LinalgBuilder(op, body.add_op), body.args
+    row = inner("subi", length - 1, iteration) if op.reverse else iteration
     rows = [
         inner.extract(item, window(Tensor.of(item), 0, row, 1), _row_of(Tensor.of(item)))
         for item in op.items
@@ -85,12 +85,14 @@ def lower_scatter_add(b: LinalgBuilder, op: k.ScatterAddOp) -> Sequence[SSAValue
     indices, updates = b.reshape(op.index, index_type), b.reshape(op.updates, updates_type)
 
     body = Block(arg_types=[INDEX, lowered(table)])
-    inner, (trip, current) = LinalgBuilder(op, body.add_op), body.args
-    index = scalars.as_index(inner, inner.element(indices, index_type, [trip]), index_type.dtype)
+    inner, (iteration, current) = LinalgBuilder(op, body.add_op), body.args
+    index = scalars.as_index(
+        inner, inner.element(indices, index_type, [iteration]), index_type.dtype
+    )
     place = window(table, 0, index, 1)
     terms = [
         inner.extract(current, place, row),
-        inner.extract(updates, window(updates_type, 0, trip, 1), row),
+        inner.extract(updates, window(updates_type, 0, iteration, 1), row),
     ]
     total = inner.map(
         row,

@@ -11,8 +11,8 @@ from xdsl.dialects.builtin import f16, f32, f64, i1, i8, i16, i32, i64
 from xdsl.ir import Attribute, SSAValue
 
 from kina.dialects import kina as k
+from kina.dialects.builder import INDEX, Builder
 from kina.dialects.kina import DType
-from kina.transforms.emitter import INDEX, Emitter
 
 STORED: dict[DType, Attribute] = {
     DType.F16: f16,
@@ -27,7 +27,7 @@ STORED: dict[DType, Attribute] = {
 COMPUTED = STORED | {DType.F16: f32, DType.BF16: f32, DType.Bool: i1}
 
 
-def widen(e: Emitter, stored: SSAValue, dtype: DType) -> SSAValue:
+def widen(e: Builder, stored: SSAValue, dtype: DType) -> SSAValue:
     """An element of `dtype`, from its form in memory to its form for arithmetic."""
     match dtype:
         case DType.Bool:
@@ -40,7 +40,7 @@ def widen(e: Emitter, stored: SSAValue, dtype: DType) -> SSAValue:
             return stored
 
 
-def narrow(e: Emitter, x: SSAValue, dtype: DType) -> SSAValue:
+def narrow(e: Builder, x: SSAValue, dtype: DType) -> SSAValue:
     """The inverse of `widen`, rounding to nearest and ties to even."""
     match dtype:
         case DType.Bool:
@@ -56,21 +56,21 @@ def narrow(e: Emitter, x: SSAValue, dtype: DType) -> SSAValue:
             return x
 
 
-def stored_constant(e: Emitter, number: float, dtype: DType) -> SSAValue:
+def stored_constant(e: Builder, number: float, dtype: DType) -> SSAValue:
     if dtype is DType.BF16:
         return e.constant(int.from_bytes(dtype.pack([number]), "little"), i16)
     return e.constant(number, STORED[dtype])
 
 
-def as_i64(e: Emitter, x: SSAValue, dtype: DType) -> SSAValue:
+def as_i64(e: Builder, x: SSAValue, dtype: DType) -> SSAValue:
     return cast(e, x, dtype, DType.I64)
 
 
-def as_index(e: Emitter, x: SSAValue, dtype: DType) -> SSAValue:
+def as_index(e: Builder, x: SSAValue, dtype: DType) -> SSAValue:
     return e.convert("index_cast", as_i64(e, x, dtype), INDEX)
 
 
-def cast(e: Emitter, x: SSAValue, source: DType, target: DType) -> SSAValue:
+def cast(e: Builder, x: SSAValue, source: DType, target: DType) -> SSAValue:
     """`x` as the type in which `target` is computed."""
     old, new = COMPUTED[source], COMPUTED[target]
     unsigned = source in (DType.U32, DType.Bool)
@@ -94,14 +94,14 @@ def cast(e: Emitter, x: SSAValue, source: DType, target: DType) -> SSAValue:
     return e.convert("extui" if unsigned else "extsi", x, new)
 
 
-def _i64_to_odd(e: Emitter, x: SSAValue) -> SSAValue:
+def _i64_to_odd(e: Builder, x: SSAValue) -> SSAValue:
     """`x`, rounded to odd where it has more digits than an F64. See `_f64_to_odd`."""
     dropped = (1 << 11) - 1
     odd = e("andi", e("ori", x, e("addi", e("andi", x, dropped), dropped)), ~dropped)
     return e.select(e.compare("ult", e("addi", x, 1 << 53), 1 << 54), x, odd)
 
 
-def _f64_to_odd(e: Emitter, x: SSAValue) -> SSAValue:
+def _f64_to_odd(e: Builder, x: SSAValue) -> SSAValue:
     """`x` as an F32 whose last bit is set if it is inexact, so that it is never a false tie.
 
     Rounding that to a narrower type gives what rounding `x` would.
@@ -113,7 +113,7 @@ def _f64_to_odd(e: Emitter, x: SSAValue) -> SSAValue:
     return e.select(e.compare("one", back, x), e.convert("bitcast", odd, f32), nearest)
 
 
-def _saturate(e: Emitter, x: SSAValue, target: DType) -> SSAValue:
+def _saturate(e: Builder, x: SSAValue, target: DType) -> SSAValue:
     values = target.integers
     truncated = e.convert("fptoui" if target is DType.U32 else "fptosi", x, COMPUTED[target])
     # Both bounds are powers of two or 0, so they are exact in every floating type.
@@ -122,7 +122,7 @@ def _saturate(e: Emitter, x: SSAValue, target: DType) -> SSAValue:
     return e.select(e.compare("uno", x, x), 0, truncated)
 
 
-Rule = Callable[[Emitter, DType, Sequence[SSAValue]], SSAValue]
+Rule = Callable[[Builder, DType, Sequence[SSAValue]], SSAValue]
 
 
 def _by_kind(dtype: DType, floating: str, signed: str, unsigned: str) -> str:
@@ -137,31 +137,31 @@ def _comparison(floating: str, signed: str, unsigned: str) -> Rule:
     return lambda e, dtype, xs: e.compare(_by_kind(dtype, floating, signed, unsigned), *xs)
 
 
-def _neg(e: Emitter, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
+def _neg(e: Builder, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
     return e("negf", *xs) if dtype.is_float else e("subi", 0, *xs)
 
 
-def _abs(e: Emitter, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
+def _abs(e: Builder, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
     if dtype.is_float:
         return e("math.absf", *xs)
     return xs[0] if dtype is DType.U32 else e("maxsi", xs[0], _neg(e, dtype, xs))
 
 
-def _sign(e: Emitter, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
+def _sign(e: Builder, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
     (x,) = xs
     if dtype.is_float:
         return e.select(e.compare("one", x, 0), e("math.copysign", 1, x), x)
     return e("minui", x, 1) if dtype is DType.U32 else e("maxsi", e("minsi", x, 1), -1)
 
 
-def _sigmoid(e: Emitter, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
+def _sigmoid(e: Builder, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
     # exp(-|x|) cannot overflow, so the far negative side reaches the subnormals.
     (x,) = xs
     small = e("math.exp", e("negf", e("math.absf", x)))
     return e("divf", e.select(e.compare("olt", x, 0), small, 1), e("addf", small, 1))
 
 
-def _divide(e: Emitter, dtype: DType, xs: Sequence[SSAValue], remainder: bool) -> SSAValue:
+def _divide(e: Builder, dtype: DType, xs: Sequence[SSAValue], remainder: bool) -> SSAValue:
     x, y = xs
     stem = "rem" if remainder else "div"
     if dtype.is_float:
@@ -178,7 +178,7 @@ def _divide(e: Emitter, dtype: DType, xs: Sequence[SSAValue], remainder: bool) -
     return e.select(by_zero, x if remainder else 0, result)
 
 
-def _shift(e: Emitter, dtype: DType, xs: Sequence[SSAValue], left: bool) -> SSAValue:
+def _shift(e: Builder, dtype: DType, xs: Sequence[SSAValue], left: bool) -> SSAValue:
     x, count = xs
     width = 8 * dtype.itemsize
     if not left and dtype is not DType.U32:
@@ -242,6 +242,6 @@ def combiner(op: k.ReduceOp) -> tuple[str, float]:
     return _by_kind(dtype, "minimumf", "minsi", "minui"), most
 
 
-def apply(e: Emitter, op: type[k.UniformOp], dtype: DType, stored: Sequence[SSAValue]) -> SSAValue:
+def apply(e: Builder, op: type[k.UniformOp], dtype: DType, stored: Sequence[SSAValue]) -> SSAValue:
     """An op from elements in memory to an element in memory, all of one dtype."""
     return narrow(e, RULES[op](e, dtype, [widen(e, x, dtype) for x in stored]), dtype)

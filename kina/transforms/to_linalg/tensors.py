@@ -15,8 +15,8 @@ from xdsl.dialects.utils import FastMathFlag
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
+from kina.dialects.builder import Builder
 from kina.dialects.kina import DType, Tensor
-from kina.transforms.emitter import Emitter
 from kina.transforms.to_linalg import scalars
 from kina.transforms.to_linalg.builder import Axes, LinalgBuilder, identity, lowered, window
 from kina.transforms.to_linalg.scalars import COMPUTED, STORED, narrow, widen
@@ -29,7 +29,7 @@ def _read(value: SSAValue, axes: Axes | None = None) -> tuple[SSAValue, Tensor, 
     return value, type, identity(type.rank) if axes is None else axes
 
 
-def _position(e: Emitter, loop: int) -> SSAValue:
+def _position(e: Builder, loop: int) -> SSAValue:
     return e.add(IndexOp(loop)).result
 
 
@@ -37,7 +37,7 @@ def _elementwise(b: LinalgBuilder, op: k.ElementwiseOp) -> SSAValue:
     tensors = list(dict.fromkeys(x for x in op.operands if k.number_of(x) is None))
     dtype, result = Tensor.of(op.operands[-1]).dtype, op.type.dtype
 
-    def payload(e: Emitter, elements: Sequence[SSAValue]) -> SSAValue:
+    def payload(e: Builder, elements: Sequence[SSAValue]) -> SSAValue:
         def operand(x: SSAValue) -> SSAValue:
             own, number = Tensor.of(x).dtype, k.number_of(x)
             if number is None:
@@ -79,7 +79,7 @@ def _iota(b: LinalgBuilder, op: k.IotaOp) -> SSAValue:
     # Vectors of I32 convert to floats on every target, and those of I64 do not.
     counter = DType.I32 if op.type.shape[axis] in DType.I32.integers else DType.I64
 
-    def payload(e: Emitter, _: Sequence[SSAValue]) -> SSAValue:
+    def payload(e: Builder, _: Sequence[SSAValue]) -> SSAValue:
         position = e.convert("index_cast", _position(e, axis), STORED[counter])
         return narrow(e, scalars.cast(e, position, counter, dtype), dtype)
 
@@ -133,7 +133,7 @@ def _look_up(
     """Reads the first operand, at these loops' positions and at the index where there is None."""
     table, dtype = op.operands[0], Tensor.of(op.index).dtype
 
-    def payload(e: Emitter, xs: Sequence[SSAValue]) -> SSAValue:
+    def payload(e: Builder, xs: Sequence[SSAValue]) -> SSAValue:
         at = [scalars.as_index(e, xs[0], dtype) if n is None else _position(e, n) for n in loops]
         return e.value("tensor.extract", [table, *at], STORED[op.type.dtype])
 
@@ -151,7 +151,7 @@ def _take_along_axis(b: LinalgBuilder, op: k.TakeAlongAxisOp) -> SSAValue:
 def _check_index(b: LinalgBuilder, op: k.CheckIndexOp) -> SSAValue:
     type = Tensor.of(op.index)
 
-    def unsigned(e: Emitter, index: SSAValue) -> SSAValue:
+    def unsigned(e: Builder, index: SSAValue) -> SSAValue:
         """As an unsigned number, a negative index is too large."""
         return scalars.as_i64(e, index, type.dtype)
 
@@ -177,7 +177,7 @@ def _reduce(b: LinalgBuilder, op: k.ReduceOp) -> SSAValue:
     kept = tuple(axis for axis in range(loops) if axis not in op.axes.data)
     name, start = scalars.combiner(op)
 
-    def payload(e: Emitter, xs: Sequence[SSAValue]) -> SSAValue:
+    def payload(e: Builder, xs: Sequence[SSAValue]) -> SSAValue:
         flags = {"fastmath": REASSOCIATE} if name == "addf" else {}
         return e.value(f"arith.{name}", [xs[1], xs[0]], xs[0].type, **flags)
 

@@ -1,4 +1,4 @@
-// Every op prints as it is written here, also after a trip through the generic form.
+// Every op prints as it is written here, also after an iteration through the generic form.
 // RUN: kina-opt %s | kina-opt --print-op-generic | kina-opt | filecheck %s
 
 // CHECK-LABEL: @literals(

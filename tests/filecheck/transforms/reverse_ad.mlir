@@ -32,8 +32,8 @@ func.func @seed_of_zeros(%x: !v) -> !v {
 }
 
 // CHECK-LABEL: @forward_mode
-// CHECK-NEXT:    %[[SLOPE:\w+]] = kina.cos %x
-// CHECK-NEXT:    %[[T:\w+]] = kina.mul %t, %[[SLOPE]]
+// CHECK-NEXT:    %[[DERIVATIVE:\w+]] = kina.cos %x
+// CHECK-NEXT:    %[[T:\w+]] = kina.mul %t, %[[DERIVATIVE]]
 // CHECK-NEXT:    kina.sum %[[T]]
 func.func @forward_mode(%x: !v, %t: !v) -> !s {
   %y, %dy = kina.handle_forward @sine(%x) wrt <0> seeds(%t : !v) : (!v) -> (!s, !s)

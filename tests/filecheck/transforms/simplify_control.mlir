@@ -53,9 +53,9 @@ func.func @an_invariant_is_not_stacked(%v: !v, %xs: !m) -> !m {
   func.return %stack : !m
 }
 
-// CHECK-LABEL: @a_loop_without_trips_checks_nothing
+// CHECK-LABEL: @a_loop_without_iterations_checks_nothing
 // CHECK-NEXT:    func.return %v
-func.func @a_loop_without_trips_checks_nothing(%v: !v, %table: !m, %at: !i) -> !v {
+func.func @a_loop_without_iterations_checks_nothing(%v: !v, %table: !m, %at: !i) -> !v {
   %a = kina.scan(%v) length <0> carried <1> : (!v) -> !v {
   ^bb0(%c: !v):
     %ok = kina.check_index %at below <2> : (!i) -> !i

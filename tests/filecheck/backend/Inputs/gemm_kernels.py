@@ -2,8 +2,8 @@
 
 import sys
 
-from kina.backend.gemm import kernels_mlir
-from kina.backend.target import Target
+from kina.targets.cpu.description import Target
+from kina.targets.cpu.gemm import kernels_mlir
 
 element, *features = sys.argv[1:]
 print(kernels_mlir(Target("x86_64-unknown-linux-gnu", "x86-64", frozenset(features)), element))

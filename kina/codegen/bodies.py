@@ -1,0 +1,42 @@
+"""What the C interface must know about each compiled function."""
+
+from typing import NamedTuple
+
+
+class Step(NamedTuple):
+    """One kernel, product or copy of a compiled function."""
+
+    line: str
+    summary: str
+    operations: int
+    traffic: int
+    """The bytes that one run reads and writes."""
+    iterations: int
+    """How often a call runs it, if it takes every branch."""
+
+    def __str__(self) -> str:
+        return f"{self.line}  {self.summary}".strip()
+
+
+class CompiledBody(NamedTuple):
+    """The lowered form of one export: a `kina_body` of `backend/support/support.h`."""
+
+    export: str
+    symbol: str
+    slot_count: int
+    """The length of its `slots` array, leaves and arena included."""
+    arena_bytes: int
+    scratch_bytes: int
+    """What its kernels need for each thread, besides the scratch of a matrix product."""
+    product_types: frozenset[str]
+    """Which of `f32` and `f64` it needs a GEMM for."""
+    is_parallel: bool
+    """Whether any of its work is large enough for more than one thread."""
+    steps: tuple[Step, ...]
+    shareable: frozenset[tuple[int, int]]
+    """The (parameter leaf, result leaf) pairs that may be the very same buffer.
+
+    Any other overlap of a result with a parameter needs a copy of the parameter first.
+    """
+    device_arena_bytes: int | None = None
+    """None if it does not use the device."""

@@ -1,0 +1,1 @@
+"""Definitions of the math functions, on scalars and vectors."""

@@ -1,0 +1,1 @@
+"""Arrays in GPU memory, and calls that take them."""

@@ -1,0 +1,142 @@
+"""Tensors in the GPU's memory, and the way there and back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn, cast
+
+import numpy as np
+
+from kina.errors import ArgumentError
+from kina.runtime.arrays import (
+    DLPACK_CUDA,
+    KINA_NAMES,
+    Array,
+    as_array,
+    describe,
+    is_on_gpu,
+    numpy_dtype,
+)
+from kina.runtime.cuda.dlpack import Borrowed, new_capsule
+from kina.runtime.cuda.driver import Allocation, driver
+from kina.signature import TensorType
+
+_NO_STREAM = -1
+
+
+class DeviceArray:
+    """A dense tensor on the GPU. `kina.to_host` copies it back, and DLPack shares it."""
+
+    __slots__ = ("__weakref__", "_memory", "_type")
+
+    def __init__(self, type: TensorType) -> None:
+        """Its elements are unspecified, so it serves as an `out=`."""
+        self._type = (
+            type if type.placement == "device" else TensorType(type.dtype, type.shape, "device")
+        )
+        self._memory = Allocation(type.nbytes)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._type.shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return numpy_dtype(self._type.dtype)
+
+    def __repr__(self) -> str:
+        return f"<kina.DeviceArray {self._type}>"
+
+    def __array__(self, *_: object, **__: object) -> NoReturn:
+        raise ArgumentError("this tensor is on the GPU; `kina.to_host` copies it to a NumPy array")
+
+    def __reduce__(self) -> tuple[Callable[[Array], Any], tuple[Array]]:
+        """A copy has memory of its own, and a pickle holds the values."""
+        return to_device, (to_host(self),)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return DLPACK_CUDA, 0
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("this tensor is on the GPU; `kina.to_host` copies it from there")
+        source = DeviceArray(self._type) if copy else self
+        if copy and self._type.nbytes:
+            driver().call(
+                "cuMemcpyDtoD_v2", source._memory.address, self._memory.address, self._type.nbytes
+            )
+        if stream != _NO_STREAM:  # a copy may be under way, and no stream need wait once it is done
+            driver().call("cuStreamSynchronize", None)
+        source._memory.is_shared = True
+        return new_capsule(source._memory.address, self._type, source._memory, max_version)
+
+
+def memory_of(value: object, name: str) -> tuple[TensorType, Allocation | Borrowed] | None:
+    """The type and memory of a tensor on the GPU, or None for anything else."""
+    if type(value) is DeviceArray:
+        return value._type, value._memory  # pyright: ignore[reportPrivateUsage]
+    if not is_on_gpu(value):
+        return None
+    try:
+        borrowed = Borrowed(value)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"`{name}` cannot be read through DLPack: {error}") from None
+    return borrowed.type, borrowed
+
+
+def upload(array: Array, name: str) -> DeviceArray:
+    if array.dtype.name not in KINA_NAMES:
+        raise ArgumentError(f"`{name}` is {describe(array)}, and Kina has no such dtype")
+    dtype = KINA_NAMES[array.dtype.name]
+    dense = np.asarray(array, numpy_dtype(dtype), order="C")
+    result = DeviceArray(TensorType(dtype, array.shape, "device"))
+    if dense.size:
+        address = result._memory.address  # pyright: ignore[reportPrivateUsage]
+        driver().call("cuMemcpyHtoD_v2", address, dense.ctypes.data, dense.nbytes)
+    return result
+
+
+def _map_leaves(change: Callable[[Any, str], Any], tree: object, path: str) -> Any:
+    if isinstance(tree, Mapping):
+        fields = cast(Mapping[object, object], tree).items()
+        return {key: _map_leaves(change, child, f"{path}.{key}") for key, child in fields}
+    if isinstance(tree, tuple | list):
+        parts = enumerate(cast(Sequence[object], tree))
+        return tuple(_map_leaves(change, child, f"{path}.{key}") for key, child in parts)
+    is_number = isinstance(tree, int | float) and not hasattr(tree, "dtype")
+    return tree if is_number else change(tree, path)
+
+
+def _on_host(value: object, name: str) -> Array:
+    if (array := as_array(value, name)) is None:
+        raise ArgumentError(f"`{name}` is {describe(value)}, and not a tensor, tuple or dict")
+    return array
+
+
+def to_device(tree: Any) -> Any:
+    """The tree with a copy on the GPU of each tensor that is not there. Numbers stay numbers."""
+    return _map_leaves(
+        lambda leaf, name: leaf if is_on_gpu(leaf) else upload(_on_host(leaf, name), name),
+        tree,
+        "tree",
+    )
+
+
+def to_host(tree: Any) -> Any:
+    """The tree with a NumPy array for each tensor. Those on the GPU are copied."""
+
+    def download(leaf: object, name: str) -> Array:
+        if (found := memory_of(leaf, name)) is None:
+            return _on_host(leaf, name)
+        type, memory = found
+        array = np.empty(type.shape, numpy_dtype(type.dtype))
+        if array.size:
+            driver().call("cuMemcpyDtoH_v2", array.ctypes.data, memory.address, array.nbytes)
+        return array
+
+    return _map_leaves(download, tree, "tree")

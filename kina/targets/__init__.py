@@ -1,0 +1,1 @@
+"""One folder for each kind of hardware. Neither imports the other."""

@@ -1,0 +1,69 @@
+// The kernels that `kina.targets.cpu.gemm` generates, for the element type `KINA_GEMM_ELEMENT`.
+// Strides count elements.
+#ifndef KINA_GEMM_KERNELS_H
+#define KINA_GEMM_KERNELS_H
+
+#include <stdint.h>
+
+#define PASTE(name, suffix) name##_##suffix
+#define EXPAND_AND_PASTE(name, suffix) PASTE(name, suffix)
+#define TYPED(name) EXPAND_AND_PASTE(name, KINA_GEMM_ELEMENT)
+
+typedef float element_f32;
+typedef double element_f64;
+typedef TYPED(element) element;
+
+enum {
+  ELEMENT_BYTES = sizeof(element),
+  LINE_BYTES = 64,
+  LINE_ELEMENTS = LINE_BYTES / ELEMENT_BYTES,
+  LANES = KINA_GEMM_VECTOR_BYTES / ELEMENT_BYTES,
+  TILE_ROWS = KINA_GEMM_TILE_ROWS,
+  TILE_COLUMNS = KINA_GEMM_TILE_VECTORS * LANES,
+  TILE_UNROLL = KINA_GEMM_TILE_UNROLL,
+  SLIVER_PITCH = KINA_GEMM_SLIVER_PITCH,
+  DOT_GROUP = KINA_GEMM_DOT_GROUP,
+};
+
+// A sliver of A, a panel of B, and the tile of C that takes their product.
+typedef struct {
+  const element *a, *b;
+  element *c;
+  const element *wanted;  // what to prefetch meanwhile; it moves by its stride on each iteration
+  const int64_t *a_row_offsets;
+  const int64_t *c_line_offsets;  // the element of C that each iteration of a full tile prefetches
+  int64_t a_column_stride, b_row_stride, c_row_stride, wanted_stride;
+  int64_t depth, accumulate;
+} tile;
+
+// Full tiles of packed B, for A that is contiguous along its rows or along its columns. An iteration
+// takes `TILE_UNROLL` steps of the depth, and prefetches one line.
+void TYPED(kina_tile_along_rows)(const tile *operands);
+void TYPED(kina_tile_along_columns)(const tile *operands);
+
+// Any size and strides.
+void TYPED(kina_tile)(const tile *operands, int64_t rows, int64_t vectors);
+
+// Tiles side by side over B in place. `columns` is a multiple of `TILE_COLUMNS`.
+void TYPED(kina_tiles_across)(const tile *operands, int64_t rows, int64_t columns);
+
+// sums[i] is the dot product of `x` and row i, for at most `DOT_GROUP` rows.
+void TYPED(kina_dots)(const element *x, const element *rows, int64_t stride, int64_t count,
+                      int64_t depth, element sums[DOT_GROUP]);
+
+// Cuts a `depth` by `width` source into panels, and pads the last to whole vectors.
+typedef void pack_kernel(const element *source, int64_t stride, int64_t depth, int64_t width,
+                         element *panels, int64_t panel_stride);
+
+// `TILE_ROWS` wide, with rows `SLIVER_PITCH` apart. The source is contiguous along its width.
+pack_kernel TYPED(kina_pack_slivers);
+// `TILE_COLUMNS` wide. The source is contiguous along its width.
+pack_kernel TYPED(kina_pack_panels);
+// `TILE_COLUMNS` wide. The source is contiguous along its depth.
+pack_kernel TYPED(kina_pack_transposed);
+
+// Copies or adds rows. It may read a vector past the end of each row of `source`.
+void TYPED(kina_write_rows)(const element *source, int64_t source_stride, element *target,
+                            int64_t target_stride, int64_t rows, int64_t width, int64_t accumulate);
+
+#endif

@@ -1,0 +1,309 @@
+"""Rewrites a kernel's `linalg.generic` as loops on vectors along its last axis.
+
+LLVM's own vectoriser would need to be promised that no operands alias, and a result may be the very
+buffer of a parameter. Here each iteration loads before it stores, so that is simply correct;
+short and odd rows use masks; and the order of a reduction is fixed by the target alone.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from xdsl.context import Context
+from xdsl.dialects import arith, memref, vector
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    DenseIntOrFPElementsAttr,
+    IntegerAttr,
+    ModuleOp,
+    VectorType,
+    i1,
+    i32,
+    i64,
+)
+from xdsl.dialects.linalg import ops as linalg
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir.affine import AffineDimExpr
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+
+from kina.codegen.math.f32 import F32_FUNCTIONS
+from kina.dialects import plan
+from kina.dialects.builder import INDEX, Builder, lanes_of, vector_of
+from kina.targets.cpu.tile_loops import STREAM_ATTRIBUTE, identity_of
+
+_LINE_BYTES = 64
+_PREFETCH_BYTES = 2048
+_PREFETCH = {
+    "isWrite": IntegerAttr(0, i1),
+    "localityHint": IntegerAttr(3, i32),
+    "isDataCache": IntegerAttr(1, i1),
+}
+
+
+class _Memory(NamedTuple):
+    """An operand of the generic, and the loop that indexes each of its axes."""
+
+    view: SSAValue
+    loops: list[int]
+
+    @property
+    def cast(self) -> memref.ReinterpretCastOp:
+        return cast(memref.ReinterpretCastOp, self.view.owner)
+
+    def stride(self, loop: int) -> int:
+        return (
+            self.cast.static_strides.get_values()[self.loops.index(loop)]
+            if loop in self.loops
+            else 0
+        )
+
+    def sizes(self) -> list[int | SSAValue]:
+        dynamic = iter(self.cast.sizes)
+        return [
+            next(dynamic) if n == DYNAMIC_INDEX else n for n in self.cast.static_sizes.get_values()
+        ]
+
+    def at(self, indices: Sequence[SSAValue]) -> list[SSAValue]:
+        return [self.view, *(indices[loop] for loop in self.loops)]
+
+
+def _linear(e: Builder, terms: Sequence[tuple[SSAValue, int]]) -> SSAValue:
+    total = e.constant(0, terms[0][0].type if terms else INDEX)
+    for index, stride in terms:
+        total = e("addi", total, e("muli", index, stride)) if stride else total
+    return total
+
+
+class _Vectorizer:
+    def __init__(self, op: linalg.GenericOp, lanes: int):
+        maps = [[cast(AffineDimExpr, e).position for e in m.data.results] for m in op.indexing_maps]
+        operands = [_Memory(*pair) for pair in zip(op.operands, maps, strict=True)]
+        known = {n: size for m in operands for n, size in zip(m.loops, m.sizes(), strict=True)}
+        self._sizes = [known[loop] for loop in range(len(known))]
+        self._last, length = len(known) - 1, self._sizes[-1]
+        body, count = op.body.block, len(op.inputs)
+        self._inputs = dict(zip(body.args[:count], operands, strict=False))
+        self._outputs = operands[count:]
+
+        # A reduction's last op combines; here that is done in registers or in memory.
+        yielded = cast(Operation, body.last_op).operands
+        self._combines = [
+            cast(Operation, y.owner) if a.uses else None
+            for y, a in zip(yielded, body.args[count:], strict=True)
+        ]
+        self._results = [
+            c.operands[1] if c else y for c, y in zip(self._combines, yielded, strict=True)
+        ]
+        self._across = [n for n, m in enumerate(self._outputs) if self._last not in m.loops]
+        self._ops = [each for each in list(body.ops)[:-1] if each not in self._combines]
+
+        self._varying: set[SSAValue] = {a for a, m in self._inputs.items() if m.stride(self._last)}
+        for each in self._ops:
+            counts = isinstance(each, linalg.IndexOp) and each.dim.value.data == self._last
+            if counts or not self._varying.isdisjoint(each.operands):
+                self._varying.update(each.results)
+
+        # Polynomials and reductions are chains of dependent ops. A second register's chain runs
+        # while the first one waits.
+        if any(op.name in F32_FUNCTIONS and op.results[0] in self._varying for op in self._ops):
+            lanes *= 2 if not isinstance(length, int) or length >= 4 * lanes else 1
+        elif self._across and isinstance(length, int) and length >= 16 * lanes:
+            lanes *= 2
+        if isinstance(length, int):
+            lanes = min(lanes, 1 << (length - 1).bit_length())
+        self._lanes = lanes
+
+    def emit(self, e: Builder, indices: Sequence[SSAValue] = ()) -> list[SSAValue]:
+        if len(indices) < self._last:
+            e.loop(self._sizes[len(indices)], lambda e, i, _: self.emit(e, [*indices, i]))
+        else:
+            self._row(e, indices)
+        return []
+
+    def _row(self, e: Builder, outer: Sequence[SSAValue]) -> None:
+        lanes, length, start = self._lanes, self._sizes[-1], [*outer, e.constant(0)]
+        uniform: dict[SSAValue, SSAValue] = {}
+        for argument, memory in self._inputs.items():
+            if argument not in self._varying and argument.uses:
+                uniform[argument] = e.value("memref.load", memory.at(start), argument.type)
+        for op in self._ops:
+            if isinstance(op, linalg.IndexOp) and op.result not in self._varying:
+                uniform[op.result] = outer[op.dim.value.data]
+            elif op.results[0] not in self._varying:
+                e.add(op.clone(uniform))
+
+        def iteration(
+            e: Builder, at: SSAValue, sums: Sequence[SSAValue], mask: SSAValue | None = None
+        ):
+            return self._iteration(e, [*outer, at], mask, dict(uniform), sums)
+
+        def tail(e: Builder, at: SSAValue, left: SSAValue, sums: Sequence[SSAValue]):
+            return iteration(
+                e, at, sums, e.value("vector.create_mask", [left], vector_of(i1, lanes))
+            )
+
+        sums: Sequence[SSAValue] = [self._identity(e, n) for n in self._across]
+        if isinstance(length, int):
+            whole = length - length % lanes
+            sums = e.loop(whole, iteration, sums, lanes) if whole else sums
+            if whole < length:
+                sums = tail(e, e.constant(whole), e.constant(length - whole), sums)
+        else:
+            left = e("remui", length, lanes)
+            end = e("subi", length, left)
+            most = e.loop(end, iteration, sums, lanes)
+            sums = e.when(e.compare("ne", left, 0), lambda e: tail(e, end, left, most), most)
+        for n, partial in zip(self._across, sums, strict=True):
+            self._reduce_lanes(e, n, partial, start)
+
+    def _counts(self, index: SSAValue) -> bool:
+        """Whether `index` goes up by one from each lane to the next."""
+        op = index.owner
+        if isinstance(op, arith.AddiOp):
+            return op.lhs not in self._varying and self._counts(op.rhs)
+        return isinstance(op, linalg.IndexOp) and index in self._varying
+
+    def _reads_a_row(self, op: memref.LoadOp) -> bool:
+        *row, column = op.indices
+        return self._varying.isdisjoint(row) and self._counts(column)
+
+    def _combiner(self, output: int) -> str:
+        return cast(Operation, self._combines[output]).name.removeprefix("arith.")
+
+    def _identity(self, e: Builder, output: int) -> SSAValue:
+        type = self._results[output].type
+        return e.constant(identity_of(self._combiner(output), type), vector_of(type, self._lanes))
+
+    def _reduce_lanes(self, e: Builder, n: int, partial: SSAValue, at: Sequence[SSAValue]) -> None:
+        combine, place = cast(Operation, self._combines[n]), self._outputs[n].at(at)
+        name, type = self._combiner(n), self._results[n].type
+        kind = vector.CombiningKindAttr(vector.CombiningKindFlag("add" if "add" in name else name))
+        flags = {key: value for key, value in combine.properties.items() if key == "fastmath"}
+        total = e.value("vector.reduction", [partial], type, kind=kind, **flags)
+        e.create("memref.store", [e(name, e.value("memref.load", place, type), total), *place])
+
+    def _iteration(
+        self,
+        e: Builder,
+        at: Sequence[SSAValue],
+        mask: SSAValue | None,
+        values: dict[SSAValue, SSAValue],
+        sums: Sequence[SSAValue],
+    ) -> list[SSAValue]:
+        lanes = _Lanes(e, self._lanes, mask)
+
+        def wide(old: SSAValue) -> SSAValue:
+            if lanes_of((value := values.get(old, old)).type) is None:
+                values[old] = value = e.splat(value, self._lanes)
+            return value
+
+        for argument, memory in self._inputs.items():
+            if argument in self._varying:
+                values[argument] = lanes.load(memory, at)
+        for op in (op for op in self._ops if op.results[0] in self._varying):
+            if isinstance(op, linalg.IndexOp):
+                new = e("addi", e.splat(at[-1], self._lanes), lanes.counting(1))
+            elif isinstance(op, memref.LoadOp) and self._reads_a_row(op):
+                first = [e.add(vector.ExtractOp(wide(i), [0], INDEX)).result for i in op.indices]
+                new = lanes.load(_Memory(op.memref, list(range(len(first)))), first)
+            elif isinstance(op, memref.LoadOp):
+                table = _Memory(op.memref, list(range(len(op.indices))))
+                terms = [(wide(index), table.stride(n)) for n, index in enumerate(op.indices)]
+                new = lanes.gather(table, e.constant(0), _linear(e, terms))
+            else:
+                type = vector_of(op.results[0].type, self._lanes)
+                new = e.value(op.name, [wide(x) for x in op.operands], type, **op.properties)
+            values[op.results[0]] = new
+
+        following: list[SSAValue] = []
+        for n, (memory, result) in enumerate(zip(self._outputs, self._results, strict=True)):
+            value = wide(result)
+            if n in self._across:
+                old = sums[len(following)]
+                new = e(self._combiner(n), old, value)
+                following.append(e.select(mask, new, old) if mask else new)
+            elif self._combines[n]:
+                lanes.store(e(self._combiner(n), lanes.load(memory, at), value), memory, at)
+            else:
+                lanes.store(value, memory, at)
+        return following
+
+
+class _Lanes(NamedTuple):
+    """Loads and stores of one vector, which touch only the lanes of `mask` if there is one."""
+
+    e: Builder
+    width: int
+    mask: SSAValue | None
+
+    def counting(self, stride: int) -> SSAValue:
+        type = VectorType(i64, [self.width])
+        numbers = DenseIntOrFPElementsAttr.from_list(type, [n * stride for n in range(self.width)])
+        return self.e.convert(
+            "index_cast", self.e.value("arith.constant", [], type, value=numbers), INDEX
+        )
+
+    def _enabled(self) -> SSAValue:
+        return self.mask or self.e.constant(1, vector_of(i1, self.width))
+
+    def _spread(self, memory: _Memory, at: Sequence[SSAValue]) -> tuple[SSAValue, SSAValue]:
+        first = _linear(self.e, [(at[loop], memory.stride(loop)) for loop in memory.loops])
+        return first, self.counting(memory.stride(len(at) - 1))
+
+    def gather(self, memory: _Memory, first: SSAValue, offsets: SSAValue) -> SSAValue:
+        type = vector_of(plan.element_of(memory.view), self.width)
+        operands = [memory.cast.source, first, offsets, self._enabled(), self.e.constant(0, type)]
+        return self.e.value("vector.gather", operands, type)
+
+    def _prefetch(self, memory: _Memory, at: Sequence[SSAValue]) -> None:
+        """The hardware's own prefetching stops at the end of each page."""
+        if STREAM_ATTRIBUTE in memory.cast.attributes:
+            *row, column = memory.at(at)
+            size = plan.itemsize(memory.view)
+            for line in range(0, self.width * size, _LINE_BYTES):
+                ahead = self.e("addi", column, (_PREFETCH_BYTES + line) // size)
+                self.e.create("memref.prefetch", [*row, ahead], (), **_PREFETCH)
+
+    def load(self, memory: _Memory, at: Sequence[SSAValue]) -> SSAValue:
+        e, type = self.e, vector_of(plan.element_of(memory.view), self.width)
+        if memory.stride(len(at) - 1) != 1:
+            return self.gather(memory, *self._spread(memory, at))
+        if self.mask is None:
+            self._prefetch(memory, at)
+            return e.value("vector.load", memory.at(at), type)
+        return e.value("vector.maskedload", [*memory.at(at), self.mask, e.constant(0, type)], type)
+
+    def store(self, value: SSAValue, memory: _Memory, at: Sequence[SSAValue]) -> None:
+        if memory.stride(len(at) - 1) != 1:
+            where = [memory.cast.source, *self._spread(memory, at), self._enabled()]
+            self.e.create("vector.scatter", [*where, value])
+        elif self.mask is None:
+            self._prefetch(memory, at)
+            self.e.create("vector.store", [value, *memory.at(at)])
+        else:
+            self.e.create("vector.maskedstore", [*memory.at(at), self.mask, value])
+
+
+@dataclass
+class VectorizeGeneric(RewritePattern):
+    lanes: int
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if isinstance(op, linalg.GenericOp) and op.iterator_types.data and not op.results:
+            block = cast(Block, op.parent)
+            _Vectorizer(op, self.lanes).emit(Builder(lambda new: block.insert_op_before(new, op)))
+            rewriter.erase(op)
+
+
+@dataclass(frozen=True)
+class VectorizePass(ModulePass):
+    """Rewrite the loops of kernels on vectors of `lanes` elements."""
+
+    name = "kina-vectorize"
+    lanes: int = 8
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        PatternRewriteWalker(VectorizeGeneric(self.lanes), apply_recursively=False).rewrite_module(
+            op
+        )

@@ -1,0 +1,1 @@
+"""NVIDIA GPUs, for `@device` work. `pipeline.py` lists its passes."""

@@ -1,0 +1,1 @@
+"""Kernels written thread by thread, in the upstream `gpu` dialect."""

@@ -1,0 +1,169 @@
+"""What every device kernel is built from: threads, shared memory, and the elements of views."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, cast
+
+from xdsl.dialects import gpu, memref
+from xdsl.dialects.builtin import IntegerAttr, StringAttr, UnitAttr, i32, i64
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+
+from kina.dialects import plan
+from kina.dialects.builder import INDEX, Builder
+from kina.dialects.plan import NestOp, View
+
+WARP = 32
+THREADS = 256
+"""The most that a block has."""
+
+_REACH_OF_32_BITS = 1 << 30
+"""A GPU has no 64-bit arithmetic of its own. The margin is for tiles that overhang."""
+
+GLOBAL, SHARED = IntegerAttr(1, i64), IntegerAttr(3, i64)
+"""NVVM's address spaces."""
+
+Point = Sequence[SSAValue]
+"""A position on each axis of a view."""
+
+Carry = Sequence[SSAValue]
+
+
+class Grid(NamedTuple):
+    blocks: int
+    threads: int
+
+
+class Work(NamedTuple):
+    """An op of the plan, with its views as the kernel sees them."""
+
+    op: plan.AccessOp
+    views: list[View]
+
+    def is_table(self, position: int) -> bool:
+        return isinstance(self.op, NestOp) and self.op.is_table(position)
+
+    def rearranged(self, change: Callable[[list[View]], Sequence[View]]) -> "Work":
+        """With `change` applied to the views that are not tables."""
+        new = iter(change([view for n, view in enumerate(self.views) if not self.is_table(n)]))
+        return Work(
+            self.op, [v if self.is_table(n) else next(new) for n, v in enumerate(self.views)]
+        )
+
+
+def next_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
+
+
+def previous_power_of_two(number: int) -> int:
+    return 1 << max(number.bit_length() - 1, 0)
+
+
+def ceil_div(length: int, size: int) -> int:
+    return -(-length // size)
+
+
+def unravel(e: Builder, position: SSAValue, shape: Sequence[int]) -> list[SSAValue]:
+    """The point that is at `position` in row-major order."""
+    point: list[SSAValue] = []
+    for size in reversed(shape[1:]):
+        point.append(e("remui", position, size))
+        position = e("divui", position, size)
+    return [position, *reversed(point)] if shape else []
+
+
+def guarded(
+    e: Builder,
+    conditions: Sequence[SSAValue],
+    body: Callable[[Builder], Carry],
+    otherwise: Carry = (),
+) -> Carry:
+    """Runs `body` if all the conditions hold. There may be none."""
+    if not conditions:
+        return body(e)
+    condition, *others = conditions
+    for other in others:
+        condition = e("andi", condition, other)
+    return e.when(condition, body, otherwise)
+
+
+def _position(e: Builder, view: View, at: Point) -> SSAValue:
+    terms = [e("muli", x, stride) for x, stride in zip(at, view.strides, strict=True) if stride]
+    if not terms:
+        return e.constant(view.offset)
+    total = e("addi", terms[0], view.offset) if view.offset else terms[0]
+    for term in terms[1:]:
+        total = e("addi", total, term)
+    return as_type(e, total, INDEX)
+
+
+def as_type(e: Builder, number: SSAValue, type: Attribute) -> SSAValue:
+    """Converts between an index and an integer, where neither is negative."""
+    return number if number.type == type else e.convert("index_cast", number, type)
+
+
+def load(e: Builder, view: View, at: Point) -> SSAValue:
+    element, position = plan.element_of(view.buffer), _position(e, view, at)
+    return (
+        position if element == INDEX else e.value("memref.load", [view.buffer, position], element)
+    )
+
+
+def store(e: Builder, value: SSAValue, view: View, at: Point) -> None:
+    e.create("memref.store", [value, view.buffer, _position(e, view, at)])
+
+
+def evaluate(e: Builder, work: Work, elements: Sequence[SSAValue | None]) -> list[SSAValue]:
+    """What a nest yields, given an element of each read that is not a table."""
+    nest = cast(NestOp, work.op)
+    body = nest.body.block
+    given = zip(body.args, elements, strict=True)
+    values: dict[SSAValue, SSAValue] = {old: new for old, new in given if new is not None}
+    for op in list(body.ops)[:-1]:
+        if isinstance(op, memref.LoadOp):
+            table = work.views[body.args.index(op.memref)]
+            values[op.res] = load(e, table, [values[index] for index in op.indices])
+        else:
+            e.add(op.clone(values))
+    return [values[value] for value in nest.yielded]
+
+
+class Kernel:
+    """The body of a kernel as it is written. Grids and blocks have one dimension."""
+
+    def __init__(self, name: str, body: Block, works: Sequence[Work]):
+        self.e = e = Builder.at_end(body)
+        self.shared_buffers: list[Operation] = []
+        self._name = name
+        reach = max(max(v.size, v.offset + v.extent()) for work in works for v in work.views)
+        self.integer = i32 if reach < _REACH_OF_32_BITS else i64
+        x = gpu.DimensionAttr(gpu.DimensionEnum.X)
+        self.thread = as_type(e, e.add(gpu.ThreadIdOp(x)).result, self.integer)
+        self.block = as_type(e, e.add(gpu.BlockIdOp(x)).result, self.integer)
+
+    def shared(self, element: Attribute, size: int) -> SSAValue:
+        """A new buffer of which each block has its own."""
+        name = f"shared_{len(self.shared_buffers)}_of_{self._name}"
+        type = plan.buffer_type(element, size, SHARED)
+        buffer = memref.GlobalOp.get(StringAttr(name), type, UnitAttr(), alignment=16)
+        self.shared_buffers.append(buffer)
+        return self.e.add(memref.GetGlobalOp(name, type)).memref
+
+    def loop(
+        self,
+        e: Builder,
+        stop: int | SSAValue,
+        step: int,
+        body: Callable[[Builder, SSAValue, Carry], Carry],
+        carried: Carry = (),
+    ) -> Carry:
+        """A loop from 0, which counts in the kernel's integers."""
+        if isinstance(stop, int) and stop <= step:
+            return body(e, e.constant(0, self.integer), carried)
+        limit = stop if isinstance(stop, int) else as_type(e, stop, INDEX)
+        return e.loop(
+            limit, lambda e, i, old: body(e, as_type(e, i, self.integer), old), carried, step
+        )
+
+
+def barrier(e: Builder) -> None:
+    """Every thread of the block must reach it, so it may stand under no guard."""
+    e.add(gpu.BarrierOp())

@@ -1,1 +1,0 @@
-"""Passes that take planned kernels to code for a CPU."""
