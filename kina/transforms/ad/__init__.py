@@ -7,7 +7,7 @@
 | `forward`, `reverse` | the sweep over a block in each mode |
 | `control`, `residuals` | loops and branches, and what their forward pass saves |
 | `activity` | which values need a derivative at all |
-| `cotangents`, `terms` | sums of cotangents, and the notation that the rules are written in |
+| `cotangents` | sums of cotangents |
 
 Derivatives are made of `kina` ops, so an outer handler differentiates them like any others.
 """
@@ -32,12 +32,12 @@ from kina.transforms.ad.activity import active_values
 from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.forward import ForwardSweep
 from kina.transforms.ad.reverse import ReverseSweep
-from kina.transforms.ad.terms import Terms
 from kina.transforms.destructure import EraseDestructure
 from kina.transforms.editing import apply_patterns, copy_body, terminator
 from kina.transforms.inline import CallGraph, InlineCall
 from kina.transforms.simplify.control import loop_patterns
 from kina.transforms.simplify.dead_code import remove_dead_code
+from kina.transforms.terms import Terms
 
 Values = Sequence[SSAValue]
 

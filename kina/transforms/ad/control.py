@@ -13,8 +13,8 @@ from xdsl.ir import Block, SSAValue
 from kina.dialects import kina as k
 from kina.transforms.ad import residuals
 from kina.transforms.ad.cotangents import Cotangents, wide
-from kina.transforms.ad.terms import Term, Terms
 from kina.transforms.editing import block_of, insert_operands, insert_results, terminator
+from kina.transforms.terms import Term, Terms
 
 
 class Sweep(Protocol):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.ad.terms import Term, Terms
 from kina.transforms.editing import LONGEST_F32_SUM
+from kina.transforms.terms import Term, Terms
 
 
 def wide(tensor: k.Tensor, terms: int = 2) -> k.Tensor:

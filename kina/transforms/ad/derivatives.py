@@ -11,7 +11,7 @@ from xdsl.ir import Operation
 
 from kina.dialects import kina as k
 from kina.transforms.ad.cotangents import wide
-from kina.transforms.ad.terms import Term, where
+from kina.transforms.terms import Term, where
 
 Unary = Callable[[Term, Term, Term], Term]
 Binary = Callable[[Term, Term, Term, Term], Term]

@@ -10,8 +10,8 @@ from xdsl.ir import Block, SSAValue
 from kina.dialects import kina as k
 from kina.transforms.ad import derivatives
 from kina.transforms.ad.cotangents import widen
-from kina.transforms.ad.terms import Term, Terms
 from kina.transforms.editing import insert_operands, insert_results, terminator
+from kina.transforms.terms import Term, Terms
 
 
 @dataclass

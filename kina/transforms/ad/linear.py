@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
 from kina.transforms.ad.cotangents import Part, Rows, Window
-from kina.transforms.ad.terms import Term, where
+from kina.transforms.terms import Term, where
 
 _MOST_SELECTS = 4
 """`take_along_axis` of up to this many elements transposes to selects, which fuse."""

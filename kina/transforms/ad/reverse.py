@@ -7,7 +7,7 @@ from xdsl.ir import Block, SSAValue
 from kina.dialects import kina as k
 from kina.transforms.ad import control, derivatives, linear
 from kina.transforms.ad.cotangents import Cotangents, widen
-from kina.transforms.ad.terms import Term, Terms
+from kina.transforms.terms import Term, Terms
 
 
 @dataclass

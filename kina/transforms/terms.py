@@ -1,4 +1,4 @@
-"""The notation of derivative rules: arithmetic on a `Term` emits `kina` ops."""
+"""The notation of derivative and batching rules: arithmetic on a `Term` emits `kina` ops."""
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
@@ -46,7 +46,7 @@ class Terms:
 
 @dataclass(frozen=True, slots=True)
 class Term:
-    """A value in a derivative. A number beside a term takes that term's type."""
+    """A value in a rule. A number beside a term takes that term's type."""
 
     value: SSAValue
     emit: Terms
