@@ -27,6 +27,10 @@ def _sigmoid(x: Array) -> Array:
     return np.where(x < 0, small, 1) / (1 + small)
 
 
+def _sigmoid_derivative(x: Array) -> Array:
+    return _sigmoid(x) * _sigmoid(-x)
+
+
 def _sign(x: Array) -> Array:
     return np.where(x == 0, x, np.sign(x))
 
@@ -47,9 +51,11 @@ FUNCTIONS: dict[type[Operation], Callable[..., Any]] = {
     k.Log1pOp: np.log1p,
     k.SinOp: np.sin,
     k.CosOp: np.cos,
+    k.TanOp: np.tan,
     k.TanhOp: np.tanh,
     k.ErfOp: np.vectorize(math.erf, otypes=[float]),
     k.SigmoidOp: _sigmoid,
+    k.SigmoidDerivativeOp: _sigmoid_derivative,
     k.FloorOp: np.floor,
     k.CeilOp: np.ceil,
     k.NotOp: np.logical_not,
@@ -60,6 +66,7 @@ FUNCTIONS: dict[type[Operation], Callable[..., Any]] = {
     k.DivOp: _divide,
     k.RemOp: _remainder,
     k.PowOp: np.float_power,
+    k.Atan2Op: np.arctan2,
     k.MaximumOp: np.maximum,
     k.MinimumOp: np.minimum,
     k.AndOp: np.logical_and,

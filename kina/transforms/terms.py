@@ -86,11 +86,7 @@ class Term:
         return self.apply(k.MulOp, other)
 
     def __truediv__(self, other: "Term") -> "Term":
-        maker = other.value.owner
-        # A divisor that repeats is inverted once. Half types have too little range for that.
-        if isinstance(maker, k.BroadcastOp) and not self.type.dtype.is_half:
-            small = self.emit.term(maker.x)
-            return self * small.like(1).apply(k.DivOp, small).broadcast(self.type.shape)
+        # A product is faster, but only a known divisor is sure to have a reciprocal that fits.
         if other.number and 1e-30 < abs(other.number) < 1e30 and not self.type.dtype.is_half:
             return self * (1 / other.number)
         return self.apply(k.DivOp, other)

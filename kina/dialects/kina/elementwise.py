@@ -159,6 +159,13 @@ class CosOp(UnaryOp):
 
 
 @irdl_op_definition
+class TanOp(UnaryOp):
+    """The tangent of `x` radians."""
+
+    name = "kina.tan"
+
+
+@irdl_op_definition
 class TanhOp(UnaryOp):
     """The hyperbolic tangent."""
 
@@ -177,6 +184,13 @@ class SigmoidOp(UnaryOp):
     """`1 / (1 + exp(-x))`."""
 
     name = "kina.sigmoid"
+
+
+@irdl_op_definition
+class SigmoidDerivativeOp(UnaryOp):
+    """`sigmoid(x) * sigmoid(-x)`. As one op, its own derivative does not cancel near 0."""
+
+    name = "kina.sigmoid_derivative"
 
 
 @irdl_op_definition
@@ -254,6 +268,13 @@ class PowOp(BinaryOp):
     """`lhs` to the power of `rhs`."""
 
     name = "kina.pow"
+
+
+@irdl_op_definition
+class Atan2Op(BinaryOp):
+    """The angle of the point at `rhs` across and `lhs` up, from -pi to pi."""
+
+    name = "kina.atan2"
 
 
 @irdl_op_definition

@@ -102,6 +102,8 @@ _ON_DOUBLES: dict[Op, Callable[..., Any]] = {
     k.Log1pOp: np.log1p,
     k.SinOp: np.sin,
     k.CosOp: np.cos,
+    k.TanOp: np.tan,
+    k.Atan2Op: np.arctan2,
     k.TanhOp: np.tanh,
     k.ErfOp: math.erf,
     k.SigmoidOp: _sigmoid,

@@ -2,10 +2,15 @@
 
 A rule scales `t` by the derivative of the result `y` in one operand. That is the same step in both
 modes: `t` is the operand's tangent going forward, and the result's cotangent going back.
+
+A rule that has several factors applies them in an order in which no partial product overflows
+unless the whole does. `tests/hard/test_derivative_errors.py` measures each rule, to second order.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
 
 from xdsl.ir import Operation
 
@@ -20,20 +25,38 @@ FLAT = (k.FloorOp, k.CeilOp, k.SignOp, k.StopGradientOp)
 """Ops whose derivative is 0 everywhere."""
 
 
+def _is_regular(x: Term) -> Term:
+    """Where `x` is neither 0, infinite nor NaN."""
+    return x.apply(k.NeOp, 0).apply(k.AndOp, x.apply(k.AbsOp).apply(k.LtOp, math.inf))
+
+
 def _pow_in_base(t: Term, y: Term, a: Term, b: Term) -> Term:
+    # Below 1/2, `b - 1` is rounded and the power magnifies that, so `y / a` stands in for it.
     if b.number in (0, 1):
         return t if b.number else t.like(0)
-    if b.number is not None:
+    if b.number is not None and b.number >= 0.5:
         return t * ((a if b.number == 2 else a.apply(k.PowOp, b.number - 1)) * b)
-    # With b = 0 the derivative is 0 * a ** -1, which must be 0 also where 1 / a is not finite.
-    invertible = a.like(1).apply(k.DivOp, a).apply(k.AbsOp).apply(k.LtOp, math.inf)
-    base = where(b.apply(k.NeOp, 0).apply(k.OrOp, invertible), a, 1)
-    return t * (base.apply(k.PowOp, b - 1) * b)
+    if b.number is not None and b.number < 0:
+        return t * (y * b) / a
+    divides = b.apply(k.LtOp, 0.5).apply(k.AndOp, _is_regular(a))
+    # With b = 0 the derivative is 0 for any base, even where a ** -1 is not finite.
+    base = where(divides.apply(k.OrOp, b.apply(k.NeOp, 0)), a, 1)
+    return t * (base.apply(k.PowOp, where(divides, b, b - 1)) * b) / where(divides, a, 1)
 
 
 def _pow_in_exponent(t: Term, y: Term, a: Term, b: Term) -> Term:
-    at_zero = a.equals(0)
-    return t * (where(at_zero, 0, y) * where(at_zero, 1, a).apply(k.LogOp))
+    flat = a.equals(0).apply(k.OrOp, y.equals(0).apply(k.AndOp, a.equals(math.inf)))
+    return t * (where(flat, 0, y) * where(flat, 1, a).apply(k.LogOp))
+
+
+def _over_squared_radius(t: Term, numerator: Term, other: Term) -> Term:
+    """`t * numerator / (numerator^2 + other^2)`, which is 0 at the origin and at infinity."""
+    size = numerator.apply(k.AbsOp).apply(k.MaximumOp, other.apply(k.AbsOp))
+    flat = size.equals(0).apply(k.OrOp, size.equals(math.inf))
+    # Any unit gives the same value, and in this one neither square overflows.
+    unit = where(flat, 1, size).apply(k.StopGradientOp)
+    u, v = where(flat, 0, numerator) / unit, where(flat, 1, other) / unit
+    return t * (u / (u * u + v * v)) / unit
 
 
 def _rem_in_divisor(t: Term, y: Term, a: Term, b: Term) -> Term:
@@ -54,38 +77,70 @@ UNARY: dict[type[Operation], Unary] = {
     k.NegOp: lambda t, y, x: -t,
     k.AbsOp: lambda t, y, x: t * x.apply(k.SignOp),
     k.SqrtOp: lambda t, y, x: t / (y + y),
-    k.RsqrtOp: lambda t, y, x: t * (y * -0.5 * y * y),
+    k.RsqrtOp: lambda t, y, x: t * (y * -0.5) / x,
     k.ExpOp: lambda t, y, x: t * y,
     k.Expm1Op: lambda t, y, x: t * x.apply(k.ExpOp),
     k.LogOp: lambda t, y, x: t / x,
     k.Log1pOp: lambda t, y, x: t / (x + 1),
     k.SinOp: lambda t, y, x: t * x.apply(k.CosOp),
     k.CosOp: lambda t, y, x: -t * x.apply(k.SinOp),
-    k.TanhOp: lambda t, y, x: t * ((1 - y) * (y + 1)),
+    k.TanOp: lambda t, y, x: t * (y * y + 1),
+    k.TanhOp: lambda t, y, x: t * (1 - y * y),
     k.ErfOp: lambda t, y, x: t * ((-x * x).apply(k.ExpOp) * (2 / math.sqrt(math.pi))),
     k.SigmoidOp: lambda t, y, x: t * (y * (1 - y)),
+    k.SigmoidDerivativeOp: lambda t, y, x: t * y * (x * -0.5).apply(k.TanhOp),
 }
 
 BINARY: dict[type[Operation], tuple[Binary, Binary]] = {
     k.AddOp: (lambda t, y, a, b: t, lambda t, y, a, b: t),
     k.SubOp: (lambda t, y, a, b: t, lambda t, y, a, b: -t),
     k.MulOp: (lambda t, y, a, b: t * b, lambda t, y, a, b: t * a),
-    k.DivOp: (lambda t, y, a, b: t / b, lambda t, y, a, b: -(t / b * y)),
+    k.DivOp: (lambda t, y, a, b: t / b, lambda t, y, a, b: -(t * y) / b),
     k.RemOp: (lambda t, y, a, b: t, _rem_in_divisor),
     k.PowOp: (_pow_in_base, _pow_in_exponent),
+    k.Atan2Op: (
+        lambda t, y, a, b: _over_squared_radius(t, b, a),
+        lambda t, y, a, b: _over_squared_radius(-t, a, b),
+    ),
     k.MaximumOp: _unless_beaten(k.LtOp),
     k.MinimumOp: _unless_beaten(k.GtOp),
 }
 
 
+_ROUND_ONCE = (k.NegOp, k.AbsOp, k.AddOp, k.SubOp, k.MulOp, k.WhereOp)
+"""Ops whose rule for one operand rounds at most once, so that it gains nothing from F32."""
+
+
 def scale(op: k.UniformOp | k.WhereOp, operand: int, t: Term) -> Term:
     """`t` times the derivative of `op` in the operand at that position."""
-    y, *operands = map(t.emit.term, (op.results[0], *op.operands))
+    return tangent(op, [(operand, t)])
+
+
+def tangent(op: k.UniformOp | k.WhereOp, varying: Sequence[tuple[int, Term]]) -> Term:
+    """The sum of `scale` over some operands. A half type is worked out in F32, and rounded once."""
+    emit, dtype = varying[0][1].emit, op.type.dtype
+    y, *operands = map(emit.term, (op.result, *op.operands))
+    rounds_once = isinstance(op, _ROUND_ONCE) and (len(varying) == 1 or type(op) is not k.MulOp)
+    if dtype.is_half and not rounds_once:
+        assert isinstance(op, k.UniformOp)
+        operands = [_in_f32(operand) for operand in operands]
+        y = operands[0].apply(type(op), *operands[1:])
+        varying = [(position, _in_f32(t)) for position, t in varying]
+    return reduce(add, (_apply_rule(op, *part, y, operands) for part in varying)).cast(dtype)
+
+
+def _in_f32(term: Term) -> Term:
+    if term.number is None:
+        return term.cast(k.DType.F32)
+    return term.emit.full(wide(term.type), term.number)
+
+
+def _apply_rule(op: Operation, position: int, t: Term, y: Term, operands: Sequence[Term]) -> Term:
     if isinstance(op, k.WhereOp):
-        return where(operands[0], t, 0) if operand == 1 else where(operands[0], 0, t)
+        return where(operands[0], t, 0) if position == 1 else where(operands[0], 0, t)
     if isinstance(op, k.UnaryOp):
         return UNARY[type(op)](t, y, *operands)
-    return BINARY[type(op)][operand](t, y, *operands)
+    return BINARY[type(op)][position](t, y, *operands)
 
 
 def winners(op: k.MaxOp | k.MinOp, x: Term) -> tuple[Term, Term]:
