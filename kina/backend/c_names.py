@@ -68,6 +68,11 @@ def check_prefix(prefix: str) -> None:
         )
 
 
+def lost_characters(name: str) -> str:
+    """Those that become `_`, but for the usual separators of words, which say no more than it."""
+    return "".join(dict.fromkeys(re.findall(r"[^A-Za-z0-9_ .-]", name)))
+
+
 def global_scope(internal_symbols: Iterable[str]) -> Scope:
     """The scope of a library's public names, which must not hide its own or the C library's."""
     taken = _support_names() | set(internal_symbols)

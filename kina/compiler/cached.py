@@ -5,10 +5,10 @@ import importlib.util
 import json
 import numbers
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache as once
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, TypeAlias, cast
 
 from kina.backend import cache
 from kina.backend.toolchain import find_c_compiler, find_toolchain, identity_of
@@ -16,8 +16,15 @@ from kina.compiler.request import Request
 from kina.errors import ArgumentError, CompileError
 from kina.runtime.library import Library
 from kina.runtime.native import NativeLibrary
+from kina.specialisation import Outline, Parameter
 from kina.targets.cpu.processors import host_identity
 from kina.targets.cuda.libdevice import find_libdevice
+
+if TYPE_CHECKING:
+    from kina.compiler.stages import Compilation
+
+Files: TypeAlias = dict[str, str] | None
+"""The state of each file that a build read, or None if one changed meanwhile."""
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -32,13 +39,12 @@ def compile(
 ) -> Library:
     """Builds a `.kina` or `.sexp` file for this machine, or finds it in the cache, and loads it.
 
-    `defines` replace top-level numbers, as `kinac -D` does. `exports` limits what is built.
+    `defines` replace top-level numbers, as `kinac -D` does. `exports` limits what is built, and
+    may name instances of generic functions, as `kinac --export` does.
     With `profile`, the library times each of its steps: see `kina.profile`.
     `placement`, `host` or `device`, is that of a tensor whose type names none.
     """
-    if isinstance(path, str) and "\n" in path and not os.path.exists(path):
-        raise ArgumentError("`compile` takes a path: for a program's text, call `compile_source`")
-    return load_cached(_with_options(new_request(Path(path), defines, exports), profile, placement))
+    return load_cached(new_request(path_of(path, "compile"), defines, exports, placement, profile))
 
 
 def compile_source(
@@ -52,25 +58,32 @@ def compile_source(
     """As `compile`, for the text of a program. It imports files from the working folder."""
     if not isinstance(text, str):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ArgumentError(f"the source must be a str, not {type(text).__name__}")
-    return load_cached(_with_options(new_request(text, defines, exports), profile, placement))
+    return load_cached(new_request(text, defines, exports, placement, profile))
 
 
-def _with_options(request: Request, profile: bool, placement: str) -> Request:
-    if placement not in ("host", "device"):
-        raise ArgumentError(f'`placement` is "host" or "device", but got {placement!r}')
-    return request._replace(profile=bool(profile), placement=placement)
+def path_of(path: str | os.PathLike[str], caller: str) -> Path:
+    if isinstance(path, str) and "\n" in path and not os.path.exists(path):
+        raise ArgumentError(f"`{caller}` takes a path: for a program's text, call `compile_source`")
+    return Path(path)
 
 
 def new_request(
-    source: Path | str, defines: Mapping[str, float] | None, exports: Iterable[str] | None
+    source: Path | str,
+    defines: Mapping[str, float] | None,
+    exports: Iterable[str] | None,
+    placement: str = "host",
+    profile: bool = False,
 ) -> Request:
+    if placement not in ("host", "device"):
+        raise ArgumentError(f'`placement` is "host" or "device", but got {placement!r}')
     if isinstance(exports, str):
         raise ArgumentError(f"`exports` is a list of names: write exports=[{exports!r}]")
     if not isinstance(defines, Mapping | None):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ArgumentError(f"`defines` is a dict of names and numbers, but got {defines!r}")
     given = {name: _number(name, value) for name, value in (defines or {}).items()}
     values = {name: given[name] for name in sorted(_names("defines", given))}
-    return Request(source, values, None if exports is None else _names("exports", exports))
+    wanted = None if exports is None else _names("exports", exports)
+    return Request(source, values, wanted, placement, profile=bool(profile))
 
 
 def _names(parameter: str, names: object) -> tuple[str, ...]:
@@ -91,20 +104,40 @@ def load_cached(request: Request) -> Library:
     return load_with_files(request)[0]
 
 
-def load_with_files(request: Request) -> tuple[Library, dict[str, str] | None]:
-    """The library, and the state of its files as `_build` gives it."""
-    key = _key(request)
+def load_with_files(request: Request) -> tuple[Library, Files]:
+    binary, files = _remembered(request, "library", lambda c: c.build("shared", "export").binary)
+    return Library(NativeLibrary(binary, request.name, cache.usable_folder()), request.name), files
+
+
+def load_outline(request: Request) -> tuple[Outline, Files]:
+    """Checks a program, and builds nothing."""
+    text, files = _remembered(
+        request._replace(exports=()), "outline", lambda c: json.dumps(c.check().outline).encode()
+    )
+    functions = json.loads(text).items()
+    return {name: [Parameter(*each) for each in listed] for name, listed in functions}, files
+
+
+def _remembered(
+    request: Request, kind: str, make: Callable[["Compilation"], bytes]
+) -> tuple[bytes, Files]:
+    key = _key(request, kind)
     if found := key and _still_valid(cache.read(key)):
-        binary, files = found
-    else:
-        binary, files = _build(request)
-        if key and files is not None:
-            cache.write(key, json.dumps(files).encode() + b"\n" + binary)
-    name = "<source>" if isinstance(request.source, str) else str(request.source)
-    return Library(NativeLibrary(binary, name, cache.usable_folder()), name), files
+        return found
+    from kina.compiler.stages import compiling
+
+    with compiling(request) as compilation:
+        product = make(compilation)
+        entry = [] if isinstance(request.source, str) else [request.source]
+        files = {str(path): _state(path) for path in [*entry, *compilation.routes]}
+        if not compilation.files_are_unchanged():
+            return product, None
+    if key:
+        cache.write(key, json.dumps(files).encode() + b"\n" + product)
+    return product, files
 
 
-def _key(request: Request) -> str | None:
+def _key(request: Request, kind: str) -> str | None:
     """All that a build depends on, but for its imports, which its entry lists."""
     try:
         compiler = find_c_compiler(os.uname().machine)
@@ -115,7 +148,7 @@ def _key(request: Request) -> str | None:
         tools = (*tools, identity_of(str(libdevice)))
     source = request.source
     entry = None if isinstance(source, str) else (source.absolute(), _state(source))
-    return cache.key_of(request, entry, _compiler_identity(), tools, host_identity())
+    return cache.key_of(kind, request, entry, _compiler_identity(), tools, host_identity())
 
 
 def _still_valid(entry: bytes | None) -> tuple[bytes, dict[str, str]] | None:
@@ -125,17 +158,6 @@ def _still_valid(entry: bytes | None) -> tuple[bytes, dict[str, str]] | None:
     files: dict[str, str] = json.loads(listing)
     is_valid = all(_state(Path(path)) == was for path, was in files.items())
     return (binary, files) if is_valid else None
-
-
-def _build(request: Request) -> tuple[bytes, dict[str, str] | None]:
-    """The library, and the state of each file that it came from, unless one changed meanwhile."""
-    from kina.compiler.stages import compiling
-
-    with compiling(request) as compilation:
-        binary = compilation.build("shared", "export").binary
-        entry = [] if isinstance(request.source, str) else [request.source]
-        files = {str(path): _state(path) for path in [*entry, *compilation.routes]}
-        return binary, files if compilation.files_are_unchanged() else None
 
 
 def _state(path: Path) -> str:

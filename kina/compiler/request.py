@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from kina.specialisation import Call
 from kina.targets.cuda.description import DEFAULT_ARCHITECTURE
 
 
@@ -20,10 +21,18 @@ class Request(NamedTuple):
     """The entry file, or its text."""
     defines: dict[str, int | float]
     exports: tuple[str, ...] | None = None
-    """None asks for all."""
+    """Names, and instances such as `small=scale<2, 3>`. None asks for all."""
     placement: str = "host"
     cpu: str = "native"
     profile: bool = False
     gpu_arch: str = DEFAULT_ARCHITECTURE
     pullbacks: tuple[Pullback, ...] = ()
     """Each in turn takes the place of the one export."""
+    call: Call | None = None
+    """If there is one, it is the one export."""
+    text_name: str = "<source>"
+    """What messages call a source that is text."""
+
+    @property
+    def name(self) -> str:
+        return self.text_name if isinstance(self.source, str) else str(self.source)

@@ -49,7 +49,7 @@ def compiling(request: Request) -> Generator["Compilation"]:
 
 
 class Compilation:
-    """One iteration through the compiler. The stages after the frontend use its module up."""
+    """One run of the compiler. The stages after the frontend use its module up."""
 
     def __init__(self, request: Request, cleanup: ExitStack) -> None:
         self._request = request
@@ -70,6 +70,7 @@ class Compilation:
                 defines=self._request.defines,
                 exports=self._request.exports,
                 placement=Placement(f"@{self._request.placement}"),
+                call=self._request.call,
             )
             self.files += [source for source in self._emitted.files if source != entry]
             self.routes = self._emitted.routes
@@ -134,7 +135,7 @@ class Compilation:
         if not self.files:
             source = self._request.source
             if isinstance(source, str):
-                self.files.append(frontend.Source("<source>", source, None))
+                self.files.append(frontend.Source(self._request.name, source, None))
             else:
                 self.files.append(frontend.Source.read(source))
         return self.files[0]

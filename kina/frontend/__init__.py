@@ -16,6 +16,7 @@ from kina.frontend.syntax import lexer
 from kina.frontend.syntax import tree as syntax
 from kina.frontend.syntax.parser import parse_file
 from kina.frontend.syntax.sexp_writer import write_sexp
+from kina.specialisation import Call, Outline
 
 __all__ = [
     "Emitted",
@@ -36,6 +37,7 @@ class Emitted(NamedTuple):
     """Every file that was read, the entry file first."""
     routes: dict[Path, Path]
     """From the path of each import, before links are followed, to the file that it led to."""
+    outline: Outline
 
 
 def emit_module(
@@ -45,14 +47,16 @@ def emit_module(
     exports: Sequence[str] | None = None,
     placement: Placement = Placement.HOST,
     observer: Observer | None = None,
+    call: Call | None = None,
 ) -> Emitted:
-    """Check a program, and emit its exports (all of them unless some are named).
+    """Check a program, and emit its exports (all unless some are named), or else `call`.
 
     Like every function here, it raises `ProgramError` for a fault in the program.
     """
     with reporting():
-        program = elaborate_program(parse_file(source), defines or {}, exports, placement, observer)
-    return Emitted(emit(program.exports), program.files, program.routes)
+        file = parse_file(source)
+        program = elaborate_program(file, defines or {}, exports, placement, observer, call)
+    return Emitted(emit(program.exports), program.files, program.routes, program.outline)
 
 
 def tokenize(source: Source) -> list[lexer.Token]:

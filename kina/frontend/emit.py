@@ -17,6 +17,8 @@ from kina.frontend.stack import recursive
 # The printer tells equal hints apart by a suffix like these, so a hint must not end in one.
 _NUMBERED = re.compile(r"(_[0-9]+)+$")
 
+_UNPRINTABLE = re.compile(r"[^\w.]", re.ASCII)  # a record from Python may have any keys
+
 _Values = dict[typed.Var, SSAValue]
 
 
@@ -116,4 +118,4 @@ def _define(names: typed.Vars, results: Sequence[SSAValue], values: _Values) -> 
     for var, result in zip(names, results, strict=True):
         values[var] = result
         if var.name:
-            result.name_hint = _NUMBERED.sub("", var.name[:80]) or None
+            result.name_hint = _NUMBERED.sub("", _UNPRINTABLE.sub("_", var.name[:80])) or None

@@ -2,11 +2,12 @@
 
 import re
 from bisect import bisect_right
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from kina.frontend import limits
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
@@ -28,6 +29,12 @@ class Source:
         """Read a UTF-8 file, or raise a `CompileError` that says why not."""
         with reporting():
             return read_source(Path(path), str(path))
+
+    @staticmethod
+    def read_stream(stream: BinaryIO, name: str) -> "Source":
+        """As `read`. Its imports are found in the working folder."""
+        with reporting():
+            return Source(name, read_source(Path(name), name, stream=stream).text)
 
     @property
     def is_sexp(self) -> bool:
@@ -72,7 +79,9 @@ class Span(NamedTuple):
         return f"{self.source.name}:{line}:{column}"
 
 
-def read_source(path: Path, name: str, asked_at: Span | None = None) -> Source:
+def read_source(
+    path: Path, name: str, asked_at: Span | None = None, stream: BinaryIO | None = None
+) -> Source:
     """Read a file for the import at `asked_at`, or else for the command line."""
 
     def failure(code: Code, message: str, help: str) -> Failure:
@@ -81,7 +90,7 @@ def read_source(path: Path, name: str, asked_at: Span | None = None) -> Source:
 
     most = 4 * limits.SOURCE_CHARACTERS  # a character takes up to four bytes
     try:
-        with path.open("rb") as file:
+        with nullcontext(stream) if stream else path.open("rb") as file:
             data = file.read(most + 1)
     except (OSError, ValueError) as error:
         reason = error.strerror if isinstance(error, OSError) else error

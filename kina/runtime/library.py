@@ -1,53 +1,56 @@
 """Loading a built library."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 from kina.errors import ArgumentError, LoadError
 from kina.runtime.cuda.function import DeviceFunction
 from kina.runtime.function import Function, LoadedCode
 from kina.runtime.native import NativeLibrary
 
+Callee = TypeVar("Callee")
 
-class Library(LoadedCode):
-    """The exports of a program, as attributes and as items. Iterating gives their names."""
+
+class Exports(LoadedCode, ABC, Generic[Callee]):
+    """Functions as attributes and as items. Iterating gives their names."""
 
     # No export starts with an underscore, so none can be hidden by the attributes here.
-    def __init__(self, native: NativeLibrary, name: str) -> None:
-        self._name = name
-        self._native = native
-        self._indices = {export.name: index for index, export in enumerate(native.exports)}
-        self.__doc__ = "\n".join([f"The Kina library {name}.\n", *map(str, native.exports)])
+    def __init__(self, name: str, signatures: dict[str, str]) -> None:
+        self._name, self._signatures = name, signatures
+        self.__doc__ = "\n".join([f"The Kina library {name}.\n", *signatures.values()])
 
-    def __getitem__(self, name: str) -> Function:
-        if name not in self._indices:
+    @abstractmethod
+    def _function(self, name: str) -> Callee: ...
+
+    def _profile(self) -> str | None:
+        return None
+
+    def __getitem__(self, name: str) -> Callee:
+        if name not in self._signatures:
             raise KeyError(self._no_export(name))
         # Made on first use, so that only a function that has BF16 needs ml_dtypes.
         if name not in vars(self):
-            index, native = self._indices[name], self._native
-            vars(self)[name] = (
-                DeviceFunction(native, index)
-                if native.uses_device
-                else Function(native.exports[index], native.bind(index))
-            )
+            vars(self)[name] = self._function(name)
         return vars(self)[name]
 
-    def __getattr__(self, name: str) -> Function:
+    def __getattr__(self, name: str) -> Callee:
         if name.startswith("_"):
             raise AttributeError(f"no export starts with an underscore, as `{name}` does")
-        if name not in self._indices:
+        if name not in self._signatures:
             raise AttributeError(self._no_export(name))
         return self[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._indices)
+        return iter(self._signatures)
 
     def __dir__(self) -> list[str]:
-        return list(self._indices)
+        return list(self._signatures)
 
     def __repr__(self) -> str:
-        lines = "".join(f"\n  {export}" for export in self._native.exports)
+        lines = "".join(f"\n  {signature}" for signature in self._signatures.values())
         return f"<kina library {self._name}{lines}>"
 
     def _no_export(self, name: str) -> str:
@@ -57,11 +60,28 @@ class Library(LoadedCode):
         )
 
 
-def profile(library: Library) -> str:
+class Library(Exports[Function]):
+    """The exports of a program, as attributes and as items. Iterating gives their names."""
+
+    def __init__(self, native: NativeLibrary, name: str) -> None:
+        super().__init__(name, {export.name: str(export) for export in native.exports})
+        self._native = native
+
+    def _function(self, name: str) -> Function:
+        index, native = list(self).index(name), self._native
+        if native.uses_device:
+            return DeviceFunction(native, index)
+        return Function(native.exports[index], native.bind(index))
+
+    def _profile(self) -> str | None:
+        return self._native.profile()
+
+
+def profile(library: Exports[Any]) -> str:
     """The time, GFLOP/s and GB/s of each kernel, over the calls since the last report."""
-    if not isinstance(library, Library):  # pyright: ignore[reportUnnecessaryIsInstance]
+    if not isinstance(library, Exports):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ArgumentError(f"`profile` takes a library, not {type(library).__name__}")
-    report = library._native.profile()  # pyright: ignore[reportPrivateUsage]
+    report = library._profile()  # pyright: ignore[reportPrivateUsage]
     if report is None:
         raise ArgumentError(
             "this library keeps no profile: build it with profile=True or --profile"

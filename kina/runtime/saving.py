@@ -1,19 +1,26 @@
 """Trees as safetensors files, which any other reader of that format can open too."""
 
-import importlib
 import json
 import os
 import zlib
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from kina.errors import ArgumentError, KinaError, LoadError
 from kina.files import replacing
-from kina.runtime.arrays import Array, as_array, describe, is_dense, numpy_dtype
+from kina.runtime.arrays import Array, as_array, describe, is_dense
+from kina.runtime.tensor_files import (
+    DTYPES,
+    StoredTensor,
+    import_safetensors,
+    open_tensors,
+    read_header,
+)
+
+Tensor = TypeVar("Tensor", Array, StoredTensor)
 
 TREE_FORMAT = 1
 
@@ -38,8 +45,8 @@ def save_tree(
                 f"Kina's, but got {key!r}: {value!r}"
             )
     header |= {_FORMAT_KEY: str(TREE_FORMAT), _TREE_KEY: json.dumps(structure)}
-    header[_CHECKSUM_KEY] = _checksum(header, tensors)
-    safetensors = _safetensors()
+    header[_CHECKSUM_KEY] = _checksum(header, tensors, np.asarray)
+    safetensors = import_safetensors()
     with replacing(Path(path)) as draft:
         mode = (Path(path) if os.path.isfile(path) else draft).stat().st_mode
         try:
@@ -53,8 +60,8 @@ def save_tree(
 def _sort_header(path: Path) -> None:
     """safetensors writes metadata in a random order, and equal trees should give equal files."""
     with path.open("r+b") as file:
-        size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(size))
+        header, start = read_header(file)
+        size = start - 8
         header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
         text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
         if len(text) <= size:
@@ -73,43 +80,39 @@ def load_tree(path: str | os.PathLike[str]) -> tuple[Any, dict[str, str]]:
 
 def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
     """The arrays by name and all the metadata, checked for damage if Kina wrote them."""
-    safetensors = _safetensors()
-    with suppress(KinaError):
-        numpy_dtype("BF16")  # Teaches NumPy the name, where ml_dtypes is installed.
-    try:
-        path.open("rb").close()  # For an error that says why.
-        with safetensors.safe_open(path, framework="np") as file:
-            header: dict[str, str] = file.metadata() or {}
-            names: list[str] = file.keys()
-            tensors: dict[str, Array] = {name: file.get_tensor(name) for name in names}
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror or error}") from None
-    except safetensors.SafetensorError as error:
-        raise LoadError(f"{path} is damaged, or is not a safetensors file: {error}") from None
-    except (TypeError, AttributeError) as error:
-        raise LoadError(f"{path} has a dtype that NumPy lacks without ml_dtypes: {error}") from None
-    if any(key.startswith(_OWN_PREFIX) for key in header):
-        _verify(path, header, tensors)
+    with open_tensors(path) as (stored, header):
+        tensors = {name: tensor.read() for name, tensor in stored.items()}
+    verify(path, header, tensors, np.asarray)
     return tensors, header
 
 
-def _verify(path: Path, header: dict[str, str], tensors: dict[str, Array]) -> None:
+def verify(
+    path: Path,
+    header: dict[str, str],
+    tensors: Mapping[str, Tensor],
+    read: Callable[[Tensor], Array],
+) -> None:
+    """Checks the format and the checksum of a file, if Kina wrote it."""
+    if not any(key.startswith(_OWN_PREFIX) for key in header):
+        return
     version = header.get(_FORMAT_KEY, "")
     if version.isdecimal() and int(version) > TREE_FORMAT:
         raise LoadError(
             f"{path} is of tree format {version}, and this Kina reads up to format {TREE_FORMAT}: "
             "upgrade Kina"
         )
-    if header.get(_CHECKSUM_KEY) != _checksum(header, tensors):
+    if header.get(_CHECKSUM_KEY) != _checksum(header, tensors, read):
         raise LoadError(f"{path} is damaged: its contents do not match its checksum")
 
 
-def _checksum(header: dict[str, str], tensors: dict[str, Array]) -> str:
+def _checksum(
+    header: dict[str, str], tensors: Mapping[str, Tensor], read: Callable[[Tensor], Array]
+) -> str:
     texts = sorted(item for item in header.items() if item[0] != _CHECKSUM_KEY)
     types = [(name, tensors[name].dtype.name, tensors[name].shape) for name in sorted(tensors)]
     checksum = zlib.crc32(json.dumps([texts, types]).encode())
     for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].reshape(-1).view(np.uint8).data, checksum)
+        checksum = zlib.crc32(read(tensors[name]).reshape(-1).view(np.uint8).data, checksum)
     return f"{checksum:08x}"
 
 
@@ -132,6 +135,8 @@ def _take_apart(tree: object, path: str, tensors: dict[str, Array]) -> Any:
         )
     if array.dtype.kind in "OSUMm" or array.dtype.names:
         raise ArgumentError(f"`{name}` must hold numbers, but is {describe(array)}")
+    if array.dtype.name not in DTYPES.values():
+        raise ArgumentError(f"cannot save `{name}`: safetensors has no dtype {array.dtype.name}")
     if name in tensors or name == "__metadata__":
         raise ArgumentError(f"the name `{name}` is taken, so that leaf cannot be saved")
     tensors[name] = array if is_dense(array) else array.astype(array.dtype.newbyteorder("="), "C")
@@ -145,11 +150,3 @@ def _put_together(structure: Any, tensors: dict[str, Array]) -> Any:
     if isinstance(structure, list):
         return tuple(_put_together(child, tensors) for child in cast(list[Any], structure))
     return tensors[structure]
-
-
-def _safetensors() -> Any:
-    try:
-        importlib.import_module("safetensors.numpy")
-    except ImportError:
-        raise KinaError("this needs the package safetensors: pip install safetensors") from None
-    return importlib.import_module("safetensors")

@@ -1,6 +1,6 @@
 """Between tuples and dicts, and the flat list of their leaves."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from kina.errors import ArgumentError
@@ -32,6 +32,17 @@ def unflatten(tree: Type, leaves: Iterator[Any]) -> Any:
     if isinstance(tree, dict):
         return {name: unflatten(child, leaves) for name, child in tree.items()}
     return tuple([unflatten(child, leaves) for child in tree])
+
+
+def map_leaves(change: Callable[[Any, str], Any], tree: object, path: str) -> Any:
+    """`tree` as dicts and tuples, with `change(leaf, its path)` in the place of each leaf."""
+    if isinstance(tree, Mapping):
+        fields = cast(Mapping[object, object], tree).items()
+        return {key: map_leaves(change, child, f"{path}.{key}") for key, child in fields}
+    if isinstance(tree, tuple | list):
+        parts = enumerate(cast(Sequence[object], tree))
+        return tuple(map_leaves(change, child, f"{path}.{key}") for key, child in parts)
+    return change(tree, path)
 
 
 def _check_record(value: object, tree: dict[str, Type], path: str) -> None:

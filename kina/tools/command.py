@@ -5,8 +5,15 @@ import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kina.errors import CompileError, KinaError
+
+if TYPE_CHECKING:
+    from kina.frontend import Source
+
+STANDARD_INPUT = Path("-")
 
 
 def run_command(name: str, action: Callable[[], None]) -> int:
@@ -31,6 +38,14 @@ def run_command(name: str, action: Callable[[], None]) -> int:
     else:
         return 0
     return 1
+
+
+def read_source(path: Path) -> "Source":
+    from kina.frontend import Source
+
+    if path == STANDARD_INPUT:
+        return Source.read_stream(sys.stdin.buffer, "<stdin>")
+    return Source.read(path)
 
 
 def parse_number(text: str) -> int | float | None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Sequence
 from functools import partial
 from itertools import zip_longest
@@ -9,9 +10,8 @@ from pathlib import Path
 
 from kina.errors import KinaError
 from kina.files import replacing
-from kina.frontend import Source
 from kina.frontend.format import format_source
-from kina.tools.command import run_command
+from kina.tools.command import STANDARD_INPUT, read_source, run_command
 
 
 def format_files(paths: Sequence[Path], *, check: bool) -> int:
@@ -25,14 +25,17 @@ def format_files(paths: Sequence[Path], *, check: bool) -> int:
 
 
 def _format_file(path: Path, check: bool) -> None:
-    source = Source.read(path)
+    source = read_source(path)
     text = format_source(source)
+    if path == STANDARD_INPUT and not check:
+        sys.stdout.buffer.write(text.encode())
+        return
     if text == source.text:
         return
     if check:
         pairs = enumerate(zip_longest(text, source.text))
         line, _ = source.position(next(offset for offset, (a, b) in pairs if a != b))
-        raise KinaError(f"{path}:{line}: not formatted; run `kinac --format` on it")
+        raise KinaError(f"{source.name}:{line}: not formatted; run `kinac --format` on it")
     if not path.is_file() or not os.access(path, os.W_OK):
         raise KinaError(f"{path} is not a file that can be written to")
     with replacing(path) as draft:

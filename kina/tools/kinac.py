@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import kina
-from kina.backend.c_names import check_prefix
+from kina.backend.c_names import check_prefix, lost_characters
 from kina.backend.header import is_generated
 from kina.backend.native import LibraryKind
 from kina.compiler.cached import load_cached
@@ -20,7 +20,7 @@ from kina.runtime.trees import flatten, unflatten
 from kina.targets.cpu.processors import CPUS
 from kina.targets.cuda.description import ARCHITECTURES, DEFAULT_ARCHITECTURE
 from kina.tools import data_files
-from kina.tools.command import parse_number, run_command
+from kina.tools.command import STANDARD_INPUT, parse_number, read_source, run_command
 
 _KINDS: dict[str, LibraryKind] = {".so": "shared", ".o": "object", ".a": "archive"}
 
@@ -45,7 +45,14 @@ def _argument_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("files", nargs="*", type=Path, metavar="file", help="a .kina or .sexp file")
+    add(
+        "files",
+        nargs="*",
+        type=Path,
+        metavar="file",
+        help="a .kina or .sexp file, or - for standard input",
+    )
+    add("-e", dest="expression", metavar="SOURCE", help="the program itself, in place of a file")
     add("--format", action="store_true", help="format the files; with --check, change none")
     add("-o", dest="output", type=Path, metavar="FILE", help="a .so, .o or .a, with its .h")
     add("--version", action="version", version=f"kinac {kina.__version__}")
@@ -69,7 +76,13 @@ def _argument_parser() -> argparse.ArgumentParser:
         metavar="NAME=NUMBER",
         help="replace a top-level number",
     )
-    add("--export", action="append", default=[], metavar="A,B", help="build only these functions")
+    add(
+        "--export",
+        action="append",
+        default=[],
+        metavar="A,B",
+        help="build only these functions; NAME=f<2,3> is an instance of a generic one",
+    )
     add("--placement", choices=["host", "device"], default="host", help="where none is written")
 
     add = parser.add_argument_group("the library").add_argument
@@ -110,8 +123,11 @@ def _check_usage(parser: argparse.ArgumentParser, options: argparse.Namespace) -
     output: Path | None = options.output
     has_action = options.emit or options.report or options.run or options.doctor
     builds = not (has_action or options.check or options.format)
+    has_text = options.expression is not None
     faults = {
-        "name a .kina or .sexp file": options.file is None and not options.doctor,
+        "name a .kina or .sexp file": not (options.file or has_text or options.doctor),
+        "-e takes the place of a file, and does not go with --format": has_text
+        and (options.file or options.format),
         "only --format takes several files": len(options.files) > 1 and not options.format,
         "--format goes only with --check": options.format and (has_action or output),
         "--entry, --input and --interpret need --run": not options.run
@@ -146,21 +162,52 @@ def _act(options: argparse.Namespace) -> None:
 
         examine(options.cpu)
         return
-    names = [options.entry] if options.entry else ",".join(options.export).replace(",", " ").split()
-    exports = tuple(names) if options.entry or options.export else None
+    exports = [export for text in options.export for export in _split_exports(text)]
+    if options.entry:
+        exports = _naming(options.entry, exports)
+    source, name = _source(options)
     request = Request(
-        options.file,
+        source,
         dict(options.defines),
-        exports,
+        tuple(exports) if options.entry or options.export else None,
         options.placement,
         options.cpu,
         options.profile,
         options.gpu_arch,
+        text_name=name,
     )
     if options.run:
         _run(request, options)
     else:
         _compile(request, options)
+
+
+def _source(options: argparse.Namespace) -> tuple[Path | str, str]:
+    """A file, or else the text and its name. A pipe can be read only once, so it becomes text."""
+    file: Path | None = options.file
+    if file is None:
+        return options.expression, "<command line>"
+    if file != STANDARD_INPUT and (file.is_file() or not file.exists()):
+        return file, str(file)
+    source = read_source(file)
+    return source.text, source.name
+
+
+def _split_exports(text: str) -> list[str]:
+    """Cuts a list at its commas and spaces, but for those in `<...>` or around `=`."""
+    exports, depth = [""], 0
+    for character in re.sub(r"\s*([=<])\s*", r"\1", text):
+        depth += (character == "<") - (character == ">")
+        if depth <= 0 and (character == "," or character.isspace()):
+            exports.append("")
+        else:
+            exports[-1] += character
+    return [export for export in exports if export]
+
+
+def _naming(name: str, exports: Sequence[str]) -> list[str]:
+    """The instances among `exports` that are called `name`, or else that name."""
+    return [export for export in exports if export.startswith(f"{name}=")] or [name]
 
 
 def _compile(request: Request, options: argparse.Namespace) -> None:
@@ -181,9 +228,7 @@ def _compile(request: Request, options: argparse.Namespace) -> None:
             files = {output: text.encode()}
         else:
             assert output is not None
-            built = compilation.build(
-                _kind(output) or "shared", options.prefix or options.file.stem
-            )
+            built = compilation.build(_kind(output) or "shared", _prefix(request, options))
             header = Path(_without_version(output)).with_suffix(".h")
             if header.is_file() and not is_generated(header.read_bytes()):
                 raise KinaError(f"{header} is not a header of kinac's, and will not be overwritten")
@@ -192,20 +237,38 @@ def _compile(request: Request, options: argparse.Namespace) -> None:
     if options.dependencies:
         if os.path.realpath(options.dependencies) in map(os.path.realpath, files):
             raise KinaError(f"-MF names {options.dependencies}, which is another of the outputs")
-        read = dict.fromkeys([options.file, *compilation.routes])
-        files[options.dependencies] = _make_rules(list(files), list(read))
+        entry = [request.source] if isinstance(request.source, Path) else []
+        imports = [route for route in compilation.routes if route not in entry]
+        files[options.dependencies] = _make_rules(list(files), entry, imports)
     for path in files:
         if path.exists() and any(path.samefile(source) for source in sources):
             raise KinaError(f"{path} is a source of the program, and will not be overwritten")
     write_all_atomically(files)
 
 
-def _make_rules(outputs: Sequence[Path], sources: Sequence[Path]) -> bytes:
+def _prefix(request: Request, options: argparse.Namespace) -> str:
+    if options.prefix:
+        return options.prefix
+    if isinstance(request.source, Path):
+        prefix = request.source.stem
+    else:
+        prefix = Path(_without_version(options.output)).stem.removeprefix("lib")
+    if lost := lost_characters(prefix):
+        print(
+            f"kinac: warning: C names cannot hold {lost!r} of {prefix!r}, so they may clash with "
+            "another library's; choose their start with --prefix",
+            file=sys.stderr,
+        )
+    return prefix
+
+
+def _make_rules(outputs: Sequence[Path], entry: Sequence[Path], imports: Sequence[Path]) -> bytes:
     def escaped(paths: Sequence[Path]) -> str:
         return " ".join(re.sub(r"([ #:])", r"\\\1", str(path)).replace("$", "$$") for path in paths)
 
     # An import has an empty rule, so that make goes on when one has been removed.
-    rules = [f"{escaped(outputs)}: {escaped(sources)}", *(f"{escaped([s])}:" for s in sources[1:])]
+    rules = [f"{escaped(outputs)}: {escaped([*entry, *imports])}"]
+    rules += [f"{escaped([path])}:" for path in imports]
     return os.fsencode("\n".join(rules) + "\n")
 
 
@@ -218,13 +281,14 @@ def _run(request: Request, options: argparse.Namespace) -> None:
             choices = (
                 f"choose with --entry among {', '.join(exports)}" if exports else "nor any export"
             )
-            raise KinaError(f"{options.file} has no final expression to run, {choices}")
+            raise KinaError(f"{request.name} has no final expression to run, {choices}")
         export = exports.get("main") or next(iter(exports.values()))
         inputs = data_files.read_inputs(export, options.input)
         if options.interpret:
             results = compilation.interpret(export.name, inputs, trap_nan=options.trap_nan)
         else:
-            function = load_cached(request._replace(exports=(export.name,)))[export.name]
+            wanted = _naming(export.name, request.exports or ())
+            function = load_cached(request._replace(exports=tuple(wanted)))[export.name]
             leaves = zip(inputs, export.parameter_leaves, strict=True)
             placed = (kina.to_device(x) if t.placement == "device" else x for x, (_, t) in leaves)
             arguments = unflatten(tuple(export.parameters.values()), placed)

@@ -232,3 +232,26 @@ def test_no_output_replaces_a_handwritten_header_or_another_output(kinac):
     assert "another of the outputs" in kinac(AD_SGD, "-o", "new.o", "-MF", "./new.h", status=1)
     assert Path("mine.h").read_text() == "int mine(void);"
     assert sorted(os.listdir()) == ["mine.h", "trees.kina"]
+
+
+def test_instances_on_the_command_line(kinac):
+    Path("g.kina").write_text("let f = fn<T, s>(x: tensor<T, s>) { x + 1 } in")
+    exports = ["--export", "a = f<I32, [2, 1]>, b=f<F32,[]>"]
+    assert "[[3],\n [3]]" in kinac("g.kina", *exports, "--run", "--entry", "a", "--input", "x=2")
+
+
+@pytest.mark.parametrize("file", ["-", "/dev/stdin"])
+def test_source_from_a_pipe_imports_from_the_working_folder(file):
+    source = 'import "trees.kina" as t in t.g(constant(F32, [4, 9]))'
+    assert "[2.0, 3.0]" in command("kinac", file, "--run", input=source).stdout
+
+
+def test_source_from_the_command_line(kinac):
+    assert "<command line>:1:3: error" in kinac("-e", "1+nothing", "--check", status=1)
+    assert "-e takes the place of a file" in kinac("-e", "1", "trees.kina", "--check", status=2)
+    kinac("-e", "ones(F32, [])", "-o", "libone.so", "-MF", "one.d")
+    assert "int32_t one_main(" in Path("libone.h").read_text()
+
+
+def test_standard_input_is_formatted_to_standard_output():
+    assert command("kinac", "--format", "-", input="let  x=1 in").stdout == "let x = 1 in\n"

@@ -9,10 +9,10 @@ from kina.dialects.kina import Placement
 from kina.dialects.kina.module import Signature, Tree
 from kina.frontend import limits, typed
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label, listing, suggestion
-from kina.frontend.elaborate import annotations, calls, steps
+from kina.frontend.elaborate import annotations, calls, instances, steps
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.block import Block
-from kina.frontend.elaborate.context import Observer
+from kina.frontend.elaborate.context import Observer, Specialisation
 from kina.frontend.elaborate.describe import require_run_time
 from kina.frontend.elaborate.evaluator import Evaluator
 from kina.frontend.elaborate.values import Scope, Value
@@ -20,15 +20,19 @@ from kina.frontend.source import Source, Span
 from kina.frontend.stack import recursive
 from kina.frontend.syntax import tree as s
 from kina.frontend.typed import Var, Vars
+from kina.specialisation import Call, Outline, Parameter
 
 MAIN = "main"
 _NOT_TENSORS = "it does not return a tensor or a tree of tensors"
+_GENERIC = "it has generics"
+_USES_INPUT = "it uses an input"
 
 
 class Program(NamedTuple):
     exports: list[typed.Export]
     files: tuple[Source, ...]
     routes: dict[Path, Path]
+    outline: Outline
 
 
 @recursive
@@ -38,6 +42,7 @@ def elaborate_program(
     wanted: Sequence[str] | None,
     placement: Placement,
     observer: Observer | None,
+    call: Call | None = None,
 ) -> Program:
     ctx, source = Evaluator(placement, observer), file.span.source
     ctx.files.append(source)
@@ -50,12 +55,14 @@ def elaborate_program(
         ctx.errors += failure.diagnostics
     if ctx.errors:
         raise Failure(*dict.fromkeys(ctx.errors))
-    return Program(entry.exports(wanted), tuple(ctx.files), ctx.routes)
+    exports = [entry.export_call(call)] if call else entry.exports(wanted)
+    return Program(exports, tuple(ctx.files), ctx.routes, entry.outline())
 
 
 class _EntryFile:
     def __init__(self, ctx: Evaluator, file: s.File):
         self.ctx, self.file, self.top_level = ctx, file, ctx.block
+        self.scope = Scope({})
         self.inputs: dict[str, Var] = {}
         self.functions: dict[str, tuple[v.Closure, Span]] = {}
         self.main: typed.Export | None = None
@@ -67,7 +74,7 @@ class _EntryFile:
         return Failure(Diagnostic(code, message, help=help, file=self.file.span.source.name))
 
     def run(self, defines: Mapping[str, float]) -> None:
-        ctx, scope, overrides = self.ctx, Scope({}), self.overrides(defines)
+        ctx, scope, overrides = self.ctx, self.scope, self.overrides(defines)
         for step in self.file.steps:
             with steps.recovering(ctx, step, scope):
                 if isinstance(step, s.Let) and step in overrides:
@@ -81,6 +88,8 @@ class _EntryFile:
                     self.functions[name.text] = value, name.span
         if self.file.body:
             self.main = self.final_expression(self.file.body, scope)
+        lines = self.top_level.lines
+        self.line_of = {var: index for index, line in enumerate(lines) for var in line.names}
 
     def overrides(self, defines: Mapping[str, object]) -> dict[s.Let, v.Number]:
         settings = {
@@ -129,49 +138,86 @@ class _EntryFile:
         signature = Signature(dict.fromkeys(self.inputs), _tree(result.value))
         return typed.Export(MAIN, signature, function)
 
-    def exports(self, wanted: Sequence[str] | None) -> list[typed.Export]:
-        lines = self.top_level.lines
-        self.line_of = {var: index for index, line in enumerate(lines) for var in line.names}
-        outcomes = {
-            name: self.export(name, closure) for name, (closure, _) in self.functions.items()
+    def outline(self) -> Outline:
+        outline = {
+            name: instances.parameters_of(closure)
+            for name, (closure, _) in self.functions.items()
+            if not name.startswith("_")
         }
         if self.main:
-            outcomes[MAIN] = self.main
+            outline[MAIN] = [Parameter(name, True, False) for name in self.inputs]
+        return outline
+
+    def exports(self, wanted: Sequence[str] | None) -> list[typed.Export]:
+        """Each of `wanted` is a name, or an instance such as `small=scale<2, 3>`."""
+        functions = dict(self.functions)
+        names = [
+            self.add_instance(text, functions) if "=" in text else text for text in wanted or ()
+        ]
+        outcomes = {name: self.export(name, closure) for name, (closure, _) in functions.items()}
+        if self.main:
+            outcomes.setdefault(MAIN, self.main)
         exports = {name: x for name, x in outcomes.items() if isinstance(x, typed.Export)}
-        for name in wanted or ():
+        for name in names:
             if isinstance(reason := outcomes.get(name), str):
-                help = "call it from a function that has a tensor or tree type on every parameter"
-                if reason == _NOT_TENSORS:
-                    help = "return a tuple in place of a list, and `full(T, [], n)` for a number"
-                message = f"`{name}` cannot be exported: {reason}"
-                raise Failure.at(self.functions[name][1], Code.EXPORT, message, help)
+                raise _not_exported(name, *functions[name], reason)
             if name not in exports:
                 help = suggestion(name, exports) or f"the exports are: {listing(exports)}"
                 raise self.failure(Code.EXPORT, f"there is no export `{name}`", help)
-        return [export for name, export in exports.items() if wanted is None or name in wanted]
+        return [export for name, export in exports.items() if wanted is None or name in names]
+
+    def add_instance(self, text: str, functions: dict[str, tuple[v.Closure, Span]]) -> str:
+        name, instance = instances.parse_instance(text)
+        if functions.get(name.text) is not self.functions.get(name.text):
+            message = f"two instances are named `{name.text}`"
+            raise Failure.at(name.span, Code.EXPORT, message, "rename one of them")
+        with self.ctx.new_block():  # only compile-time values leave it
+            functions[name.text] = instances.instantiate(self.ctx, instance, self.scope), name.span
+        return name.text
 
     def export(self, name: str, closure: v.Closure) -> typed.Export | str:
         """The export of a top-level function, or the reason why it has none."""
         if name.startswith("_"):
             return "its name starts with `_`"
         if not calls.is_fully_annotated(closure.node):
-            return "it has generics" if closure.node.generics else "a parameter has no type"
+            return _GENERIC if closure.node.generics else "a parameter has no type"
         declared, values = calls.as_declared(self.ctx, closure)
-        if not v.is_run_time(declared.result):
-            return _NOT_TENSORS
-        captures = [closure.vars[index] for index in declared.captures]
-        if (block := self.computing(captures)) is None:
-            return "it uses an input"
+        names = [parameter.name for parameter in instances.parameters_of(closure)]
+        parameters = dict(zip(names, map(_tree, values), strict=True))
+        return self.close(name, closure, declared, parameters)
 
-        function = declared.function
+    def export_call(self, call: Call) -> typed.Export:
+        if call.function == MAIN and self.main:
+            return self.main
+        if call.function not in self.functions:
+            help = suggestion(call.function, self.functions)
+            raise self.failure(Code.EXPORT, f"there is no function `{call.function}`", help)
+        closure, span = self.functions[call.function]
+        specialised, _ = calls.specialise(
+            self.ctx, instances.invocation_of(self.ctx, closure, call)
+        )
+        parameters: dict[str, Tree] = dict.fromkeys(instances.leaf_names(call))
+        if isinstance(export := self.close(call.function, closure, specialised, parameters), str):
+            raise _not_exported(call.function, closure, span, export)
+        return export
+
+    def close(
+        self, name: str, closure: v.Closure, callee: Specialisation, parameters: dict[str, Tree]
+    ) -> typed.Export | str:
+        """`callee` as an export, which computes for itself the top-level tensors that it uses."""
+        if not v.is_run_time(callee.result):
+            return _NOT_TENSORS
+        captures = [closure.vars[index] for index in callee.captures]
+        if (block := self.computing(captures)) is None:
+            return _USES_INPUT
+        function = callee.function
         if captures or function in self.exported:
             own = function.parameters[: len(function.parameters) - len(captures)]
             self.ctx.block = block
-            result = calls.invoke(self.ctx, declared, [*own, *captures], function.span)
+            result = calls.invoke(self.ctx, callee, [*own, *captures], function.span)
             function = calls.finish(name, function.span, own, block, result).function
         self.exported.add(function)
-        parameters = dict(zip(_parameter_names(closure.node), map(_tree, values), strict=True))
-        return typed.Export(name, Signature(parameters, _tree(declared.result)), function)
+        return typed.Export(name, Signature(parameters, _tree(callee.result)), function)
 
     def computing(self, tensors: Vars) -> Block | None:
         """The top-level lines that `tensors` need, or None if they need an input."""
@@ -198,17 +244,14 @@ def _is_number(node: s.Expr) -> bool:
     return isinstance(node, s.Literal) and v.is_number(node.value)
 
 
-def _parameter_names(node: s.Function) -> list[str]:
-    """A parameter that is a pattern is called `arg0`, `arg1` and so on, by its position."""
-    patterns = [parameter.pattern for parameter in node.parameters]
-    taken = {pattern.text for pattern in patterns if isinstance(pattern, s.Name)}
-
-    def unused(name: str) -> str:
-        while name in taken:
-            name += "_"
-        return name
-
-    return [p.text if isinstance(p, s.Name) else unused(f"arg{i}") for i, p in enumerate(patterns)]
+def _not_exported(name: str, closure: v.Closure, span: Span, reason: str) -> Failure:
+    generics = ", ".join(generic.text for generic in closure.node.generics)
+    help = {
+        _NOT_TENSORS: "return a tuple in place of a list, and `full(T, [], n)` for a number",
+        _GENERIC: f"export an instance, with values for its generics: `NAME={name}<{generics}>`",
+        _USES_INPUT: "pass that input as an argument",
+    }.get(reason, "call it from a function that has a tensor or tree type on every parameter")
+    return Failure.at(span, Code.EXPORT, f"`{name}` cannot be exported: {reason}", help)
 
 
 def _tree(value: Value) -> Tree:

@@ -1,0 +1,168 @@
+"""`kina.jit`: each function of a program, built for the arguments that it is called with."""
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, Generic, TypeVar
+
+from kina.compiler.cached import Files, load_outline, load_with_files, new_request, path_of
+from kina.compiler.request import Request
+from kina.errors import ArgumentError, CompileError
+from kina.runtime.argument_keys import argument_of, key_of
+from kina.runtime.function import Function, LoadedCode, in_order
+from kina.runtime.library import Exports, Library
+from kina.specialisation import Call, Parameter
+
+Built = TypeVar("Built")
+
+_MANY_BUILDS = 10
+"""The build of one function that brings a warning."""
+
+_OMITTED = "omitted"
+"""The key of an argument that is left to its default."""
+_DEFAULT = object()
+
+
+def jit(
+    path: str | os.PathLike[str],
+    *,
+    defines: Mapping[str, float] | None = None,
+    placement: str = "host",
+    profile: bool = False,
+) -> "JitLibrary":
+    """Each top-level function of a file, generic or unannotated too.
+
+    A call builds the function for the types of its arguments, once. The options are those of
+    `compile`.
+    """
+    request = new_request(path_of(path, "jit").absolute(), defines, None, placement, profile)
+    return JitLibrary(request)
+
+
+class Specialiser(Generic[Built]):
+    """The builds of one function, by the keys of their arguments."""
+
+    def __init__(
+        self, name: str, parameters: Sequence[Parameter], build: Callable[[Call], Built]
+    ) -> None:
+        self.name, self.parameters = name, parameters
+        self.builds: dict[tuple[Hashable, ...], Built] = {}
+        self._build = build
+        self._lock = threading.Lock()
+
+    def keys_of(
+        self,
+        arguments: tuple[Any, ...],
+        named: dict[str, Any],
+        key_of: Callable[[Any, str, bool, list[Any]], Hashable],
+        leaves: list[Any],
+    ) -> tuple[Hashable, ...]:
+        """A key for each parameter. The run-time leaves are appended to `leaves`."""
+        parameters = self.parameters
+        if named or len(arguments) != len(parameters):
+            omitted = {p.name: _DEFAULT for p in parameters[len(arguments) :] if p.has_default}
+            arguments = in_order([p.name for p in parameters], arguments, omitted | named)
+        return tuple(
+            [
+                _OMITTED if value is _DEFAULT else key_of(value, name, has_type, leaves)
+                for value, (name, has_type, _) in zip(arguments, parameters, strict=True)
+            ]
+        )
+
+    def call_of(self, keys: tuple[Hashable, ...]) -> Call:
+        given = [
+            (p.name, key) for p, key in zip(self.parameters, keys, strict=True) if key != _OMITTED
+        ]
+        return Call(self.name, {name: argument_of(key, name) for name, key in given})
+
+    def build(self, keys: tuple[Hashable, ...]) -> Built:
+        with self._lock:
+            if keys not in self.builds:
+                self.builds[keys] = self._build(self.call_of(keys))
+                if len(self.builds) == _MANY_BUILDS:
+                    warnings.warn(self._why_so_many(), RuntimeWarning, stacklevel=3)
+            return self.builds[keys]
+
+    def _why_so_many(self) -> str:
+        variants = [set(keys) for keys in zip(*self.builds, strict=True)]
+        parameter, keys = max(zip(self.parameters, variants, strict=True), key=lambda p: len(p[1]))
+        is_number = all(type(key) is tuple and key[0] in (int, float) for key in keys)
+        advice = (
+            "give that parameter a type such as `tensor<F32, []>`, so that it is a run-time value"
+            if is_number
+            else "pad it to a few fixed sizes, or pass its changing numbers as NumPy scalars"
+        )
+        return (
+            f"`{self.name}` has been built {len(self.builds)} times, because its argument "
+            f"`{parameter.name}` keeps changing: {advice}"
+        )
+
+    def __str__(self) -> str:
+        shown = (p.name + ("=..." if p.has_default else "") for p in self.parameters)
+        return f"{self.name}({', '.join(shown)})"
+
+
+class JitFunction(LoadedCode):
+    """Takes an argument for each parameter, by position or name, and optionally `out=`."""
+
+    def __init__(self, specialiser: Specialiser[Function], request: Request) -> None:
+        self._specialiser, self._request = specialiser, request
+        self.__name__ = specialiser.name
+        self.__doc__ = f"{specialiser}\n\nWith `out=`, the results go into the given arrays."
+
+    def __call__(self, /, *arguments: Any, out: Any = None, **named: Any) -> Any:
+        specialiser, leaves = self._specialiser, list[Any]()
+        try:
+            keys = specialiser.keys_of(arguments, named, key_of, leaves)
+            function = specialiser.builds.get(keys) or specialiser.build(keys)
+        except ArgumentError as error:
+            raise ArgumentError(f"{self.__name__}: {error}") from None
+        return function(*leaves, out=out)
+
+    def report(self, /, *arguments: Any, **named: Any) -> str:
+        """The kernels and the planned memory of this call, as `kinac --report` prints them."""
+        from kina.compiler.stages import compiling
+
+        call = self._specialiser.call_of(self._specialiser.keys_of(arguments, named, key_of, []))
+        with compiling(self._request._replace(call=call)) as compilation:
+            return compilation.report()
+
+    def __repr__(self) -> str:
+        return f"<kina.jit function {self._specialiser}>"
+
+
+class JitLibrary(Exports[JitFunction]):
+    """The functions of a program, as attributes and as items. Iterating gives their names."""
+
+    def __init__(self, request: Request) -> None:
+        outline, self._files = load_outline(request)
+        self._request = request
+        self._built: list[Library] = []
+        self._specialisers = {
+            name: Specialiser(name, parameters, self._build) for name, parameters in outline.items()
+        }
+        super().__init__(request.name, {name: str(s) for name, s in self._specialisers.items()})
+
+    def _function(self, name: str) -> JitFunction:
+        return JitFunction(self._specialisers[name], self._request)
+
+    def _profile(self) -> str | None:
+        if not self._request.profile:
+            return None
+        return "".join(library._profile() or "" for library in self._built)
+
+    def _build(self, call: Call) -> Function:
+        library, files = load_with_files(self._request._replace(call=call))
+        require_unchanged(self._request, self._files, files, "kina.jit")
+        self._built.append(library)
+        return library[call.function]
+
+
+def require_unchanged(request: Request, before: Files, now: Files, maker: str) -> None:
+    """Builds that are used together must come from the same text."""
+    if now is None or now != before:
+        raise CompileError(
+            f"{request.name}: error: it or an import has changed since `{maker}` read it, so this "
+            f"build would not agree with the earlier ones; call `{maker}` again"
+        )

@@ -1,0 +1,176 @@
+"""`kina.load_weights`: a published model's tensors, as the tree that a Kina program wants."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, TypeAlias, cast
+
+import numpy as np
+
+from kina.errors import ArgumentError, LoadError
+from kina.runtime.arrays import Array, as_array, describe
+from kina.runtime.saving import verify
+from kina.runtime.tensor_files import StoredTensor, open_tensors
+from kina.runtime.trees import map_leaves
+
+Convert: TypeAlias = Callable[[str, Array], Any]
+
+_Names: TypeAlias = "str | dict[str, _Names]"
+"""The tensors' full names, grouped by the words between their points."""
+
+_USUAL_FILE = "model.safetensors"
+_INDEX_SUFFIX = ".safetensors.index.json"
+
+
+def load_weights(path: str | os.PathLike[str], *, convert: Convert | None = None) -> Any:
+    """A safetensors file, or a folder with one or with an index of shards, as nested dicts.
+
+    Siblings numbered from 0 are stacked if their types are equal, and are otherwise a tuple.
+    Each tensor is replaced by the tree `convert(name, tensor)`, or left out if that is None.
+    """
+    with ExitStack() as open_files:
+        file = _choose_file(Path(path))
+        read = _read_index if file.suffix == ".json" else _read_file
+        stored = read(file, open_files)
+        tree = _Reader(stored, convert).tree(_group(stored, file))
+    return {} if tree is None else tree
+
+
+def _choose_file(path: Path) -> Path:
+    if not path.is_dir():
+        return path
+    if (path / _USUAL_FILE).exists():
+        return path / _USUAL_FILE
+    # macOS puts a `._NAME` beside each file that it copies to another kind of disk.
+    names = sorted(file.name for file in path.iterdir() if not file.name.startswith("."))
+    for suffix in _INDEX_SUFFIX, ".safetensors":
+        if found := [name for name in names if name.endswith(suffix)]:
+            if len(found) > 1 or "-of-" in found[0]:
+                raise LoadError(
+                    f"{path} has {', '.join(found)}: name the one file to load, or add the "
+                    f"model{_INDEX_SUFFIX} that lists the shards"
+                )
+            return path / found[0]
+    raise LoadError(f"{path} has no .safetensors file, and no {_INDEX_SUFFIX} file")
+
+
+def _read_file(path: Path, open_files: ExitStack) -> dict[str, StoredTensor]:
+    tensors, metadata = open_files.enter_context(open_tensors(path))
+    verify(path, metadata, tensors, StoredTensor.read)
+    return tensors
+
+
+def _read_index(index: Path, open_files: ExitStack) -> dict[str, StoredTensor]:
+    try:
+        shard_of: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
+        paths = {shard: index.parent / shard for shard in shard_of.values()}
+    except OSError as error:
+        raise LoadError(f"cannot read {index}: {error.strerror}") from None
+    except ValueError as error:
+        raise LoadError(f"{index} is not valid JSON: {error}") from None
+    except (KeyError, TypeError, AttributeError):
+        raise LoadError(f"{index} needs a `weight_map` from tensors to file names") from None
+    shards = {shard: _read_file(path, open_files) for shard, path in paths.items()}
+    for name, shard in shard_of.items():
+        if name not in shards[shard]:
+            raise LoadError(f"{index} says that `{name}` is in {shard}, but it is not")
+    unlisted = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+    return unlisted | {name: shards[shard][name] for name, shard in shard_of.items()}
+
+
+def _group(stored: Mapping[str, StoredTensor], file: Path) -> _Names:
+    root: dict[str, _Names] = {}
+    for name in sorted(stored):  # so `a` comes before `a.b`
+        *parents, last = name.split(".")
+        group = root
+        for word in parents:
+            child = group.setdefault(word, {})
+            if isinstance(child, str):
+                raise LoadError(f"{file} has both `{child}` and `{name}`, which no tree can hold")
+            group = child
+        group[last] = name
+    return root
+
+
+class _Reader:
+    def __init__(self, stored: Mapping[str, StoredTensor], convert: Convert | None) -> None:
+        self._stored, self._convert = stored, convert
+
+    def tree(self, names: _Names) -> Any:
+        """The tensors under `names`, or None if `convert` drops them all."""
+        if isinstance(names, str):
+            return self._tensor(names)
+        if names and names.keys() == set(map(str, range(len(names)))):
+            return self._sequence([names[str(index)] for index in range(len(names))])
+        # The largest tensors come first, when there is most room for what `convert` needs.
+        order = sorted(names, key=lambda word: self._largest(names[word]), reverse=True)
+        return _record({word: self.tree(names[word]) for word in order})
+
+    def _largest(self, names: _Names) -> int:
+        if isinstance(names, str):
+            return self._stored[names].nbytes
+        return max(map(self._largest, names.values()))
+
+    def _tensor(self, name: str) -> Any:
+        tensor = self._stored[name].read()
+        converted = tensor if self._convert is None else self._convert(name, tensor)
+        return None if converted is None else map_leaves(_require_array, converted, name)
+
+    def _sequence(self, siblings: Sequence[_Names]) -> Any:
+        """Each sibling moves into the stack as it is read, so that only one is held twice."""
+        rows = [self.tree(siblings[0])]
+        kind = _type_of(rows[0])
+        stack = None if rows[0] is None else _new_stack(rows[0], len(siblings))
+        for index in range(len(siblings)):
+            if index:
+                rows.append(self.tree(siblings[index]))
+            if stack is not None and _type_of(rows[index]) == kind:
+                rows[index] = _move_into(stack, index, rows[index])
+            else:
+                stack = None
+        if stack is not None:
+            return stack
+        if any(row is None for row in rows):
+            return _record({str(index): row for index, row in enumerate(rows)})
+        return tuple(rows)
+
+
+def _record(children: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A field cannot start with a digit, so a number gets `_` before it."""
+    fields: dict[str, Any] = {}
+    for word, child in sorted(children.items()):
+        field = f"_{word}" if word.isdecimal() else word
+        if field != word and field in children:
+            raise LoadError(f"the weights have siblings `{word}` and `{field}`, which is its field")
+        if child is not None:
+            fields[field] = child
+    return fields or None
+
+
+def _require_array(leaf: object, name: str) -> Array:
+    if (array := as_array(leaf, name)) is None:
+        raise ArgumentError(f"`convert` gave {describe(leaf)} for `{name}`, and not an array")
+    return array
+
+
+def _type_of(tree: Any) -> Any:
+    return tree if tree is None else map_leaves(lambda leaf, _: [leaf.dtype, leaf.shape], tree, "")
+
+
+def _new_stack(row: Any, count: int) -> Any:
+    """It takes memory only as it is written."""
+    return map_leaves(lambda leaf, _: np.empty((count, *leaf.shape), leaf.dtype), row, "")
+
+
+def _move_into(stack: Any, index: int, row: Any) -> Any:
+    """Copies `row`, and gives the same values as views of the stack."""
+    if isinstance(stack, dict):
+        fields = cast(dict[str, Any], stack)
+        return {field: _move_into(part, index, row.pop(field)) for field, part in fields.items()}
+    if isinstance(stack, tuple):
+        parts = cast(Iterator[tuple[Any, Any]], zip(cast(Any, stack), row, strict=True))
+        return tuple(_move_into(part, index, item) for part, item in parts)
+    stack[index] = row
+    return stack[index, ...]
