@@ -28,8 +28,20 @@ VIEWS = (k.BroadcastOp, k.ReshapeOp, k.TransposeOp, k.SliceOp)
 FREE_OPS = (*VIEWS, k.FullOp, k.ConstantOp, k.IotaOp)
 """Ops that cost nothing beside their users, so each region keeps a copy of its own."""
 
+CHEAP_OPS = (
+    *FREE_OPS,
+    *(k.CastOp, k.NegOp, k.AddOp, k.SubOp, k.MulOp, k.MaximumOp, k.MinimumOp, k.ConcatOp),
+    *(k.BitAndOp, k.BitOrOp, k.BitXorOp, k.ShiftLeftOp, k.ShiftRightOp),
+    *(k.ComparisonOp, k.NotOp, k.AndOp, k.OrOp, k.WhereOp, k.StopGradientOp),
+)
+"""Ops that take less time for an element than reading one from memory does."""
+
 LONGEST_F32_SUM = 4096
 """Past this many terms, a sum that must be taken one term after another is taken in F64."""
+
+
+def bytes_of(values: Iterable[SSAValue]) -> int:
+    return sum(tensor.size * tensor.dtype.itemsize for tensor in map(k.Tensor.of, values))
 
 
 def makes_halves(op: Operation) -> bool:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import LocationAttr
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import kina as k
 
@@ -35,6 +35,12 @@ class Terms:
     def position(self, number: int, within: k.Tensor) -> SSAValue:
         """A constant start for a slice of `within`."""
         return self.full(k.Tensor(k.DType.I64, (), within.placement), number).value
+
+    def new_block(self, arguments: Sequence[k.Tensor] = ()) -> Block:
+        """A block for a region, which yields nothing yet."""
+        end = k.YieldOp()
+        end.location = self.location
+        return Block([end], arg_types=[tensor.ir for tensor in arguments])
 
     @contextmanager
     def at(self, anchor: Operation, location: LocationAttr | None = None) -> Generator[None]:

@@ -2,10 +2,12 @@
 
 | Module | Holds |
 |---|---|
+| `sweeps`, `rules` | the sweep over a block in each mode, and what it does at each op |
 | `derivatives` | the derivative of each elementwise op, which serves both modes |
-| `linear` | the transpose of each linear op; in forward mode such an op is its own derivative |
-| `forward`, `reverse` | the sweep over a block in each mode |
-| `control`, `residuals` | loops and branches, and what their forward pass saves |
+| `linear` | the transpose of each linear op |
+| `forward`, `reverse` | the rules of the ops without regions |
+| `loops`, `branches`, `regions` | the rules of the ops with regions |
+| `residuals` | what the forward pass of a loop or a branch saves |
 | `activity` | which values need a derivative at all |
 | `cotangents` | sums of cotangents |
 
@@ -29,9 +31,8 @@ from xdsl.rewriter import InsertPoint
 
 from kina.dialects import kina as k
 from kina.transforms.ad.activity import active_values
-from kina.transforms.ad.cotangents import Cotangents
-from kina.transforms.ad.forward import ForwardSweep
-from kina.transforms.ad.reverse import ReverseSweep
+from kina.transforms.ad.rules import RULES
+from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep
 from kina.transforms.destructure import EraseDestructure
 from kina.transforms.editing import apply_patterns, copy_body, terminator
 from kina.transforms.inline import CallGraph, InlineCall
@@ -53,8 +54,8 @@ def _used(values: Values, derivatives: Values) -> list[SSAValue]:
 def _gradients(op: k.HandleOp, body: Block, outputs: Values, emit: Terms) -> list[SSAValue]:
     seeds = _nonzero_seeds(outputs, op)
     wanted = _used(body.args, op.results[len(op.results) - len(body.args) :])
-    sweep = ReverseSweep(emit, active_values(wanted, [output for output, _ in seeds]))
-    cotangents = Cotangents(emit, sweep.active)
+    sweep = ReverseSweep(RULES, emit, active_values(wanted, [output for output, _ in seeds]))
+    cotangents = sweep.new_cotangents()
     for output, seed in seeds:
         cotangents.add(output, emit.term(seed))
     sweep.block(body, cotangents)
@@ -64,7 +65,7 @@ def _gradients(op: k.HandleOp, body: Block, outputs: Values, emit: Terms) -> lis
 def _tangents(op: k.HandleOp, body: Block, outputs: Values, emit: Terms) -> list[SSAValue]:
     seeds = _nonzero_seeds(body.args, op)
     wanted = _used(outputs, op.results[len(op.results) - len(outputs) :])
-    sweep = ForwardSweep(emit, active_values([argument for argument, _ in seeds], wanted))
+    sweep = ForwardSweep(RULES, emit, active_values([argument for argument, _ in seeds], wanted))
     sweep.tangents.update(seeds)
     sweep.block(body)
     return [sweep.tangent_or_zeros(output) for output in outputs]

@@ -144,10 +144,9 @@ def _apply_rule(op: Operation, position: int, t: Term, y: Term, operands: Sequen
 
 
 def winners(op: k.MaxOp | k.MinOp, x: Term) -> tuple[Term, Term]:
-    """1 where `x` equals its extreme and 0 elsewhere, and how many elements share each extreme.
+    """Where `x` equals its extreme, and how many elements share each extreme.
 
-    Both are in the wide type, since a count can be more than a half type holds.
+    The count is in the wide type, since it can be more than a half type holds.
     """
-    extreme = x.emit.term(op.result).spread(op.axes.data, x.type.shape)
-    mask = x.equals(extreme).cast(wide(x.type).dtype)
-    return mask, mask.sum(op.axes.data)
+    mask = x.equals(x.emit.term(op.result).spread(op.axes.data, x.type.shape))
+    return mask, mask.cast(wide(x.type).dtype).sum(op.axes.data)

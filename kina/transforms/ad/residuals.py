@@ -1,27 +1,36 @@
 """What the forward pass of a region saves for its backward pass, and what that one recomputes.
 
 A value that the back end writes to memory anyway is saved: a carry, a matmul's result or operand,
-a reduction's result, a nested loop's. Views and cheap elementwise work are redone from those, as
-long as that saves no more memory than keeping them would.
+a reduction's result, a nested loop's. Views and elementwise work are recomputed from those, as long
+as that saves no more memory than keeping them would. A widened or dequantised value is never saved.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
 
 from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.editing import FREE_OPS, VIEWS, block_of, copy_op, operands_within
+from kina.transforms.editing import (
+    CHEAP_OPS,
+    FREE_OPS,
+    VIEWS,
+    block_of,
+    bytes_of,
+    copy_op,
+    operands_within,
+)
 
-_CHEAP = (*FREE_OPS, k.ElementwiseOp, k.GatherOp, k.CheckIndexOp)
+_RECOMPUTABLE = (*CHEAP_OPS, k.ElementwiseOp, k.GatherOp, k.CheckIndexOp)
 _COSTLY = (k.PowOp, k.RemOp)
 _LONGEST_CHAIN = 16
-"""The most elementwise ops in a row that are redone."""
+"""The most elementwise ops in a row that are recomputed."""
 _MOST_ORIGINS = 8
-"""The most saved values that one value is redone from."""
+"""The most saved values that one value is recomputed from."""
 _SMALL = 8
-"""A value this many times smaller than the largest is not worth redoing."""
+"""A value this many times smaller than the largest is not worth recomputing."""
 _WIDEST_SOURCE = 4
-"""A slice is redone from a source up to this many times larger, as its siblings need that too."""
+"""A slice is recomputed from a source up to this many times larger, as its siblings need it too."""
 
 
 def connect(
@@ -30,44 +39,115 @@ def connect(
     at_hand: Collection[SSAValue],
     load: Callable[[Sequence[SSAValue]], Sequence[SSAValue]],
 ) -> None:
-    """Rid `backward` of the values of `forward`.
+    """Replace each value of `forward` that `backward` uses by a saved or recomputed copy.
 
     `load` saves values and gives their copies in `backward`. Those `at_hand` cost it nothing.
     """
-
-    def inputs(op: Operation) -> list[SSAValue]:
-        return [value for value in operands_within(op) if block_of(value) is forward]
-
-    uses = [(op, values) for op in backward.ops if (values := inputs(op))]
-    recipes = _plan(forward, {value for _, values in uses for value in values}, at_hand)
-    saved: list[SSAValue] = []
-    redone: list[tuple[Operation, Operation]] = []
-    seen: set[SSAValue] = set()
-    for user, values in uses:
-        pending = values[::-1]
-        while pending:
-            if (value := pending.pop()) in seen:
-                continue
-            if (op := recipes.get(value)) is None:
-                saved.append(value)
-            elif missing := [operand for operand in inputs(op) if operand not in seen]:
-                pending += [value, *missing]
-                continue
-            else:
-                redone.append((op, user))
-            seen.add(value)
-
+    uses = {op: values for op in backward.ops if (values := _inputs(op, forward))}
+    needed = {value for values in uses.values() for value in values}
+    recipes = _Planner(forward, needed, at_hand).plan()
+    saved, recomputed = _schedule(forward, uses, recipes)
     copies = dict(zip(saved, load(saved), strict=True))
-    # Each value is redone just before its first user, with which it can then fuse.
-    for op, user in redone:
+    for op, user in recomputed:
         backward.insert_op_before(copy_op(op, copies), user)
-    for user, _ in uses:
+    for user in uses:
         for op in user.walk():
             op.operands = [copies.get(operand, operand) for operand in op.operands]
 
 
-def _bytes(values: Iterable[SSAValue]) -> int:
-    return sum(tensor.size * tensor.dtype.itemsize for tensor in map(k.Tensor.of, values))
+def _inputs(op: Operation, block: Block) -> list[SSAValue]:
+    """The values of `block` that `op` uses."""
+    return [value for value in operands_within(op) if block_of(value) is block]
+
+
+def _schedule(
+    forward: Block, uses: dict[Operation, list[SSAValue]], recipes: dict[SSAValue, Operation]
+) -> tuple[list[SSAValue], list[tuple[Operation, Operation]]]:
+    """The values to save, and the ops to recompute, each with the backward op that it precedes.
+
+    A value is recomputed just before its first user, with which it can then fuse.
+    """
+    saved: list[SSAValue] = []
+    recomputed: list[tuple[Operation, Operation]] = []
+    done: set[SSAValue] = set()
+    for user, values in uses.items():
+        pending = values[::-1]
+        while pending:
+            value = pending.pop()
+            if value in done:
+                continue
+            if value not in recipes:
+                saved.append(value)
+            elif missing := [x for x in _inputs(recipes[value], forward) if x not in done]:
+                pending += [value, *missing]
+                continue
+            else:
+                recomputed.append((recipes[value], user))
+            done.add(value)
+    return saved, recomputed
+
+
+class _Cost(NamedTuple):
+    """What it takes to have a value in the backward pass."""
+
+    origins: frozenset[SSAValue] = frozenset()
+    """The values that must be saved."""
+    chain: int = 0
+    """The most elementwise ops in a row that lead from those to it."""
+
+
+class _Planner:
+    """Decides, from the first op of a block to the last, which values are recomputed."""
+
+    def __init__(self, block: Block, needed: set[SSAValue], at_hand: Collection[SSAValue]):
+        self._block, self._needed, self._at_hand = block, needed, at_hand
+        self._in_memory = _matmul_operands(block)
+        self._small = max((k.Tensor.of(value).size for value in needed), default=0) // _SMALL
+        self._costs = {v: _Cost(frozenset({v})) for v in block.args if v not in at_hand}
+        # The values that are saved whatever is decided from here on.
+        self._saved = {
+            v for v in needed if v in self._in_memory or not isinstance(v.owner, _RECOMPUTABLE)
+        }
+
+    def plan(self) -> dict[SSAValue, Operation]:
+        """The values to recompute, each with its op. Any other is saved if it is asked for."""
+        recipes: dict[SSAValue, Operation] = {}
+        for op in self._block.ops:
+            cost = self._cost_of_recomputing(op)
+            for value in op.results:
+                if value in self._at_hand and not isinstance(op, FREE_OPS):
+                    continue
+                if self._should_recompute(op, value, cost):
+                    recipes[value], self._costs[value] = op, cost
+                elif value not in self._at_hand:
+                    self._costs[value] = _Cost(frozenset({value}))
+                if value in self._needed and value in self._costs:
+                    self._saved.update(self._costs[value].origins)
+        return recipes
+
+    def _cost_of_recomputing(self, op: Operation) -> _Cost:
+        costs = [self._costs[operand] for operand in op.operands if operand in self._costs]
+        return _Cost(
+            frozenset(origin for cost in costs for origin in cost.origins),
+            max((cost.chain for cost in costs), default=0) + isinstance(op, k.ElementwiseOp),
+        )
+
+    def _should_recompute(self, op: Operation, value: SSAValue, cost: _Cost) -> bool:
+        if not isinstance(op, _RECOMPUTABLE) or isinstance(op, _COSTLY):
+            return False
+        if cost.chain > _LONGEST_CHAIN or len(cost.origins) > _MOST_ORIGINS:
+            return False
+        own = bytes_of([value])
+        if not cost.origins or (isinstance(op, CHEAP_OPS) and bytes_of(cost.origins) < own):
+            return True
+        if value in self._in_memory or isinstance(op, k.ConcatOp):
+            return False
+        if isinstance(op, k.ElementwiseOp) and k.Tensor.of(value).size <= self._small:
+            return False
+        extra = bytes_of(cost.origins - self._saved)
+        if isinstance(op, k.SliceOp | k.GatherOp):
+            return extra <= own * _WIDEST_SOURCE
+        return isinstance(op, VIEWS) or value not in self._needed or extra <= own + own // _SMALL
 
 
 def _matmul_operands(block: Block) -> set[SSAValue]:
@@ -83,45 +163,3 @@ def _matmul_operands(block: Block) -> set[SSAValue]:
 
 def _needs_copy(view: Operation) -> bool:
     return isinstance(view, k.ReshapeOp) and isinstance(view.x.owner, k.TransposeOp)
-
-
-def _plan(
-    block: Block, needed: set[SSAValue], at_hand: Collection[SSAValue]
-) -> dict[SSAValue, Operation]:
-    """The values of `block` to redo, each with its op. Any other is saved if it is asked for."""
-    in_memory = _matmul_operands(block)
-    small = max((k.Tensor.of(value).size for value in needed), default=0) // _SMALL
-    # For each value, those that must be saved to have it, and the ops in a row that lead there.
-    origins: dict[SSAValue, set[SSAValue]] = {v: {v} for v in block.args if v not in at_hand}
-    chain: dict[SSAValue, int] = {}
-    saved = {v for v in needed if v in in_memory or not isinstance(v.owner, _CHEAP)}
-    redone: dict[SSAValue, Operation] = {}
-
-    def should_redo(op: Operation, value: SSAValue, sources: set[SSAValue], length: int) -> bool:
-        if not isinstance(op, _CHEAP) or isinstance(op, _COSTLY) or length > _LONGEST_CHAIN:
-            return False
-        if not sources:
-            return True
-        if value in in_memory or len(sources) > _MOST_ORIGINS:
-            return False
-        if isinstance(op, k.ElementwiseOp) and k.Tensor.of(value).size <= small:
-            return False
-        extra, own = _bytes(sources - saved), _bytes([value])
-        if isinstance(op, k.SliceOp | k.GatherOp):
-            return extra <= own * _WIDEST_SOURCE
-        return isinstance(op, VIEWS) or value not in needed or extra <= own + own // _SMALL
-
-    for op in block.ops:
-        sources = set[SSAValue]().union(*(origins.get(operand, ()) for operand in op.operands))
-        length = max((chain.get(operand, 0) for operand in op.operands), default=0)
-        length += isinstance(op, k.ElementwiseOp)
-        for value in op.results:
-            if value in at_hand and not isinstance(op, FREE_OPS):
-                continue
-            if should_redo(op, value, sources, length):
-                redone[value], origins[value], chain[value] = op, sources, length
-            elif value not in at_hand:
-                origins[value] = {value}
-            if value in needed:
-                saved.update(origins.get(value, ()))
-    return redone

@@ -1,44 +1,47 @@
-"""Reverse mode: a sweep from the last op to the first hands cotangents from results to operands."""
-
-from dataclasses import dataclass
-
-from xdsl.ir import Block, SSAValue
+"""The reverse rules of the ops without regions."""
 
 from kina.dialects import kina as k
-from kina.transforms.ad import control, derivatives, linear
+from kina.transforms.ad import derivatives
 from kina.transforms.ad.cotangents import Cotangents, widen
-from kina.transforms.terms import Term, Terms
+from kina.transforms.ad.linear import TRANSPOSES, matmul_part
+from kina.transforms.ad.sweeps import ReverseSweep
+from kina.transforms.terms import where
 
 
-@dataclass
-class ReverseSweep:
-    emit: Terms
-    active: set[SSAValue]
+def elementwise(op: k.UniformOp | k.WhereOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
+    t = cotangents.take_or_zeros(op.result)
+    for position, operand in enumerate(op.operands):
+        if operand in sweep.active:
+            cotangents.add(operand, derivatives.scale(op, position, t))
 
-    def block(self, block: Block, cotangents: Cotangents) -> None:
-        """Afterwards `cotangents` holds those of the block's arguments and of what it captures."""
-        for op in reversed(list(block.ops)):
-            if not any(result in cotangents for result in op.results):
-                continue
-            with self.emit.at(self.emit.anchor, op.location):
-                if isinstance(op, k.ScanOp):
-                    control.reverse_scan(op, self, cotangents)
-                elif isinstance(op, k.IfOp):
-                    control.reverse_if(op, self, cotangents)
-                else:
-                    assert isinstance(op, k.TensorOp)
-                    self._op(op, cotangents.take_or_zeros(op.result), cotangents)
 
-    def _op(self, op: k.TensorOp, t: Term, cotangents: Cotangents) -> None:
-        match op:
-            case k.UniformOp() | k.WhereOp():
-                for position, operand in enumerate(op.operands):
-                    if operand in self.active:
-                        cotangents.add(operand, derivatives.scale(op, position, t))
-            case k.MaxOp() | k.MinOp():
-                mask, count = derivatives.winners(op, self.emit.term(op.x))
-                share = (widen(t) / count).spread(op.axes.data, mask.type.shape)
-                cotangents.add(op.x, mask * share)
-            case _:
-                for position, part in linear.transpose(op, t, self.active):
-                    cotangents.add(op.operands[position], part)
+def linear(op: k.TensorOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
+    t = cotangents.take_or_zeros(op.result)
+    for position, operand in enumerate(op.operands):
+        if operand in sweep.active:
+            cotangents.add(operand, TRANSPOSES[type(op)](op, position, k.Tensor.of(operand), t))
+
+
+def concat(op: k.ConcatOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
+    t, axis, start = cotangents.take_or_zeros(op.result), op.axis.data, 0
+    for part in op.parts:
+        size = k.Tensor.of(part).shape[axis]
+        if part in sweep.active:
+            cotangents.add(part, t.slice(axis, start, size))
+        start += size
+
+
+def matmul(op: k.MatmulOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
+    t = cotangents.take_or_zeros(op.result)
+    # The left side is usually an activation. Made last, its part is in cache for the next op.
+    for position in 1, 0:
+        if op.operands[position] in sweep.active:
+            cotangents.add(op.operands[position], matmul_part(op, position, t))
+
+
+def extreme(op: k.MaxOp | k.MinOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
+    t = widen(cotangents.take_or_zeros(op.result))
+    mask, count = derivatives.winners(op, sweep.emit.term(op.x))
+    # No element equals an extreme that is NaN. Then the count is 0, and the losers get NaN too.
+    won, lost = ((part / count).spread(op.axes.data, mask.type.shape) for part in (t, t.like(0)))
+    cotangents.add(op.x, where(mask, won, lost))

@@ -1,20 +1,15 @@
 """Patterns for loops and branches."""
 
-from dataclasses import dataclass
-
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import InsertPoint
 
 from kina.dialects import kina as k
 from kina.transforms.editing import (
-    FREE_OPS,
     block_of,
-    copy_op,
-    makes_halves,
-    operands_within,
     terminator,
 )
+from kina.transforms.simplify.hoisting import HoistInvariants
 
 
 class FoldConstantIf(RewritePattern):
@@ -78,40 +73,6 @@ class BroadcastInvariantRows(RewritePattern):
                 repeated.location = op.location
                 rewriter.insert(repeated, InsertPoint.before(op))
                 rewriter.replace_all_uses_with(stack, repeated.result)
-
-
-@dataclass
-class HoistInvariants(RewritePattern):
-    """Work that is the same on every iteration runs once, before a loop that is not empty."""
-
-    differentiated: bool
-
-    @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: k.ScanOp, rewriter: PatternRewriter, /) -> None:
-        if op.length.data == 0:
-            return
-        body = op.body.block
-        invariant: list[Operation] = []
-        varying = set[SSAValue](body.args)
-        for inner in list(body.ops)[:-1]:
-            stays = self.differentiated and makes_halves(inner)
-            if not stays and varying.isdisjoint(operands_within(inner)):
-                invariant.append(inner)
-            else:
-                varying.update(inner.results)
-
-        # Weightless ops stay in the body. Those that the hoisted work needs are copied with it.
-        hoisted = {inner for inner in invariant if not isinstance(inner, FREE_OPS)}
-        for inner in reversed(invariant):
-            if inner in hoisted:
-                owners = (v.owner for v in operands_within(inner) if block_of(v) is body)
-                hoisted.update(owner for owner in owners if isinstance(owner, Operation))
-        copies: dict[SSAValue, SSAValue] = {}
-        for inner in invariant:
-            if inner in hoisted:
-                copy = rewriter.insert(copy_op(inner, copies), InsertPoint.before(op))
-                if not isinstance(inner, FREE_OPS):
-                    rewriter.replace(inner, [], copy.results)
 
 
 def loop_patterns(differentiated: bool) -> list[RewritePattern]:

@@ -8,14 +8,14 @@ from kina.transforms.editing import VIEWS, replace
 
 
 class FoldEmpty(RewritePattern):
-    """A result with no elements, or a sum of none, is a `kina.full`."""
+    """An op with no elements to make, or none to read, is a `kina.full`."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: k.TensorOp, rewriter: PatternRewriter, /) -> None:
-        empty = op.results[0]
-        if isinstance(op, k.SumOp | k.MatmulOp):
-            empty = empty if op.type.size == 0 else op.operands[0]
-        if 0 in k.Tensor.of(empty).shape and not isinstance(op, k.FullOp):
+        # An index into no rows has failed its check, so what such an op gives is never seen.
+        reads_first = isinstance(op, k.SumOp | k.MatmulOp | k.GatherOp | k.TakeAlongAxisOp)
+        is_empty = op.type.size == 0 or (reads_first and k.Tensor.of(op.operands[0]).size == 0)
+        if is_empty and not isinstance(op, k.FullOp):
             replace(rewriter, op, k.FullOp(op.type, 0))
 
 

@@ -1,0 +1,180 @@
+"""The derivatives of loops."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.ir import SSAValue
+
+from kina.dialects import kina as k
+from kina.transforms.ad import regions, residuals
+from kina.transforms.ad.cotangents import Cotangents
+from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep
+from kina.transforms.editing import insert_operands, insert_results, terminator
+from kina.transforms.terms import Term
+
+
+def forward_scan(op: k.ScanOp, sweep: ForwardSweep) -> None:
+    """The same loop carries, reads and stacks the tangents too."""
+    body, carried = op.body.block, op.carried.data
+    inputs, outputs = len(op.operands), len(op.results)
+    carries = regions.active_positions(sweep, body.args, range(carried))
+    items = regions.active_positions(sweep, body.args, range(carried, inputs))
+    stacks = regions.active_positions(sweep, op.results, range(carried, outputs))
+
+    # Additions go in last first, so that the earlier positions hold still.
+    for positions, at in (items, inputs), (carries, carried):
+        regions.pass_tangents(sweep, op, positions, at)
+        regions.receive_tangents(sweep, body, positions, at)
+    sweep.block(body)
+    for positions, at in (stacks, outputs), (carries, carried):
+        regions.yield_tangents(sweep, body, positions, at)
+        regions.return_tangents(sweep, op, positions, at)
+    op.carried = k.IntAttr(carried + len(carries))
+
+
+def reverse_scan(op: k.ScanOp, sweep: ReverseSweep, outer: Cotangents) -> None:
+    """A second loop runs the other way."""
+    loop = _BackwardLoop(op, sweep, outer)
+    loop.receive_cotangents()
+    loop.differentiate_body()
+    loop.finish()
+
+
+class _Output(NamedTuple):
+    """A value that the backward loop yields, and the forward value that it is the cotangent of."""
+
+    yielded: SSAValue
+    receiver: SSAValue
+
+
+class _Product(NamedTuple):
+    """A cotangent of `receiver` that is `transpose(left) @ right` on each iteration."""
+
+    left: Term
+    right: Term
+    receiver: SSAValue
+
+
+class _BackwardLoop:
+    """The backward loop of a scan, while it is built.
+
+    It carries the cotangents of the carry and of the captured values, reads those of the stacks,
+    and stacks those of the items. Its body is first written as if it could see the values of the
+    forward body. Then `residuals.connect` replaces each by a saved or recomputed copy.
+    """
+
+    def __init__(self, op: k.ScanOp, sweep: ReverseSweep, outer: Cotangents):
+        self._op, self._sweep, self._emit = op, sweep, sweep.emit
+        self._outer, self._inner = outer, sweep.new_cotangents()
+        self._forward, self._backward = op.body.block, sweep.emit.new_block()
+        carried = op.carried.data
+        self._active_carries = [p for p in range(carried) if self._forward.args[p] in sweep.active]
+        self._initial: list[SSAValue] = []
+        self._items: list[SSAValue] = []
+        self._carries: list[_Output] = []
+        self._rows: list[_Output] = []
+        self._products: list[_Product] = []
+        # For each value of the forward body that is already stacked, its stack.
+        rows = [*k.yielded(self._forward)[carried:], *self._forward.args[carried:]]
+        self._stacks = dict(zip(rows, [*op.results[carried:], *op.items], strict=True))
+
+    def receive_cotangents(self) -> None:
+        """The cotangents of the loop's results become those of what its body yields."""
+        op, ends, carried = self._op, k.yielded(self._forward), self._op.carried.data
+        seeds = [
+            (ends[p], self._carry(self._outer.take_or_zeros(op.results[p])))
+            for p in self._active_carries
+        ]
+        for end, result in zip(ends[carried:], op.results[carried:], strict=True):
+            stack = self._outer.take(result)
+            if stack is not None and end in self._sweep.active:
+                seeds.append(
+                    (end, self._row(stack.value) if stack.number is None else stack.number)
+                )
+        with self._emit.at(terminator(self._backward)):
+            for end, seed in seeds:
+                self._inner.add(end, self._emit.term(end).like(seed))
+
+    def differentiate_body(self) -> None:
+        op, inner, arguments = self._op, self._inner, self._forward.args
+        end, iterations = terminator(self._backward), op.length.data
+        with self._emit.at(end):
+            self._sweep.block(self._forward, inner)
+            for p in self._active_carries:
+                self._carries.append(
+                    _Output(inner.take_or_zeros(arguments[p]).value, op.operands[p])
+                )
+            for argument, item in zip(arguments[op.carried.data :], op.items, strict=True):
+                if argument in inner:
+                    self._rows.append(_Output(inner.take_or_zeros(argument).value, item))
+            self._products = [p for value in inner if (p := _take_thin_product(inner, value))]
+        # What is left was captured from around the loop. A running total is carried for each.
+        for value in inner:
+            total = self._carry(self._outer.take_wide(value, iterations))
+            with self._emit.at(end):
+                inner.add(value, total)
+                self._carries.append(_Output(inner.take_wide(value, iterations).value, value))
+
+    def finish(self) -> None:
+        """Insert the loop, and hand its results to the values that they are cotangents of."""
+        op, outputs = self._op, [*self._carries, *self._rows]
+        factors = [term.value for left, right, _ in self._products for term in (left, right)]
+        terminator(self._backward).operands = [*(output.yielded for output in outputs), *factors]
+        residuals.connect(self._forward, self._backward, self._stacks, self._load)
+        loop = k.ScanOp(
+            self._initial, self._items, self._backward, op.length.data, op.reverse is None
+        )
+        self._emit.insert(loop)
+        results = map(self._emit.term, loop.results)
+        for output in outputs:
+            self._outer.add(output.receiver, next(results))
+        for product in self._products:
+            left, right = _as_matrix(next(results)), _as_matrix(next(results))
+            self._outer.add(product.receiver, left.transpose() @ right)
+
+    def _carry(self, initial: Term) -> Term:
+        """A new carry of the backward loop."""
+        self._initial.append(initial.value)
+        return self._emit.term(
+            self._backward.insert_arg(initial.value.type, len(self._initial) - 1)
+        )
+
+    def _row(self, stack: SSAValue) -> Term:
+        """A new item of the backward loop."""
+        self._items.append(stack)
+        row = k.Tensor.of(stack).with_shape(k.Tensor.of(stack).shape[1:])
+        return self._emit.term(self._backward.insert_arg(row.ir, len(self._backward.args)))
+
+    def _load(self, values: Sequence[SSAValue]) -> list[SSAValue]:
+        """Have the forward loop stack `values`, and the backward loop read them."""
+        op, new = self._op, [value for value in values if value not in self._stacks]
+        insert_operands(terminator(self._forward), len(op.results), new)
+        types = (k.stacked(value, op.length.data).ir for value in new)
+        self._stacks.update(zip(new, insert_results(op, len(op.results), types), strict=True))
+        return [self._row(self._stacks[value]).value for value in values]
+
+
+def _take_thin_product(cotangents: Cotangents, value: SSAValue) -> _Product | None:
+    """The cotangent of `value`, if it is just a product of two matrices that are smaller than it.
+
+    A recurrent weight gets such a product on each iteration. Stacked, they are one deep product
+    after the loop, which is several times faster than adding up thin ones.
+    """
+    total = cotangents.only_part(value)
+    if total is None:
+        return None
+    product = total.value.owner
+    if isinstance(product, k.CastOp) and product.type.dtype.is_half:  # of a weight that was widened
+        product = product.x.owner
+    if not isinstance(product, k.MatmulOp):
+        return None
+    left, right = map(total.emit.term, product.operands)
+    if total.type.rank != 2 or left.type.size + right.type.size > total.type.size:
+        return None
+    cotangents.take(value)
+    return _Product(left.transpose(), right, value)
+
+
+def _as_matrix(stack: Term) -> Term:
+    iterations, rows, columns = stack.type.shape
+    return stack.reshape((iterations * rows, columns))
