@@ -59,7 +59,10 @@ ELEMENTS = {
     "I64": Element("int64", "int64_t", 8),
     "U32": Element("uint32", "uint32_t", 4),
     "Bool": Element("bool", "uint8_t", 1),
+    "I8": Element("int8", "int8_t", 1),
+    "U8": Element("uint8", "uint8_t", 1),
 }
+"""A built library knows a dtype by its position here, so a new one goes at the end."""
 
 
 @dataclass(frozen=True, repr=False)

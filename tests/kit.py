@@ -17,6 +17,8 @@ NAMES = {
     "bfloat16": "BF16",
     "float32": "F32",
     "float64": "F64",
+    "int8": "I8",
+    "uint8": "U8",
     "int32": "I32",
     "int64": "I64",
     "uint32": "U32",

@@ -58,6 +58,7 @@ FUNCTIONS: dict[type[Operation], Callable[..., Any]] = {
     k.SigmoidDerivativeOp: _sigmoid_derivative,
     k.FloorOp: np.floor,
     k.CeilOp: np.ceil,
+    k.RoundOp: np.rint,
     k.NotOp: np.logical_not,
     k.StopGradientOp: np.asarray,
     k.AddOp: np.add,

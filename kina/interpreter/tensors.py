@@ -23,6 +23,20 @@ def _window(axis: int, start: Array, size: int) -> tuple[slice, ...]:
     return (*[slice(None)] * axis, slice(int(start), int(start) + size))
 
 
+def _window_positions(op: k.SlidingOp, windows: k.Shape) -> Array:
+    window, element = np.indices(windows[op.axis.data :][:2])
+    return window * op.stride.data + element * op.dilation.data
+
+
+def _argsort(op: k.ArgsortOp, x: Array) -> Array:
+    axis = op.axis.data
+    if op.descending is None:
+        order = x.argsort(axis, stable=True)
+    else:  # reversed before and after, so that equals keep their order
+        order = x.shape[axis] - 1 - np.flip(np.flip(x, axis).argsort(axis, stable=True), axis)
+    return order.take(range(op.type.shape[axis]), axis)
+
+
 def _exact(op: k.TensorOp, operands: Sequence[Array]) -> Any:
     dtype, shape, _ = op.type
     match op, operands:
@@ -58,6 +72,19 @@ def _exact(op: k.TensorOp, operands: Sequence[Array]) -> Any:
             return result
         case k.TakeAlongAxisOp() as read, [x, index]:
             return np.take_along_axis(x, index, read.axis.data)
+        case k.FlipOp() as flip, [x]:
+            return np.flip(x, flip.axis.data)
+        case k.WindowsOp() as view, [x]:
+            return x.take(_window_positions(view, shape), view.axis.data)
+        case k.OverlapAddOp() as overlap, [x]:
+            result, before = np.zeros(shape, x.dtype), [slice(None)] * overlap.axis.data
+            np.add.at(result, (*before, _window_positions(overlap, x.shape)), x)
+            return result
+        case k.CumsumOp() as sums, [x]:
+            turned = () if sums.reverse is None else sums.axis.data
+            return np.flip(np.flip(x, turned).cumsum(sums.axis.data), turned)
+        case k.ArgsortOp() as order, [x]:
+            return _argsort(order, x)
         case k.SumOp() as reduction, [x]:
             return x.sum(reduction.axes.data)
         case k.MaxOp() as reduction, [x]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kina.frontend.builtins import BUILTINS
+from kina.frontend.builtins import PREDEFINED
 from kina.frontend.diagnostics import Diagnostic
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.describe import show
@@ -126,12 +126,12 @@ def _is_use(name: s.Name, parent: s.Node) -> bool:
             return name is use
         case _:
             return not isinstance(
-                parent, s.TuplePattern | s.RecordPattern | s.FieldType | s.Alias | s.Import
+                parent, s.TuplePattern | s.FieldPattern | s.FieldType | s.Alias | s.Import
             )
 
 
 def completions(analysis: Analysis, offset: int) -> list[Completion]:
-    names: dict[str, Value | None] = {**BUILTINS}
+    names: dict[str, Value | None] = {**PREDEFINED}
     for name, span in analysis.names_at(offset).items():
         names[name] = next(iter(analysis.values[span]), None)
     names.pop(HOLE, None)

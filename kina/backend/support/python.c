@@ -11,7 +11,7 @@ typedef struct {
   int flags;
 } array;
 
-enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400, DTYPES = 8 };
+enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400, DTYPES = 10 };
 
 typedef struct {
   const kina_export *function;

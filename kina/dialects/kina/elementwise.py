@@ -208,6 +208,13 @@ class CeilOp(UnaryOp):
 
 
 @irdl_op_definition
+class RoundOp(UnaryOp):
+    """`x` rounded to the nearest integer, ties to even."""
+
+    name = "kina.round"
+
+
+@irdl_op_definition
 class NotOp(UnaryOp):
     """Logical negation."""
 

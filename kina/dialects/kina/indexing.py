@@ -1,7 +1,7 @@
 """Ops that read or write at positions known only at run time.
 
-An index must be in range: it is a constant, or comes from `kina.check_index`. That makes these ops
-pure, and makes the order of a check and its use a matter of data flow.
+An index must be in range: it is a constant, or comes from `kina.check_index` or `kina.argsort`.
+That makes these ops pure, and makes the order of a check and its use a matter of data flow.
 """
 
 from xdsl.ir import SSAValue

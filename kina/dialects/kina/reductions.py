@@ -17,7 +17,7 @@ from kina.dialects.kina.base import (
     require_dtype,
     require_types,
 )
-from kina.dialects.kina.types import FLOATS, NUMERIC, DType, Tensor
+from kina.dialects.kina.types import MULTIPLIABLE, NUMERIC, DType, Tensor
 
 
 def _without(tensor: Tensor, axes: Sequence[int]) -> Tensor:
@@ -89,7 +89,10 @@ class ArgmaxOp(TensorOp):
 
 @irdl_op_definition
 class MatmulOp(TensorOp):
-    """`[..b, m, k]` by `[..b, k, n]`, summed in any order. Half types accumulate in F32."""
+    """`[..b, m, k]` by `[..b, k, n]`, summed in any order.
+
+    Half types accumulate in F32, and I32 wraps.
+    """
 
     name = "kina.matmul"
     lhs = operand_def()
@@ -102,7 +105,7 @@ class MatmulOp(TensorOp):
 
     def expected_type(self) -> Tensor:
         left, right = Tensor.of(self.lhs), Tensor.of(self.rhs)
-        require_dtype(left, FLOATS)
+        require_dtype(left, MULTIPLIABLE)
         require(left.rank >= 2 and right.rank >= 2, "the operands must have rank 2 or more")
         *batch, m, k = left.shape
         n = right.shape[-1]

@@ -22,8 +22,10 @@ class DType(Enum):
     BF16 = builtin.bf16
     F32 = builtin.f32
     F64 = builtin.f64
+    I8 = builtin.i8
     I32 = builtin.i32
     I64 = builtin.i64
+    U8 = builtin.IntegerType(8, builtin.Signedness.UNSIGNED)
     U32 = builtin.IntegerType(32, builtin.Signedness.UNSIGNED)
     Bool = builtin.i1
 
@@ -43,6 +45,10 @@ class DType(Enum):
         return self in INTEGERS
 
     @property
+    def is_unsigned(self) -> bool:
+        return self in (DType.U8, DType.U32, DType.Bool)
+
+    @property
     def itemsize(self) -> int:
         """Bytes in memory. A Bool takes one, as in NumPy."""
         return max(self.value.bitwidth // 8, 1)
@@ -51,7 +57,7 @@ class DType(Enum):
     def integers(self) -> range:
         """The values of an integer dtype or of Bool."""
         count = 1 << self.value.bitwidth
-        return range(count) if self in (DType.U32, DType.Bool) else range(-count // 2, count // 2)
+        return range(count) if self.is_unsigned else range(-count // 2, count // 2)
 
     def round(self, number: float) -> float:
         """The value of a floating dtype that is nearest to `number`, ties to even."""
@@ -73,10 +79,12 @@ class DType(Enum):
 
 
 FLOATS = frozenset({DType.F16, DType.BF16, DType.F32, DType.F64})
-INTEGERS = frozenset({DType.I32, DType.I64, DType.U32})
+INTEGERS = frozenset({DType.I8, DType.I32, DType.I64, DType.U8, DType.U32})
 NUMERIC = FLOATS | INTEGERS
 BOOL = frozenset({DType.Bool})
 ANY_DTYPE = NUMERIC | BOOL
+MULTIPLIABLE = FLOATS | {DType.I32}
+"""What a matrix product takes."""
 
 # Significant bits, the `frexp` exponent of the least normal value, and the first value too large.
 _FORMATS = {
@@ -88,8 +96,10 @@ _STRUCT_CODES = {
     DType.F16: "e",
     DType.F32: "f",
     DType.F64: "d",
+    DType.I8: "b",
     DType.I32: "i",
     DType.I64: "q",
+    DType.U8: "B",
     DType.U32: "I",
     DType.Bool: "?",
 }

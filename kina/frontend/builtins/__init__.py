@@ -1,7 +1,9 @@
 """The built-in functions. Each module here has one group of them, in a table at its end."""
 
 from kina.frontend.builtins import (
+    axes,
     constructors,
+    einsum,
     elementwise,
     indexing,
     loops,
@@ -11,7 +13,23 @@ from kina.frontend.builtins import (
     trees,
 )
 from kina.frontend.builtins.site import builtin
+from kina.frontend.elaborate.values import NONE, Value
+from kina.frontend.syntax.lexer import BYTES
 
-_GROUPS = (queries, constructors, elementwise, shapes, indexing, reductions, loops, trees)
+_GROUPS = (
+    queries,
+    constructors,
+    elementwise,
+    shapes,
+    indexing,
+    axes,
+    reductions,
+    einsum,
+    loops,
+    trees,
+)
 
 BUILTINS = {name: builtin(name, run) for group in _GROUPS for name, run in group.TABLE.items()}
+
+PREDEFINED: dict[str, Value] = {**BUILTINS, "none": NONE, **{dtype.name: dtype for dtype in BYTES}}
+"""The names that have a value until a program defines them itself."""

@@ -12,7 +12,7 @@ from kina.frontend.elaborate.describe import require_run_time
 from kina.frontend.elaborate.values import Arg, Value
 
 
-def _element(arg: Arg, dtype: DType) -> float:
+def element(arg: Arg, dtype: DType) -> float:
     """Where the dtype is written out, 0 and 1 also spell a Bool."""
     if dtype is DType.Bool and type(arg.value) is int and arg.value in (0, 1):
         return arg.value
@@ -21,7 +21,7 @@ def _element(arg: Arg, dtype: DType) -> float:
 
 def full(site: Site, T: Arg, shape: Arg, n: Arg, placement: Arg | None = None) -> Value:
     tensor = expect.tensor_type(site.ctx, T, shape, placement)
-    return site.full(tensor, _element(n, tensor.dtype))
+    return site.full(tensor, element(n, tensor.dtype))
 
 
 def _like(site: Site, tree: Value, number: int, placement: Arg | None) -> Value:
@@ -71,7 +71,7 @@ def constant(site: Site, T: Arg, values: Arg, placement: Arg | None = None) -> V
         shape.append(len(rows[0]))
         level = [item for row in rows for item in row]
     tensor = Tensor(dtype, tuple(shape), expect.placement(site.ctx, placement))
-    elements = [_element(Arg(item, values.span), dtype) for item in level]
+    elements = [element(Arg(item, values.span), dtype) for item in level]
     return site.emit(k.ConstantOp, tensor, (), tensor, elements)
 
 

@@ -1,10 +1,12 @@
 """Operators, elementwise functions and conversions."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType
-from kina.dialects.kina.types import BOOL
+from kina.dialects.kina.types import BOOL, NUMERIC
+from kina.frontend.builtins.compose import applied, converted
 from kina.frontend.builtins.folding import Op, fold
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code, Failure
@@ -32,7 +34,7 @@ BINARY_OPERATORS: dict[str, Op] = {
 }
 _UNARY_FUNCTIONS: Sequence[Op] = (
     k.AbsOp, k.SignOp, k.SqrtOp, k.RsqrtOp, k.ExpOp, k.Expm1Op, k.LogOp, k.Log1pOp,
-    k.SinOp, k.CosOp, k.TanhOp, k.ErfOp, k.SigmoidOp, k.FloorOp, k.CeilOp,
+    k.SinOp, k.CosOp, k.TanhOp, k.ErfOp, k.SigmoidOp, k.FloorOp, k.CeilOp, k.RoundOp,
 )  # fmt: skip
 _BINARY_FUNCTIONS: Sequence[Op] = (
     k.MaximumOp, k.MinimumOp, k.PowOp,
@@ -41,6 +43,8 @@ _BINARY_FUNCTIONS: Sequence[Op] = (
 
 
 def elementwise(site: Site, op: Op, *args: Arg) -> Value:
+    if op in (k.EqOp, k.NeOp) and any(arg.value is v.NONE for arg in args):
+        return (args[0].value is args[1].value) == (op is k.EqOp)
     tensors = [arg for arg in args if isinstance(arg.value, Var)]
     if not tensors:
         return fold(site, op, args)
@@ -91,8 +95,20 @@ def where(site: Site, c: Arg, a: Arg, b: Arg) -> Value:
     return site.emit(k.WhereOp, result, [condition, *choices])
 
 
-def converted(site: Site, x: Var, dtype: DType) -> Var:
-    return x if x.type.dtype is dtype else site.emit(k.CastOp, x.type.with_dtype(dtype), [x], dtype)
+def isnan(site: Site, x: Arg) -> Value:
+    if v.is_number(x.value):
+        return math.isnan(x.value)
+    var = site.tensor(x, NUMERIC)
+    return applied(site, k.NeOp, var, var)
+
+
+def isfinite(site: Site, x: Arg) -> Value:
+    if v.is_number(x.value):
+        return math.isfinite(x.value)
+    var = site.tensor(x, NUMERIC)
+    if not var.type.dtype.is_float:
+        return site.full(var.type.with_dtype(DType.Bool), True)
+    return applied(site, k.LtOp, applied(site, k.AbsOp, var), math.inf)
 
 
 def cast(site: Site, x: Arg, T: Arg) -> Value:
@@ -116,6 +132,8 @@ def stop_gradient(site: Site, tree: Arg) -> Value:
 TABLE: Table = {
     **{op.name.removeprefix("kina."): _unary(op) for op in _UNARY_FUNCTIONS},
     **{op.name.removeprefix("kina."): _binary(op) for op in _BINARY_FUNCTIONS},
+    "isnan": isnan,
+    "isfinite": isfinite,
     "where": where,
     "cast": cast,
     "to": to,

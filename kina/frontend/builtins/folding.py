@@ -70,6 +70,7 @@ _ON_NUMBERS: dict[Op, Callable[..., Any]] = {
     k.MulOp: operator.mul,
     k.FloorOp: math.floor,
     k.CeilOp: math.ceil,
+    k.RoundOp: round,
     k.LtOp: operator.lt,
     k.LeOp: operator.le,
     k.GtOp: operator.gt,
@@ -152,7 +153,7 @@ def _number(arg: Arg) -> v.Number:
 def _require_defined(site: Site, op: Op, last: v.Number) -> None:
     if op in (k.DivOp, k.RemOp) and isinstance(last, int) and last == 0:
         message, help = "this divides by the integer 0", "guard it with `if`, or divide by `0.0`"
-    elif op in (k.FloorOp, k.CeilOp) and not math.isfinite(last):
+    elif op in (k.FloorOp, k.CeilOp, k.RoundOp) and not math.isfinite(last):
         message, help = f"no integer is the `{site.name}` of {last}", "guard it with `if`"
     elif op in (k.ShiftLeftOp, k.ShiftRightOp) and last < 0:
         message, help = f"this shifts a number by {last}", "shift the other way"
@@ -165,7 +166,7 @@ def _require_comparable(arg: Arg) -> None:
     if isinstance(arg.value, v.Group):
         for item in arg.value.items:
             _require_comparable(Arg(item, arg.span))
-    elif not isinstance(arg.value, int | float | str | k.DType | k.Placement):
+    elif not isinstance(arg.value, int | float | str | v.Nothing | k.DType | k.Placement):
         help = "compare trees of tensors with `tree_map`; functions and modules do not compare"
         raise wrong_kind(arg, "a value that `==` can compare", help)
 

@@ -1,8 +1,11 @@
 """Built-ins that read or write at positions. Every position is checked, now or at run time."""
 
+import math
+
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Tensor
 from kina.dialects.kina.types import INTEGERS, NUMERIC
+from kina.frontend.builtins import compose
 from kina.frontend.builtins.shapes import require_same_off_axis
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code
@@ -46,8 +49,7 @@ def slice(site: Site, x: Arg, axis: Arg, start: Arg, size: Arg) -> Value:
     var = expect.tensor(x)
     along, length = expect.axis(axis, x, var.type.rank), expect.integer(size)
     first = _start(site, x, along, start, length, size)
-    result = var.type.with_shape(k.with_size(var.type.shape, along, length))
-    return site.emit(k.SliceOp, result, [var, first], along, length)
+    return compose.sliced(site, var, along, first, length)
 
 
 def update_slice(site: Site, x: Arg, axis: Arg, start: Arg, y: Arg) -> Value:
@@ -69,9 +71,32 @@ def _rows(site: Site, table: Arg, i: Arg) -> tuple[Var, Tensor]:
     return index, tensor.with_shape(index.type.shape + tensor.shape[1:])
 
 
-def gather(site: Site, table: Arg, i: Arg) -> Value:
-    index, rows = _rows(site, table, i)
-    return site.emit(k.GatherOp, rows, [expect.tensor(table), index])
+def gathered(site: Site, table: Arg, i: Arg, axis: int) -> Var:
+    """`table` with the axes of `i` in place of `axis`."""
+    if axis == 0:
+        index, rows = _rows(site, table, i)
+        return site.emit(k.GatherOp, rows, [expect.tensor(table), index])
+    x = expect.tensor(table)
+    before, size, after = x.type.shape[:axis], x.type.shape[axis], x.type.shape[axis + 1 :]
+    index = _checked(site, i, table, size, "index")
+    sizes = index.type.shape
+    if not sizes and size:
+        return compose.with_axis_as(site, compose.sliced(site, x, axis, index, 1), axis, [])
+    if not after:  # each row is read on its own, so nothing is transposed
+        flat = compose.reshaped(site, index, [math.prod(sizes)])
+        each = compose.stretched(site, flat, [*before, *flat.type.shape])
+        found = site.emit(k.TakeAlongAxisOp, x.type.with_shape(each.type.shape), [x, each], axis)
+        return compose.with_axis_as(site, found, axis, sizes)
+    moved = compose.transposed(site, x, [axis, *range(axis), *range(axis + 1, x.type.rank)])
+    found = site.emit(k.GatherOp, x.type.with_shape(sizes + before + after), [moved, index])
+    first, last = len(sizes), len(sizes) + axis
+    order = [*range(first, last), *range(first), *range(last, found.type.rank)]
+    return compose.transposed(site, found, order)
+
+
+def gather(site: Site, table: Arg, i: Arg, axis: Arg | None = None) -> Value:
+    along = expect.axis(axis, table, expect.tensor(table).type.rank) if axis else 0
+    return gathered(site, table, i, along)
 
 
 def scatter_add(site: Site, table: Arg, i: Arg, updates: Arg) -> Value:

@@ -33,6 +33,12 @@ def is_number(site: Site, x: Arg) -> Value:
     return v.is_number(x.value)
 
 
+def has_field(site: Site, x: Arg, name: Arg) -> Value:
+    if not isinstance(name.value, str):
+        raise wrong_kind(name, "a string", 'write `has_field(layer, "bias")`')
+    return isinstance(x.value, v.Record) and name.value in x.value.fields
+
+
 def length(site: Site, list: Arg) -> Value:
     if not isinstance(list.value, v.List):
         raise wrong_kind(list, "a list", "the length of a tensor is `shape(x)[0]`")
@@ -59,6 +65,7 @@ TABLE: Table = {
     "dtype": dtype,
     "placement": placement,
     "is_number": is_number,
+    "has_field": has_field,
     "len": length,
     "range": integers_below,
     "static_assert": static_assert,

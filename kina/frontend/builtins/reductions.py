@@ -5,9 +5,16 @@ from collections.abc import Callable, Sequence
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Shape
-from kina.dialects.kina.types import FLOATS, NUMERIC
-from kina.frontend.builtins.elementwise import converted
-from kina.frontend.builtins.shapes import reshaped
+from kina.dialects.kina.types import BOOL, FLOATS, MULTIPLIABLE, NUMERIC
+from kina.frontend.builtins.compose import (
+    applied,
+    converted,
+    reduced,
+    reshaped,
+    sliced,
+    transposed,
+    widened,
+)
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect
@@ -17,7 +24,7 @@ from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.typed import Var
 
 
-def _axes(x: Arg, axis: Arg | None) -> list[int]:
+def axes_of(x: Arg, axis: Arg | None) -> list[int]:
     rank = expect.tensor(x).type.rank
     if axis is None:
         return list(range(rank))
@@ -39,10 +46,6 @@ def _without(shape: Shape, axes: Sequence[int]) -> list[int]:
     return [size for axis, size in enumerate(shape) if axis not in axes]
 
 
-def _reduced(site: Site, op: type[k.ReduceOp], x: Var, axes: Sequence[int]) -> Var:
-    return site.emit(op, x.type.with_shape(_without(x.type.shape, axes)), [x], axes) if axes else x
-
-
 def _kept(site: Site, result: Var, of: Var, axes: Sequence[int], keepdims: Arg | None) -> Var:
     if keepdims is None or not expect.boolean(keepdims):
         return result
@@ -56,37 +59,84 @@ def _reduction(op: type[k.ReduceOp]) -> Callable[..., Value]:
             message = f"`{site.name}` reduces a tensor along an axis"
             help = f"to compare two values, write `{site.name}imum(a, b)`"
             raise Failure.at(site.span, Code.WRONG_KIND, message, help)
-        var, axes = site.tensor(x, NUMERIC), _axes(x, axis)
+        var, axes = site.tensor(x, NUMERIC), axes_of(x, axis)
         if not op.TAKES_EMPTY:
             _require_elements(site, x, axes)
-        return _kept(site, _reduced(site, op, var, axes), var, axes, keepdims)
+        return _kept(site, reduced(site, op, var, axes), var, axes, keepdims)
 
     return run
 
 
 def mean(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = None) -> Value:
-    var, axes = site.tensor(x, FLOATS), _axes(x, axis)
+    var, axes = site.tensor(x, FLOATS), axes_of(x, axis)
     dtype = var.type.dtype
     # A half type could overflow in the sum, and holds few counts exactly.
-    total = _reduced(site, k.SumOp, converted(site, var, DType.F32) if dtype.is_half else var, axes)
+    total = reduced(site, k.SumOp, widened(site, var), axes)
     count = site.full(total.type, math.prod(var.type.shape[axis] for axis in axes))
     result = converted(site, site.emit(k.DivOp, total.type, [total, count]), dtype)
     return _kept(site, result, var, axes, keepdims)
+
+
+def prod(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = None) -> Value:
+    """A tree of multiplications, whose derivatives divide by nothing and so are right at zeros."""
+    var, axes = site.tensor(x, NUMERIC), axes_of(x, axis)
+    shape, count = _without(var.type.shape, axes), math.prod(var.type.shape[i] for i in axes)
+    if count == 0:
+        return _kept(site, site.full(var.type.with_shape(shape), 1), var, axes, keepdims)
+    along, others = min(axes, default=0), _without(tuple(range(var.type.rank)), axes)
+    grouped = transposed(site, widened(site, var), [*others[:along], *axes, *others[along:]])
+    factors = reshaped(site, grouped, [*shape[:along], count, *shape[along:]])
+    unpaired: list[Var] = []
+    while count > 1:
+        if count % 2:
+            unpaired.append(sliced(site, factors, along, count - 1, 1))
+        count //= 2
+        halves = (sliced(site, factors, along, start, count) for start in (0, count))
+        factors = applied(site, k.MulOp, *halves)
+    for factor in unpaired:
+        factors = applied(site, k.MulOp, factors, factor)
+    result = converted(site, reshaped(site, factors, shape), var.type.dtype)
+    return _kept(site, result, var, axes, keepdims)
+
+
+def _logical(op: type[k.ReduceOp], of_nothing: bool) -> Callable[..., Value]:
+    def run(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = None) -> Value:
+        var, axes = site.tensor(x, BOOL), axes_of(x, axis)
+        if var.type.size == 0:
+            result = site.full(var.type.with_shape(_without(var.type.shape, axes)), of_nothing)
+        else:
+            extreme = reduced(site, op, converted(site, var, DType.I32), axes)
+            result = converted(site, extreme, DType.Bool)
+        return _kept(site, result, var, axes, keepdims)
+
+    return run
+
+
+def require_positions_fit(site: Site, x: Arg, axis: int) -> None:
+    if expect.tensor(x).type.shape[axis] - 1 not in DType.I32.integers:
+        message = f"the positions along axis {axis} do not fit the I32 that `{site.name}` uses"
+        raise blame(x, Code.TENSOR_SIZE, message, "split the axis with `reshape`")
 
 
 def argmax(site: Site, x: Arg, axis: Arg, keepdims: Arg | None = None) -> Value:
     var = site.tensor(x, NUMERIC)
     along = expect.axis(axis, x, var.type.rank)
     _require_elements(site, x, [along])
-    if var.type.shape[along] - 1 not in DType.I32.integers:
-        message = f"the positions along axis {along} do not fit the I32 that `argmax` gives"
-        raise blame(x, Code.TENSOR_SIZE, message, "split the axis with `reshape`")
+    require_positions_fit(site, x, along)
     result = var.type.with_shape(_without(var.type.shape, [along])).with_dtype(DType.I32)
     return _kept(site, site.emit(k.ArgmaxOp, result, [var], along), var, [along], keepdims)
 
 
+def argmin(site: Site, x: Arg, axis: Arg, keepdims: Arg | None = None) -> Value:
+    var = site.tensor(x, NUMERIC)
+    opposite = applied(site, k.NegOp, var)
+    if var.type.dtype.is_integer:  # `-x` wraps at one end, and `-x - 1` reverses every value
+        opposite = applied(site, k.SubOp, opposite, 1)
+    return argmax(site, Arg(opposite, x.span), axis, keepdims)
+
+
 def matmul(site: Site, a: Arg, b: Arg) -> Value:
-    left, right = site.tensor(a, FLOATS), site.tensor(b, FLOATS)
+    left, right = site.tensor(a, MULTIPLIABLE), site.tensor(b, MULTIPLIABLE)
     _require_product_shapes(a, b)
     like = Var(left.type.with_shape(right.type.shape), left.origin)
     require_same(b, Arg(like, a.span), "the operands of `matmul`")
@@ -123,6 +173,10 @@ TABLE: Table = {
     "max": _reduction(k.MaxOp),
     "min": _reduction(k.MinOp),
     "mean": mean,
+    "prod": prod,
+    "any": _logical(k.MaxOp, of_nothing=False),
+    "all": _logical(k.MinOp, of_nothing=True),
     "argmax": argmax,
+    "argmin": argmin,
     "matmul": matmul,
 }

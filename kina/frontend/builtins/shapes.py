@@ -1,12 +1,9 @@
 """Built-ins that rearrange elements."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
-
-from xdsl.ir import Operation
 
 from kina.dialects import kina as k
+from kina.frontend.builtins.compose import joined, reshaped, stretched, transposed, with_new_axis
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import expect
@@ -18,14 +15,12 @@ from kina.frontend.typed import Var
 
 def broadcast(site: Site, x: Arg, shape: Arg) -> Value:
     target = expect.shape(shape)
-    if v.is_number(x.value):
+    if isinstance(x.value, int | float):
         return x.value
     var = expect.tensor(x)
     source = var.type.shape
-    if source == target:
-        return var
     if k.broadcasts(source, target):
-        return site.emit(k.BroadcastOp, var.type.with_shape(target), [var], target)
+        return stretched(site, var, target)
 
     message = f"cannot broadcast {list(source)} to {list(target)}"
     help = "trailing axes are aligned, and only size 1 stretches: `reshape` to add such an axis"
@@ -36,11 +31,6 @@ def broadcast(site: Site, x: Arg, shape: Arg) -> Value:
     axis = next(i for i in range(-1, -len(source) - 1, -1) if source[i] not in (1, target[i]))
     message += f": axis {axis} differs, {source[axis]} against {target[axis]}"
     raise blame(x, Code.BROADCAST, message, help)
-
-
-def reshaped(site: Site, x: Var, shape: Sequence[int]) -> Var:
-    result = x.type.with_shape(shape)
-    return x if result == x.type else site.emit(k.ReshapeOp, result, [x], result.shape)
 
 
 def reshape(site: Site, x: Arg, shape: Arg) -> Value:
@@ -70,10 +60,7 @@ def transpose(site: Site, x: Arg, perm: Arg | None = None) -> Value:
         raise blame(x, Code.AXIS, message, "add an axis with `reshape`")
     else:
         order = [*range(rank - 2), rank - 1, rank - 2]
-    if order == sorted(order):
-        return var
-    result = var.type.with_shape([var.type.shape[axis] for axis in order])
-    return site.emit(k.TransposeOp, result, [var], order)
+    return transposed(site, var, order)
 
 
 def require_same_off_axis(found: Arg, expected: Arg, axis: int, subject: str) -> None:
@@ -86,22 +73,28 @@ def require_same_off_axis(found: Arg, expected: Arg, axis: int, subject: str) ->
     require_same(found, expected, subject)
 
 
-def _concat_op(*parts_and_axis: Any) -> Operation:
-    return k.ConcatOp(parts_and_axis[:-1], parts_and_axis[-1])
+def _parts(site: Site, parts: Arg) -> list[Arg]:
+    if not isinstance(parts.value, v.Tuple | v.List) or not parts.value.items:
+        raise wrong_kind(parts, "a tuple of tensors", f"write `{site.name}((a, b), axis)`")
+    return [Arg(item, parts.span) for item in parts.value.items]
 
 
 def concat(site: Site, parts: Arg, axis: Arg) -> Value:
-    if not isinstance(parts.value, v.Tuple | v.List) or not parts.value.items:
-        raise wrong_kind(parts, "a tuple of tensors", "write `concat((a, b), axis)`")
-    args = [Arg(item, parts.span) for item in parts.value.items]
+    args = _parts(site, parts)
     tensors = [expect.tensor(arg) for arg in args]
-    first = tensors[0].type
-    along = expect.axis(axis, args[0], first.rank)
+    along = expect.axis(axis, args[0], tensors[0].type.rank)
     for arg in args[1:]:
         require_same_off_axis(arg, args[0], along, "the parts of `concat`")
-    size = sum(tensor.type.shape[along] for tensor in tensors)
-    result = first.with_shape(k.with_size(first.shape, along, size))
-    return site.emit(_concat_op, result, tensors, along)
+    return joined(site, tensors, along)
+
+
+def stack(site: Site, parts: Arg, axis: Arg | None = None) -> Value:
+    args = _parts(site, parts)
+    tensors = [expect.tensor(arg) for arg in args]
+    along = expect.axis(axis, args[0], tensors[0].type.rank + 1) if axis else 0
+    for arg in args[1:]:
+        require_same(arg, args[0], "the parts of `stack`")
+    return joined(site, [with_new_axis(site, tensor, along) for tensor in tensors], along)
 
 
 TABLE: Table = {
@@ -109,4 +102,5 @@ TABLE: Table = {
     "reshape": reshape,
     "transpose": transpose,
     "concat": concat,
+    "stack": stack,
 }

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xdsl.ir import Operation
 
 from kina.dialects.kina import DType, Tensor
-from kina.dialects.kina.types import BOOL, FLOATS, INTEGERS, NUMERIC
+from kina.dialects.kina.types import BOOL, FLOATS, INTEGERS, MULTIPLIABLE, NUMERIC
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate.context import Context
@@ -19,6 +19,7 @@ from kina.frontend.typed import Var, Vars
 _FAMILIES = {
     FLOATS: ("a floating tensor", "convert it first: `{}.cast({})`", DType.F32),
     NUMERIC: ("a floating or integer tensor", "convert it first: `{}.cast({})`", DType.I32),
+    MULTIPLIABLE: ("a floating or I32 tensor", "convert it first: `{}.cast({})`", DType.I32),
     INTEGERS: ("an integer tensor", "convert it first: `{}.cast({})`", DType.I32),
     BOOL: ("a Bool tensor", "compare it first: `{} != 0`", DType.Bool),
 }

@@ -52,6 +52,8 @@ class Code(Enum):
     ARITHMETIC = "K408"
     ASSERTION = "K409"
     LOOP = "K410"
+    SUBSCRIPTS = "K411"
+    EINSUM = "K412"
 
     UNKNOWN_HANDLER = "K501"
     HANDLED_CALL = "K502"

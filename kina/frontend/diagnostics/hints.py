@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from kina.frontend.syntax.lexer import Token
 
-INDEXING = "index a tensor with `slice`, `gather` or `take_along_axis`"
 _FUNCTION = "a function is written `let f = fn(x) { ... } in`"
 _LOOP = "loop with `fold` or `scan`"
 _IF = "write `if condition then a else b`"
@@ -36,8 +35,6 @@ _PAIRS = {
     **{f"{op}=": f"nothing is changed in place: write `let x = x {op} y in`" for op in "+-*/%"},
 }
 _IN_PLACE_OF = {
-    ("`]`", ":"): INDEXING,
-    ("`]`", ","): INDEXING,
     ("`=`", ","): "a tuple pattern has parentheses: `let (a, b) = pair in`",
     ("`}`", ","): "a tuple has parentheses: `(a, b)`",
     ("`{`", ":"): "a result's type follows `->`",
@@ -67,8 +64,6 @@ def syntax_fix(tokens: Sequence[Token], position: int, wanted: str) -> str:
             return _INFIX_WORDS[token.text]
     if not gap and (fix := _PAIRS.get(previous.kind + token.kind)):
         return fix
-    if previous.kind == "[" and token.kind in (":", ".."):
-        return INDEXING
     if previous.kind == "let" and token.kind == "[":
         return "a list is taken apart by position: `let rows = shape(x)[0] in`"
     return _IN_PLACE_OF.get((wanted, token.kind), "")

@@ -21,7 +21,9 @@ _KINDS: dict[type, str] = {
     Var: "a",
 }
 # A fix that may cast either side casts towards the end, so that following it loses least.
-_WIDENING = [DType[name] for name in ("Bool", "U32", "I32", "I64", "F16", "BF16", "F32", "F64")]
+_WIDENING = [
+    DType[name] for name in ("Bool", "U8", "I8", "U32", "I32", "I64", "F16", "BF16", "F32", "F64")
+]
 
 
 def show(value: Value, width: int = 160) -> str:
@@ -60,7 +62,7 @@ def _pieces(value: Value) -> Iterator[str]:
             yield str(value.type)
         case DType():
             yield value.name
-        case Placement():
+        case Placement() | v.Nothing():
             yield value.value
         case str():
             yield f'"{value}"'

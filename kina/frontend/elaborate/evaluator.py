@@ -5,11 +5,11 @@ from typing import TypeVar
 
 from kina.dialects.kina import DType, Placement
 from kina.frontend import limits, typed
+from kina.frontend.builtins import subscripts
 from kina.frontend.builtins.elementwise import BINARY_OPERATORS, UNARY_OPERATORS, elementwise
 from kina.frontend.builtins.site import Site
-from kina.frontend.diagnostics import Code, Failure, counted
-from kina.frontend.diagnostics.hints import INDEXING
-from kina.frontend.elaborate import calls, expect, handlers, names, steps
+from kina.frontend.diagnostics import Code, Failure
+from kina.frontend.elaborate import calls, handlers, names, steps
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.context import Context, Observer
 from kina.frontend.elaborate.describe import blame, describe, require_same, wrong_kind
@@ -90,7 +90,7 @@ class Evaluator(Context):
             items: list[Value] = []
             for item in node.items:
                 if isinstance(item, s.Splice):
-                    items += self.spliced(item, scope, v.List).items
+                    items += self.spliced(item, scope, v.List, v.Tuple).items
                 else:
                     items.append(self.evaluate(item, scope))
             return v.List(items)
@@ -102,10 +102,11 @@ class Evaluator(Context):
                 fields[field.name.text] = self.evaluate(field.value, scope)
         return v.Record(fields.items())
 
-    def spliced(self, node: s.Splice, scope: Scope, kind: type[G]) -> G:
+    def spliced(self, node: s.Splice, scope: Scope, *kinds: type[G]) -> G:
         arg = self.argument(node.value, scope)
-        if not isinstance(arg.value, kind):
-            raise wrong_kind(arg, f"a {kind.__name__.lower()} after `..`")
+        if not isinstance(arg.value, kinds):
+            wanted = " or ".join(f"a {kind.__name__.lower()}" for kind in kinds)
+            raise wrong_kind(arg, f"{wanted} after `..`")
         self.spend(node.span, arg.value.size)
         return arg.value
 
@@ -134,7 +135,8 @@ class Evaluator(Context):
             case s.Member():
                 return names.member(self, left, node.name)
             case s.Index():
-                return _item(left, self.argument(node.index, scope))
+                parts = [self.subscript(part, scope) for part in node.subscripts]
+                return subscripts.index(Site(self, node.span, "[]"), left, parts)
             case s.Call():
                 return self.call(left, [], node.arguments, node.span, scope)
             case s.MethodCall() if names.has_member(left.value, node.name):
@@ -144,6 +146,15 @@ class Evaluator(Context):
             case s.MethodCall():
                 callee = self.argument(node.name, scope)
                 return self.call(callee, [left], node.arguments, node.span, scope)
+
+    def subscript(self, node: s.Subscript, scope: Scope) -> subscripts.Subscript:
+        if isinstance(node, s.OtherAxes):
+            return subscripts.OtherAxes(node.span)
+        if not isinstance(node, s.Slice):
+            return self.argument(node, scope)
+        parts = node.start, node.stop, node.step
+        start, stop, step = (part and self.argument(part, scope) for part in parts)
+        return subscripts.Slice(start, stop, step, node.span)
 
     def call(
         self,
@@ -189,19 +200,3 @@ class Evaluator(Context):
         types = [var.type for var in trues]
         results = self.bind(rhs, types, (true_block, trues), (false_block, falses))
         return v.with_vars(on_true.value, iter(results))
-
-
-def _item(of: Arg, index: Arg) -> Value:
-    if not isinstance(of.value, v.List):
-        help = "take a tuple apart with a pattern: `let (a, b) = pair in`"
-        if isinstance(of.value, v.Record):
-            help = "a field follows a point: `record.name`"
-        elif not isinstance(of.value, v.Tuple):
-            help = INDEXING
-        raise wrong_kind(of, "a list", help)
-    position, length = expect.integer(index), len(of.value.items)
-    if not -length <= position < length:
-        message = f"index {position} is out of range for a list of {counted(length, 'item')}"
-        help = "a list counts from 0, or from its end when the index is negative"
-        raise blame(index, Code.OUT_OF_RANGE, message, help, of)
-    return of.value.items[position]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from kina.frontend import typed
-from kina.frontend.builtins import BUILTINS
+from kina.frontend.builtins import BUILTINS, PREDEFINED
 from kina.frontend.diagnostics import Code, Failure, listing, suggestion
 from kina.frontend.diagnostics.hints import FIELD_FIXES, NAME_FIXES
 from kina.frontend.elaborate import values as v
@@ -24,8 +24,8 @@ def define(ctx: Context, scope: Scope, name: s.Name, value: Value) -> None:
 def look_up(ctx: Context, scope: Scope, name: s.Name) -> Value:
     if binding := scope.names.get(name.text):
         return _read(ctx, binding, name)
-    if name.text in BUILTINS:
-        return BUILTINS[name.text]
+    if name.text in PREDEFINED:
+        return PREDEFINED[name.text]
     if scope.owner and scope.owner.name == name.text:
         help = "a definition cannot name itself: loop with `fold` or `scan`"
     else:
@@ -44,7 +44,7 @@ def _read(ctx: Context, binding: Binding, name: s.Name) -> Value:
 
 
 def _in_reach(scope: Scope) -> Iterator[str]:
-    yield from (*BUILTINS, *CONSTANTS, *scope.names)
+    yield from (*PREDEFINED, *CONSTANTS, *scope.names)
     while scope.owner:
         scope = scope.owner.surroundings
         yield from scope.names
@@ -104,8 +104,8 @@ def bind_pattern(ctx: Context, scope: Scope, pattern: s.Pattern, rhs: Arg) -> No
         if not isinstance(value, v.Record):
             message = f"this pattern needs a record, but the value is {describe(value)}"
             raise _mismatch(pattern, rhs, message, "bind it to one name")
-        for name in pattern.parts:
-            define(ctx, scope, name, member(ctx, rhs, name))
+        for field in pattern.parts:
+            bind_pattern(ctx, scope, field.pattern, Arg(member(ctx, rhs, field.name), rhs.span))
     elif isinstance(pattern, s.TuplePattern):
         needs = f"this pattern needs a tuple of {len(pattern.parts)} components"
         if not isinstance(value, v.Tuple):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 from itertools import chain
 from typing import NamedTuple, Self, TypeGuard
 
@@ -142,8 +143,16 @@ class Scope:
     owner: Closure | GenericAlias | None = None
 
 
+class Nothing(Enum):
+    """The type of `none`. Python's own `None` stands for a value whose definition has an error."""
+
+    NONE = "none"
+
+
+NONE = Nothing.NONE
+
 Number = int | float
-Value = bool | Number | str | DType | Placement | Var | Group | Type | Enclosure | Builtin
+Value = bool | Number | str | Nothing | DType | Placement | Var | Group | Type | Enclosure | Builtin
 
 
 class Arg(NamedTuple):

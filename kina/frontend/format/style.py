@@ -111,7 +111,13 @@ class Styler:
                 return self.node(value)
             case s.Argument():
                 return Row(take(), " ", take(), " ", self.node(node.value))
-            case s.Field(name=name, value=value) | s.FieldType(name=name, type=value):
+            case s.Slice():
+                return self.slice(node)
+            case (
+                s.Field(name=name, value=value)
+                | s.FieldType(name=name, type=value)
+                | s.FieldPattern(name=name, pattern=value)
+            ):
                 return Row(take(), self.annotation(None if value is name else value))
             case s.TensorType():
                 parts = [node.dtype, node.shape, *filter(None, [node.placement])]
@@ -193,11 +199,25 @@ class Styler:
 
     def suffix(self, node: s.Suffixed) -> Layout:
         if isinstance(node, s.Index):
-            return Row(self.take(), self.node(node.index), self.take())
+            if len(node.subscripts) > 1:
+                return Group(self.commas(node.subscripts))
+            return Row(self.take(), self.node(node.subscripts[0]), self.take())
         name = Row() if isinstance(node, s.Call) else Row(self.take(), self.take())
         if isinstance(node, s.Call | s.MethodCall):
             return Row(name, self.arguments(node.arguments))
         return name
+
+    def slice(self, node: s.Slice) -> Layout:
+        """A colon binds more loosely than any operator, so beside one it has spaces too."""
+        parts = node.start, node.stop, node.step
+        space = " " if any(isinstance(part, s.Binary) for part in parts) else ""
+        pieces = [self.node(node.start)] if node.start else []
+        for before, part in pairwise(parts):
+            if self.tokens.next.kind == ":":
+                pieces.append(Row(space if before else "", self.take()))
+            if part:
+                pieces.append(Row(space, self.node(part)))
+        return Row(*pieces)
 
     def arguments(self, nodes: Sequence[s.Argument]) -> Layout:
         """A function among short arguments, or a lone list or tree, opens on the call's line."""

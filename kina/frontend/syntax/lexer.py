@@ -17,12 +17,15 @@ KEYWORDS = frozenset(
 
 Constant = bool | int | float | str | DType | Placement
 
+BYTES = (DType.I8, DType.U8)
+"""Their names are not reserved, since a program may use them as its own."""
+
 CONSTANTS: dict[str, Constant] = {
     "true": True,
     "false": False,
     "inf": math.inf,
     "nan": math.nan,
-    **{dtype.name: dtype for dtype in DType},
+    **{dtype.name: dtype for dtype in DType if dtype not in BYTES},
     **{placement.value: placement for placement in Placement},
 }
 
@@ -41,7 +44,7 @@ def _token_pattern(comment: str, sign: str) -> re.Pattern[str]:
         | (?P<number>{sign}(?:0[xX]\w*|[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?\w*))
         | (?P<word>@?[A-Za-z_]\w*)
         | (?P<string>"(?:[^"\\\r\n]|\\[^\r\n])*+")
-        | (?P<symbol>->|\.\.|[=!<>]=|&&|\|\||/(?!\*)|[-+*%<>=!.,:()\[\]{{}}])
+        | (?P<symbol>->|\.\.\.?|[=!<>]=|&&|\|\||/(?!\*)|[-+*%<>=!.,:()\[\]{{}}])
         | (?P<end>\Z)
         | (?P<stray>.))""",
         re.VERBOSE | re.ASCII,

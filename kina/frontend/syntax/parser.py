@@ -32,6 +32,7 @@ _ATOM_HELP = {
     "while": "`while` is reserved: loop with `fold` or `scan`",
     "*": "a power is written `pow(a, b)`",
     ".": "a number starts with a digit, as in `0.5`",
+    "...": "`...` is a subscript, as in `x[..., 0]`; a splice has two points: `[..sizes, 1]`",
     "_": "`_` discards a value, and cannot be read",
 }
 
@@ -124,14 +125,21 @@ class Parser(Cursor):
         if self.accept("_"):
             return s.Wildcard(start)
         if self.token.kind == "{":
-            names = self.commas("{", self.name)
-            return s.RecordPattern(self.since(start), names)
+            with self.nested():
+                fields = self.commas("{", self.field_pattern)
+            s.require_distinct((field.name for field in fields), "pattern")
+            return s.RecordPattern(self.since(start), fields)
         if self.token.kind != "(":
             return self.name()
         with self.nested():
             parts = self.commas("(", self.pattern)
         require_several(parts, self.since(start), "a tuple pattern")
         return s.TuplePattern(self.since(start), parts)
+
+    def field_pattern(self) -> s.FieldPattern:
+        name = self.name()
+        pattern = self.pattern() if self.accept(":") else name
+        return s.FieldPattern(self.since(name.span), name, pattern)
 
     @recursive
     def type(self) -> s.Type:
@@ -235,14 +243,33 @@ class Parser(Cursor):
             if self.token.kind == "(":
                 arguments = self.arguments()
                 left = s.Call(self.since(start), left, arguments)
-            elif opening := self.accept("["):
-                index = self.expression()
-                self.close("]", opening)
-                left = s.Index(self.since(start), left, index)
+            elif self.token.kind == "[":
+                subscripts = self.subscripts()
+                left = s.Index(self.since(start), left, subscripts)
             elif self.accept("."):
                 left = self.member(start, left)
             else:
                 return left
+
+    def subscripts(self) -> list[s.Subscript]:
+        if self.ahead(1).kind == "]":
+            self.take()
+            raise self.unexpected("a subscript", "write `:` for a whole axis")
+        return self.commas("[", self.subscript)
+
+    def subscript(self) -> s.Subscript:
+        start = self.token.span
+        if self.accept("..."):
+            return s.OtherAxes(start)
+        first = None if self.token.kind == ":" else self.expression()
+        if first and self.token.kind != ":":
+            return first
+        stop, step = self.slice_part(), self.slice_part()
+        return s.Slice(self.since(start), first, stop, step)
+
+    def slice_part(self) -> s.Expr | None:
+        is_written = self.accept(":") and self.token.kind not in (":", ",", "]")
+        return self.expression() if is_written else None
 
     def member(self, start: Span, left: s.Expr) -> s.Expr:
         if isinstance(left, s.Literal):

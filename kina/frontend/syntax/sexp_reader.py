@@ -141,6 +141,11 @@ class _Reader(Cursor):
         if self.accept("handle"):
             call, handler, seeds = self.expression(), self.name(), self.arguments(opening)
             return s.Handle(self.since(opening.span), call, handler, seeds or None)
+        if self.token.kind == "[" and self.ahead(1).kind == "]":
+            self.position += 2
+            left, first = self.expression(), self.subscript()
+            others = self.until(")", opening, self.subscript)
+            return s.Index(self.since(opening.span), left, [first, *others])
         if self.accept(","):
             items = self.until(")", opening, self.expression)
             require_several(items, self.since(opening.span), "a tuple")
@@ -153,6 +158,18 @@ class _Reader(Cursor):
                 raise Failure.at(self.since(opening.span), Code.SYNTAX, message)
             arguments.reverse()
         return s.Call(self.since(opening.span), callee, arguments)
+
+    def subscript(self) -> s.Subscript:
+        if dots := self.accept("..."):
+            return s.OtherAxes(dots.span)
+        if not self.at_list(":"):
+            return self.expression()
+        opening, _ = self.take(), self.take()
+        start, stop, step = self.slice_part(), self.slice_part(), self.slice_part()
+        return s.Slice(self.closed(opening), start, stop, step)
+
+    def slice_part(self) -> s.Expr | None:
+        return None if self.token.kind == ")" or self.accept("_") else self.expression()
 
     def arguments(self, opening: Token) -> list[s.Argument]:
         return [s.Argument(e.span, None, e) for e in self.until(")", opening, self.expression)]

@@ -14,7 +14,6 @@ _UNSPELLED: dict[type[s.Node], str] = {
     s.RecordPattern: "a record pattern",
     s.RecordType: "a record type",
     s.Member: "a field",
-    s.Index: "an index",
     s.Splice: "a splice",
     s.Alias: "a type alias",
     s.NamedType: "a type alias",
@@ -70,7 +69,7 @@ def _call(node: s.Node, callee: s.Expr, arguments: Sequence[s.Node]) -> list[_Pi
 
 def _pieces(node: s.Node) -> list[_Piece]:
     match node:
-        case s.Name() | s.Literal() | s.Wildcard():
+        case s.Name() | s.Literal() | s.Wildcard() | s.OtherAxes():
             return [node.span.text]
         case s.TuplePattern() | s.TupleType():
             return _list(node.parts)
@@ -84,6 +83,11 @@ def _pieces(node: s.Node) -> list[_Piece]:
             return _list([_UNARY[node.operator], node.operand])
         case s.Binary():
             return _list([_BINARY[node.operator], node.left, node.right])
+        case s.Index():
+            return _list(["[]", node.left, *node.subscripts])
+        case s.Slice():
+            parts = [part or "_" for part in (node.start, node.stop, node.step)]
+            return _list([":", *(parts if node.step else parts[:2])])
         case s.Argument(name=None):
             return [node.value]
         case s.Call():

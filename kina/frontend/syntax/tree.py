@@ -32,8 +32,16 @@ class TuplePattern(Node):
 
 
 @dataclass(eq=False)
+class FieldPattern(Node):
+    """`name: pattern`. In the short form `{name}`, the pattern is the name's own node."""
+
+    name: Name
+    pattern: "Pattern"
+
+
+@dataclass(eq=False)
 class RecordPattern(Node):
-    parts: list[Name]
+    parts: list[FieldPattern]
 
 
 Pattern = Name | Wildcard | TuplePattern | RecordPattern
@@ -152,8 +160,22 @@ class Member(Suffixed):
 
 
 @dataclass(eq=False)
+class Slice(Node):
+    """The subscript `start:stop:step`."""
+
+    start: "Expr | None"
+    stop: "Expr | None"
+    step: "Expr | None"
+
+
+@dataclass(eq=False)
+class OtherAxes(Node):
+    """The subscript `...`."""
+
+
+@dataclass(eq=False)
 class Index(Suffixed):
-    index: "Expr"
+    subscripts: list["Subscript"]
 
 
 @dataclass(eq=False)
@@ -227,6 +249,7 @@ Expr = (
     Name | Literal | TensorType | Tuple | List | Record | Function | If | Handle | Chain
     | Unary | Binary | Call | MethodCall | Member | Index
 )  # fmt: skip
+Subscript = Expr | Slice | OtherAxes
 
 
 def children(node: Node) -> list[Node]:
@@ -238,12 +261,12 @@ def children(node: Node) -> list[Node]:
 
 def bound_names(binder: Pattern | Step) -> Iterator[Name]:
     """The names that a pattern or a step defines, from left to right."""
-    pending = [binder]
+    pending: list[Pattern | FieldPattern | Step] = [binder]
     while pending:
         match pending.pop():
             case (Name() as name) | Alias(name=name) | Import(name=name):
                 yield name
-            case Let(pattern=pattern):
+            case Let(pattern=pattern) | FieldPattern(pattern=pattern):
                 pending.append(pattern)
             case TuplePattern(parts=parts) | RecordPattern(parts=parts):
                 pending += reversed(parts)

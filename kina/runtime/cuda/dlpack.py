@@ -15,7 +15,7 @@ VERSION = (1, 0)
 
 _READ_ONLY = 1
 _CODES = {"I": 0, "U": 1, "F": 2, "BF": 4, "Bool": 6}
-_DTYPES = {name: (_CODES[name.rstrip("12346")], 8 * e.itemsize, 1) for name, e in ELEMENTS.items()}
+_DTYPES = {name: (_CODES[name.rstrip("123468")], 8 * e.itemsize, 1) for name, e in ELEMENTS.items()}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(

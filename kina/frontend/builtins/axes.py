@@ -1,0 +1,94 @@
+"""Built-ins that work along an axis."""
+
+from kina.dialects import kina as k
+from kina.dialects.kina import DType
+from kina.dialects.kina.types import NUMERIC
+from kina.frontend.builtins import compose
+from kina.frontend.builtins.constructors import element
+from kina.frontend.builtins.reductions import axes_of, require_positions_fit
+from kina.frontend.builtins.site import Site, Table
+from kina.frontend.diagnostics import Code
+from kina.frontend.elaborate import expect
+from kina.frontend.elaborate.describe import blame, require_same
+from kina.frontend.elaborate.values import Arg, Value
+from kina.frontend.typed import Var
+
+
+def cumsum(site: Site, x: Arg, axis: Arg) -> Value:
+    var = site.tensor(x, NUMERIC)
+    return site.emit(k.CumsumOp, var.type, [var], expect.axis(axis, x, var.type.rank))
+
+
+def _order(site: Site, x: Arg, axis: Arg | None, descending: Arg | None) -> tuple[Var, int]:
+    """The positions that sort `x`, and the axis that they are on."""
+    var = site.tensor(x, NUMERIC)
+    along = expect.axis(axis or Arg(-1, x.span), x, var.type.rank)
+    require_positions_fit(site, x, along)
+    attributes = along, var.type.shape[along], descending is not None and expect.boolean(descending)
+    return site.emit(k.ArgsortOp, var.type.with_dtype(DType.I32), [var], *attributes), along
+
+
+def argsort(site: Site, x: Arg, axis: Arg | None = None, descending: Arg | None = None) -> Value:
+    return _order(site, x, axis, descending)[0]
+
+
+def sort(site: Site, x: Arg, axis: Arg | None = None, descending: Arg | None = None) -> Value:
+    (order, along), var = _order(site, x, axis, descending), expect.tensor(x)
+    return site.emit(k.TakeAlongAxisOp, var.type, [var, order], along)
+
+
+def flip(site: Site, x: Arg, axis: Arg | None = None) -> Value:
+    var = expect.tensor(x)
+    for along in axes_of(x, axis):
+        var = compose.flipped(site, var, along)
+    return var
+
+
+def _at_least(least: int, arg: Arg, name: str, help: str = "") -> int:
+    if (number := expect.integer(arg)) < least:
+        message = f"`{name}` must be {least} or more, but is {number}"
+        raise blame(arg, Code.OUT_OF_RANGE, message, help or "check how it is computed")
+    return number
+
+
+def pad(site: Site, x: Arg, axis: Arg, before: Arg, after: Arg, value: Arg | None = None) -> Value:
+    var = expect.tensor(x)
+    along, scalar = expect.axis(axis, x, var.type.rank), var.type.with_shape(())
+    value = value or Arg(0, site.span)
+    if isinstance(fill := value.value, Var):
+        like = Arg(Var(scalar, var.origin), x.span)
+        require_same(value, like, "the value of `pad` and an element of the tensor")
+    else:
+        fill = site.full(scalar, element(value, scalar.dtype))
+
+    def margin(arg: Arg, name: str) -> list[Var]:
+        width = _at_least(0, arg, name, "to drop elements, take a slice")
+        shape = k.with_size(var.type.shape, along, width)
+        return [compose.stretched(site, fill, shape)] if width else []
+
+    parts = [*margin(before, "before"), var, *margin(after, "after")]
+    return compose.joined(site, parts, along) if len(parts) > 1 else var
+
+
+def windows(
+    site: Site, x: Arg, axis: Arg, size: Arg, stride: Arg | None = None, dilation: Arg | None = None
+) -> Value:
+    var = expect.tensor(x)
+    along, taps = expect.axis(axis, x, var.type.rank), _at_least(1, size, "size")
+    step = _at_least(1, stride, "stride") if stride else 1
+    spacing = _at_least(1, dilation, "dilation") if dilation else 1
+    length, extent = var.type.shape[along], (taps - 1) * spacing + 1
+    if extent > length:
+        message = f"a window that spans {extent} does not fit axis {along}, which has size {length}"
+        raise blame(size, Code.OUT_OF_RANGE, message, "`pad` the axis first", x)
+    return compose.windowed(site, var, along, (length - extent) // step + 1, taps, (step, spacing))
+
+
+TABLE: Table = {
+    "cumsum": cumsum,
+    "sort": sort,
+    "argsort": argsort,
+    "flip": flip,
+    "pad": pad,
+    "windows": windows,
+}

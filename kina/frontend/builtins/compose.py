@@ -1,0 +1,104 @@
+"""Emits ops on tensors that have been checked already. Larger built-ins are composed of these."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from xdsl.ir import Operation
+
+from kina.dialects import kina as k
+from kina.dialects.kina import DType, Tensor
+from kina.frontend.builtins.site import Site
+from kina.frontend.typed import Var
+
+
+def applied(site: Site, op: type[k.UniformOp], x: Var, *others: Var | float) -> Var:
+    """A number among `others` takes the type of `x`."""
+    operands = [y if isinstance(y, Var) else site.full(x.type, y) for y in others]
+    return site.emit(op, op.result_for(x.type), [x, *operands])
+
+
+def converted(site: Site, x: Var, dtype: DType) -> Var:
+    return x if x.type.dtype is dtype else site.emit(k.CastOp, x.type.with_dtype(dtype), [x], dtype)
+
+
+def widened(site: Site, x: Var) -> Var:
+    """`x` in the dtype in which it accumulates."""
+    return converted(site, x, DType.F32) if x.type.dtype.is_half else x
+
+
+def reshaped(site: Site, x: Var, shape: Sequence[int]) -> Var:
+    result = x.type.with_shape(shape)
+    return x if result == x.type else site.emit(k.ReshapeOp, result, [x], result.shape)
+
+
+def with_axis_as(site: Site, x: Var, axis: int, sizes: Sequence[int]) -> Var:
+    """`x` with one axis reshaped to any number of them."""
+    return reshaped(site, x, [*x.type.shape[:axis], *sizes, *x.type.shape[axis + 1 :]])
+
+
+def with_new_axis(site: Site, x: Var, axis: int) -> Var:
+    return reshaped(site, x, [*x.type.shape[:axis], 1, *x.type.shape[axis:]])
+
+
+def stretched(site: Site, x: Var, shape: Sequence[int]) -> Var:
+    result = x.type.with_shape(shape)
+    return x if result == x.type else site.emit(k.BroadcastOp, result, [x], result.shape)
+
+
+def transposed(site: Site, x: Var, order: Sequence[int]) -> Var:
+    if list(order) == sorted(order):
+        return x
+    result = x.type.with_shape([x.type.shape[axis] for axis in order])
+    return site.emit(k.TransposeOp, result, [x], order)
+
+
+def _concat_op(*parts_and_axis: Any) -> Operation:
+    return k.ConcatOp(parts_and_axis[:-1], parts_and_axis[-1])
+
+
+def joined(site: Site, parts: Sequence[Var], axis: int) -> Var:
+    first, size = parts[0].type, sum(part.type.shape[axis] for part in parts)
+    return site.emit(
+        _concat_op, first.with_shape(k.with_size(first.shape, axis, size)), parts, axis
+    )
+
+
+def sliced(site: Site, x: Var, axis: int, start: Var | int, size: int) -> Var:
+    if isinstance(start, int):
+        if size == x.type.shape[axis]:
+            return x
+        start = site.full(Tensor(DType.I64, (), x.type.placement), start)
+    result = x.type.with_shape(k.with_size(x.type.shape, axis, size))
+    return site.emit(k.SliceOp, result, [x, start], axis, size)
+
+
+def flipped(site: Site, x: Var, axis: int) -> Var:
+    return site.emit(k.FlipOp, x.type, [x], axis) if x.type.shape[axis] > 1 else x
+
+
+def windowed(site: Site, x: Var, axis: int, count: int, size: int, steps: tuple[int, int]) -> Var:
+    """`steps` are the stride and the dilation."""
+    stride, dilation = (step if n > 1 else 1 for step, n in zip(steps, (count, size), strict=True))
+    if stride == dilation == 1 and count * size == x.type.shape[axis] == count + size - 1:
+        return with_axis_as(site, x, axis, [count, size])
+    result = x.type.with_shape([*x.type.shape[:axis], count, size, *x.type.shape[axis + 1 :]])
+    return site.emit(k.WindowsOp, result, [x], axis, count, size, stride, dilation)
+
+
+def selected(site: Site, x: Var, axis: int, positions: range) -> Var:
+    """`x` at evenly spaced positions along `axis`."""
+    count = len(positions)
+    if count <= 1:
+        return sliced(site, x, axis, positions[0] if count else 0, count)
+    if positions.step < 0:
+        return flipped(site, selected(site, x, axis, positions[::-1]), axis)
+    span = sliced(site, x, axis, positions[0], positions[-1] + 1 - positions[0])
+    if positions.step == 1:
+        return span
+    spaced = windowed(site, span, axis, count, 1, (positions.step, 1))
+    return with_axis_as(site, spaced, axis + 1, [])
+
+
+def reduced(site: Site, op: type[k.ReduceOp], x: Var, axes: Sequence[int]) -> Var:
+    kept = [size for axis, size in enumerate(x.type.shape) if axis not in axes]
+    return site.emit(op, x.type.with_shape(kept), [x], axes) if axes else x
