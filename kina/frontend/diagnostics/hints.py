@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 
+from kina.dialects.kina import DType
 from kina.frontend.syntax.lexer import Token
 
 _FUNCTION = "a function is written `let f = fn(x) { ... } in`"
@@ -74,25 +75,44 @@ _NAMES = {
     "sgd": "write `w - lr.broadcast(shape(w)) * g`, or `import optim in` for `optim.sgd`",
     "grad value_and_grad vjp backward": "ask for a gradient with `handle f(x) with reverseMode`",
     "jvp": "write `handle f(x) with forwardMode(tangent)`",
+    "jacrev jacfwd": "write `ad.jacobian(f)`, after `import ad in`",
+    "vmap vectorize": "write `map(f, xs)`, which applies `f` to each row of `xs`",
+    "remat": "write `checkpoint(f)`",
+    "cond": _IF,
+    "fori_loop": "write `fold(fn(carry, i) { ... }, init, iota(I32, [n], 0))`",
+    "jit": "every export is compiled: give each parameter a type, or call it through `kina.jit`",
     "return": _RETURN,
-    "np jnp numpy jax torch math": "the built-ins have no prefix: write `exp(x)` or `x.exp()`",
-    "None": "there is no `None`: leave the argument out",
-    "print": "a program is pure: return the value, and see it with `kinac --run`",
+    "np jnp numpy jax lax torch math": "the built-ins have no prefix: write `exp(x)` or `x.exp()`",
+    "None newaxis": "write `none`",
     "Tensor Array": "a type is written as in `tensor<F32, [4, 8]>`",
-    "float16 bfloat16 float32 float64 int32 int64 uint32": (
-        "the dtypes are F16, BF16, F32, F64, I32, I64, U32, Bool"
+    "array asarray": "write `constant(F32, [1, 2])`",
+    "float16 bfloat16 float32 float64 int8 int32 int64 uint8 uint32": (
+        f"the dtypes are {', '.join(DType.__members__)}"
     ),
     "astype float int half long": "convert a tensor as in `x.cast(F32)`",
-    "view squeeze unsqueeze expand_dims flatten": "write `x.reshape(shape)`",
+    "view flatten ravel": "write `x.reshape(shape)`, where one size may be -1",
+    "squeeze": "index the axis of size 1, as in `x[:, 0]`",
+    "unsqueeze expand_dims": "add an axis with `none`, as in `x[:, none]`",
     "expand broadcast_to": "write `x.broadcast(shape)`",
-    "permute swapaxes": "write `x.transpose()`, or `x.transpose(perm)`",
+    "permute swapaxes moveaxis": "write `x.transpose(perm)`, with every axis in its new order",
     "cat concatenate": "write `concat((a, b), axis)`",
-    "stack": "give each part a new axis with `reshape`, and join them with `concat`",
-    "dot mm bmm einsum": "write `matmul(a, b)`, or `sum(a * b)` for two vectors",
+    "chunk narrow": "take slices, as in `x[:, :n]` and `x[:, n:]`",
+    "take index_select": "write `x.gather(i, axis)`",
+    "dynamic_slice": "write `x.slice(axis, start, size)`",
+    "dynamic_update_slice": "write `x.update_slice(axis, start, y)`",
+    "unfold sliding_window_view": "write `x.windows(axis, size)`: the new axis follows `axis`",
+    "dot mm bmm": "write `matmul(a, b)`, or `sum(a * b)` for two vectors",
+    "outer tensordot": 'write it with `einsum`, as in `einsum("i,j->ij", a, b)`',
     "clip clamp": "write `minimum(maximum(x, low), high)`",
+    "masked_fill": "write `where(mask, value, x)`",
+    "amax amin": "write `max(x, axis)` or `min(x, axis)`",
+    "rint": "write `round(x)`",
+    "arctan2": "write `atan2(a, b)`",
+    "cumulative_sum": "write `cumsum(x, axis)`",
+    "topk": "write `nn.top_k(x, k)`, after `import nn in`",
     "arange": "write `iota(I32, [n], 0)` for a tensor, or `range(n)` for a list",
-    "cumsum": "carry a running total through `scan`",
     "detach": "write `stop_gradient(x)`",
+    "hasattr": 'write `has_field(x, "name")`',
     "ndim": "write `rank(x)`",
     "numel": "write `size(x)`",
 }

@@ -184,9 +184,9 @@ class Evaluator(Context):
         if not isinstance(chooser, Var) or chooser.type[:2] != (DType.Bool, ()):
             message = f"a condition is a Bool of rank 0, but this is {describe(chooser)}"
             is_mask = isinstance(chooser, Var) and chooser.type.dtype is DType.Bool
-            help = (
-                "choose each element with `where(c, a, b)`" if is_mask else "compare it: `x != 0`"
-            )
+            help = "compare it: `x != 0`"
+            if is_mask:
+                help = "choose each element with `where(c, a, b)`, or write `any(c)` or `all(c)`"
             raise blame(condition, Code.CONDITION, message, help)
 
         with self.new_block() as true_block:

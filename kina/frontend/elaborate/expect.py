@@ -21,7 +21,10 @@ def tensor(arg: Arg) -> Var:
     if isinstance(arg.value, Var):
         return arg.value
     if isinstance(arg.value, v.Tuple | v.Record):
-        raise wrong_kind(arg, "a tensor", "take it apart with a pattern, or use `tree_map`")
+        help = "take it apart with a pattern, or use `tree_map`"
+        if isinstance(arg.value, v.Tuple):
+            help += "; to apply layers in turn, write `fold(f, x, [..layers])`"
+        raise wrong_kind(arg, "a tensor", help)
     if isinstance(arg.value, v.List):
         raise wrong_kind(arg, "a tensor", "make a tensor of a list with `constant(F32, [1, 2])`")
     raise wrong_kind(arg, "a tensor", NUMBER_HELP if v.is_number(arg.value) else "")
