@@ -1,9 +1,11 @@
 // Runs the case of the thread pool that its argument names. Link with `--wrap=pthread_create`.
 #define _GNU_SOURCE
 #include <dirent.h>
+#include <dlfcn.h>
 #include <errno.h>
 #include <fenv.h>
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -178,6 +180,42 @@ static void very_many_tasks(void) {
 
 static void thread_count(void) { printf("%d\n", kina_thread_count()); }
 
+static void note_cores(void *context, int64_t index, int thread) {
+  (void)index;
+  atomic_int *worker_cores = context;
+  cpu_set_t cores;
+  CHECK(sched_getaffinity(0, sizeof cores, &cores) == 0);
+  if (thread > 0) *worker_cores = CPU_COUNT(&cores);
+  while (*worker_cores == 0) sched_yield();
+}
+
+// Prints the count of threads, and on how many cores a worker may run.
+static void *report_cores(void *unused) {
+  atomic_int worker_cores = 0;
+  kina_parallel(&(kina_call){.threads = 2}, note_cores, &worker_cores, 2);
+  printf("%d %d\n", kina_thread_count(), worker_cores);
+  return unused;
+}
+
+static void pinned_caller(void) {
+  cpu_set_t one;
+  CPU_ZERO(&one);
+  CPU_SET(sched_getcpu(), &one);
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setaffinity_np(&attributes, sizeof one, &one);
+  pthread_t caller;
+  CHECK(pthread_create(&caller, &attributes, report_cores, NULL) == 0);
+  pthread_join(caller, NULL);
+}
+
+static void after_openmp(void) {
+  CHECK(dlopen("libgomp.so.1", RTLD_NOW | RTLD_GLOBAL));
+  cpu_set_t cores;
+  CHECK(sched_getaffinity(0, sizeof cores, &cores) == 0 && CPU_COUNT(&cores) == 1);
+  report_cores(NULL);
+}
+
 #define CASE(name) \
   if (strcmp(arguments[1], #name) == 0) return name(), 0;
 
@@ -186,6 +224,6 @@ int main(int count, char **arguments) {
   alarm(PATIENCE_SECONDS);
   CASE(each_task_once) CASE(concurrent_callers) CASE(too_few_threads) CASE(no_threads)
   CASE(lazy_start) CASE(rounding) CASE(stealing) CASE(sleep_and_wake) CASE(fork_during_a_job)
-  CASE(very_many_tasks) CASE(thread_count)
+  CASE(very_many_tasks) CASE(thread_count) CASE(pinned_caller) CASE(after_openmp)
   return 2;
 }

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "cores.h"
 #include "support.h"
 
 enum {
@@ -137,17 +138,23 @@ static int64_t claim(int owner, int thread) {
   return -1;
 }
 
-static void run_tasks(int thread) {
-  int threads = pool.threads;
+// It reports at once, so that the caller does not wait while this thread looks for more.
+static void run_share(int owner, int thread) {
   uint64_t done = 0;
-  for (int step = 0; step < threads; step++) {
-    int owner = (thread + step) % threads;
-    for (int64_t index; (index = claim(owner, thread)) >= 0; done++) {
-      if (done == 0 && float_mode() != pool.float_mode) set_float_mode(pool.float_mode);
-      pool.task(pool.context, pool.first_index + index, thread);
-    }
+  for (int64_t index; (index = claim(owner, thread)) >= 0; done++) {
+    if (done == 0 && float_mode() != pool.float_mode) set_float_mode(pool.float_mode);
+    pool.task(pool.context, pool.first_index + index, thread);
   }
   if (done > 0) advance(&pool.tasks_done, done);
+}
+
+static void run_tasks(int thread) {
+  int threads = pool.threads;
+  if (thread >= threads) return;
+  run_share(thread, thread);
+  // Each other share is in another core's cache. Fetched together, they cost one miss.
+  for (int owner = 0; owner < threads; owner++) __builtin_prefetch(&pool.shares[owner]);
+  for (int step = 1; step < threads; step++) run_share((thread + step) % threads, thread);
 }
 
 static void *work(void *thread) {
@@ -165,10 +172,15 @@ static void start_workers(int count) {
   sigset_t all, previous;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
+  // They would also inherit the caller's cores, which may be only one.
+  core_set cores = cores_of_process();
   while (pool.worker_count < count && !pool.cannot_grow) {
+    pthread_t *worker = &pool.workers[pool.worker_count];
     void *thread = (void *)(intptr_t)(pool.worker_count + 1);
-    pool.cannot_grow = pthread_create(&pool.workers[pool.worker_count], NULL, work, thread) != 0;
-    if (!pool.cannot_grow) pool.worker_count++;
+    pool.cannot_grow = pthread_create(worker, NULL, work, thread) != 0;
+    if (pool.cannot_grow) break;
+    pthread_setaffinity_np(*worker, sizeof cores, cores.bits);
+    pool.worker_count++;
   }
   pthread_sigmask(SIG_SETMASK, &previous, NULL);
 }
@@ -214,9 +226,9 @@ static long requested_threads(void) {
 }
 
 static long usable_cores(void) {
-  cpu_set_t cores[8];  // room for 8,192
-  if (sched_getaffinity(0, sizeof cores, cores) != 0) return 1;
-  return CPU_COUNT_S(sizeof cores, cores);
+  core_set cores = cores_of_process();
+  long count = CPU_COUNT_S(sizeof cores, cores.bits), quota = quota_of_process();
+  return count < 1 ? 1 : count < quota ? count : quota;
 }
 
 int kina_thread_count(void) {

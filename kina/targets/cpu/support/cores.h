@@ -1,0 +1,122 @@
+// Which cores the process may use, and how much of their time.
+#ifndef KINA_CORES_H
+#define KINA_CORES_H
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <limits.h>
+#include <sched.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+// The tests give these folders of their own.
+#ifndef KINA_CGROUP_LIST
+#define KINA_CGROUP_LIST "/proc/self/cgroup"
+#define KINA_CGROUP_ROOT "/sys/fs/cgroup"
+#endif
+
+// A program that links an archive need not link libdl.
+#pragma weak dlsym
+
+typedef struct {
+  cpu_set_t bits[8];  // room for 8,192
+} core_set;
+
+static void add_cores_of_thread(core_set *cores, pid_t thread) {
+  core_set own;
+  if (sched_getaffinity(thread, sizeof own, own.bits) == 0)
+    CPU_OR_S(sizeof own, cores->bits, cores->bits, own.bits);
+}
+
+// When told to bind threads, OpenMP pins the one that loads it. Its places are what that one had.
+static void add_openmp_places(core_set *cores) {
+  bool binds = getenv("OMP_PROC_BIND") || getenv("OMP_PLACES") || getenv("GOMP_CPU_AFFINITY") ||
+               getenv("KMP_AFFINITY");
+  if (!binds || !dlsym) return;
+  int (*count_places)(void) = dlsym(RTLD_DEFAULT, "omp_get_num_places");
+  int (*count_cores)(int) = dlsym(RTLD_DEFAULT, "omp_get_place_num_procs");
+  void (*list_cores)(int, int *) = dlsym(RTLD_DEFAULT, "omp_get_place_proc_ids");
+  if (!count_places || !count_cores || !list_cores) return;
+  for (int place = 0; place < count_places(); place++) {
+    int count = count_cores(place), ids[count + 1];
+    list_cores(place, ids);
+    for (int i = 0; i < count; i++) CPU_SET_S(ids[i], sizeof *cores, cores->bits);
+  }
+}
+
+// Those of any thread, since another library may have pinned the calling one.
+static core_set cores_of_process(void) {
+  core_set cores = {0};
+  add_cores_of_thread(&cores, 0);
+  DIR *threads = opendir("/proc/self/task");
+  if (threads) {
+    for (struct dirent *entry; (entry = readdir(threads));)
+      add_cores_of_thread(&cores, atoi(entry->d_name));
+    closedir(threads);
+  }
+  add_openmp_places(&cores);
+  return cores;
+}
+
+// Reads at most two numbers, and leaves alone those that are not there.
+static void read_numbers(const char *folder, const char *name, long *first, long *second) {
+  char path[PATH_MAX];
+  if (snprintf(path, sizeof path, "%s/%s", folder, name) >= PATH_MAX) return;
+  FILE *file = fopen(path, "re");
+  if (!file) return;
+  if (fscanf(file, "%ld", first) == 1 && second && fscanf(file, "%ld", second) != 1) *second = 0;
+  fclose(file);
+}
+
+// In cores, rounded up. Versions 2 and 1 of control groups name their files differently.
+static long quota_of_group(const char *folder) {
+  long quota = 0, period = 0;
+  read_numbers(folder, "cpu.max", &quota, &period);
+  read_numbers(folder, "cpu.cfs_quota_us", &quota, NULL);
+  read_numbers(folder, "cpu.cfs_period_us", &period, NULL);
+  return quota > 0 && period > 0 ? (quota + period - 1) / period : LONG_MAX;
+}
+
+// The least quota of a group and those above it. In a container, only the top one may exist.
+static long quota_along(const char *root, const char *group) {
+  char folder[PATH_MAX];
+  long least = LONG_MAX;
+  if (snprintf(folder, sizeof folder, "%s%s/", root, group) >= PATH_MAX) return least;
+  for (char *end; (end = strrchr(folder + strlen(root), '/'));) {
+    *end = '\0';
+    long quota = quota_of_group(folder);
+    if (quota < least) least = quota;
+  }
+  return least;
+}
+
+static bool lists_cpu(char *controllers) {
+  for (char *name; (name = strsep(&controllers, ","));)
+    if (strcmp(name, "cpu") == 0) return true;
+  return false;
+}
+
+// How many cores' worth of time the process may take, or `LONG_MAX`.
+static long quota_of_process(void) {
+  long least = LONG_MAX;
+  FILE *list = fopen(KINA_CGROUP_LIST, "re");
+  if (!list) return least;
+  // A line is `number:controllers:group`, and has no controllers in version 2.
+  for (char line[PATH_MAX]; fgets(line, sizeof line, list);) {
+    line[strcspn(line, "\n")] = '\0';
+    char *group = line;
+    strsep(&group, ":");
+    char *controllers = strsep(&group, ":");
+    if (!group) continue;
+    long quota = *controllers == '\0'     ? quota_along(KINA_CGROUP_ROOT, group)
+                 : lists_cpu(controllers) ? quota_along(KINA_CGROUP_ROOT "/cpu", group)
+                                          : LONG_MAX;
+    if (quota < least) least = quota;
+  }
+  fclose(list);
+  return least;
+}
+
+#endif
