@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import TypeVar, cast
 
-from xdsl.dialects import arith, func, scf
+from xdsl.dialects import arith, func, scf, vector
 from xdsl.dialects.builtin import (
     AnyFloat,
     FloatAttr,
@@ -130,6 +130,13 @@ class Builder:
         values = self._values([on_true, on_false])
         return self.value("arith.select", [condition, *values], values[0].type)
 
+    def any_lane(self, condition: SSAValue) -> SSAValue:
+        """Whether `condition`, a scalar or a vector, holds anywhere."""
+        if lanes_of(condition.type) is None:
+            return condition
+        kind = vector.CombiningKindAttr(vector.CombiningKindFlag.OR)
+        return self.value("vector.reduction", [condition], i1, kind=kind)
+
     def call(
         self, callee: str, operands: Sequence[SSAValue], results: Sequence[Attribute] = ()
     ) -> Sequence[SSAValue]:
@@ -147,6 +154,19 @@ class Builder:
         block = Block(arg_types=[INDEX, *(value.type for value in carried)])
         block.add_op(scf.YieldOp(*body(self.nested(block), block.args[0], block.args[1:])))
         return self.add(scf.ForOp(start, stop, stride, carried, block)).results
+
+    def while_(
+        self,
+        condition: Callable[["Builder", Sequence[SSAValue]], SSAValue],
+        body: Callable[["Builder", Sequence[SSAValue]], Sequence[SSAValue]],
+        carried: Sequence[SSAValue],
+    ) -> Sequence[SSAValue]:
+        """An `scf.while`. Both functions take the carry, and `body` gives the next."""
+        types = [value.type for value in carried]
+        test, step = Block(arg_types=types), Block(arg_types=types)
+        test.add_op(scf.ConditionOp(condition(self.nested(test), test.args), *test.args))
+        step.add_op(scf.YieldOp(*body(self.nested(step), step.args)))
+        return self.add(scf.WhileOp(carried, types, Region(test), Region(step))).results
 
     def when(
         self,
