@@ -12,17 +12,19 @@ import numpy as np
 import torch
 import transformers
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "examples" / "storylm"))
-import command
-from checkpoint import Run, open_model
-from corpus import read_text
-from model import Model, build, zeros
-from team import Team
-from train import Trainer
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+from common import command, corpus
+from common.arrays import zeros
+from common.text import Text, python_help
+from storylm.checkpoint import Run, open_model
+from storylm.model import Model, build
+from storylm.team import Team
+from storylm.trainer import Trainer
 
 PROMPT = "Once upon a time, in a village by the sea, there lived"
 GREEDY_TOKENS = 32
 SETTINGS = {"batch": 2, "context": 64, "steps": 10, "warmup": 2, "rate": 1e-4, "seed": 0}
+SETTINGS["precision"] = "f32"
 
 
 def report(subject: str, got: np.ndarray, want: np.ndarray, limit: float) -> bool:
@@ -60,7 +62,7 @@ def check_greedy(model: Model, peer: torch.nn.Module) -> bool:
     return same == GREEDY_TOKENS
 
 
-def check_fine_tuning(model: Model, peer: torch.nn.Module, tokens: np.ndarray) -> bool:
+def check_fine_tuning(model: Model, peer: torch.nn.Module, tokens: corpus.Tokens) -> bool:
     trainer = Trainer(Run(model, SETTINGS, None, np.zeros(0, np.float32)), Team())
     groups = [
         {"params": [p for p in peer.parameters() if p.ndim == 2], "weight_decay": 0.1},
@@ -76,7 +78,7 @@ def check_fine_tuning(model: Model, peer: torch.nn.Module, tokens: np.ndarray) -
         cosine = (1 + np.cos(np.pi * (step - warmup) / (steps - warmup))) / 2
         for group in optimiser.param_groups:
             group["lr"] = peak * ((step + 1) / warmup if step < warmup else 0.1 + 0.9 * cosine)
-        rows = torch.tensor(examples).long()
+        rows = torch.tensor(examples[0]).long()
         logits = peer(rows[:, :-1]).logits
         loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten())
         optimiser.zero_grad()
@@ -95,9 +97,9 @@ def main() -> None:
     model = open_model(source)
     # Evaluation mode turns dropout off, which StoryLM does not have.
     peer = transformers.GPT2LMHeadModel.from_pretrained(source, dtype=torch.float32).eval()
-    tokens = model.tokenizer.encode(read_text(None)[:50_000])
+    tokens, _ = corpus.split(Text(python_help()[:50_000]), model.tokenizer, (1, 1))
     passed = [
-        check_logits(model, peer, tokens[: SETTINGS["context"]]),
+        check_logits(model, peer, tokens.rows(0, SETTINGS["context"])),
         check_greedy(model, peer),
         check_fine_tuning(model, peer, tokens),
     ]

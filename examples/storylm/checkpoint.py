@@ -1,24 +1,21 @@
-"""A run's folder, and the one file that holds all that it needs to go on."""
+"""The one file that holds all that a run needs to go on."""
 
-import fcntl
 import json
-import os
-import re
 import shutil
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-import gpt2
 import numpy as np
-from command import Refusal
-from corpus import Characters
-from model import Model
 
 import kina
+from common import published
+from common.command import Refusal
+from common.tokens import Characters, Pieces
+from storylm import gpt2
+from storylm.model import Model
 
-FORMAT = 1
+FORMAT = 2
 NAME = "checkpoint.safetensors"
 _DRAFTS = ".checkpoint-drafts"
 
@@ -32,7 +29,7 @@ class Run:
 
 
 def save(folder: Path, run: Run) -> None:
-    tree = {"params": run.model.params, "state": run.state, "losses": run.losses}
+    tree = kina.to_host({"params": run.model.params, "state": run.state, "losses": run.losses})
     metadata = {
         "storylm.format": str(FORMAT),
         "sizes": json.dumps(run.model.sizes),
@@ -50,15 +47,16 @@ def save(folder: Path, run: Run) -> None:
 def load(path: Path) -> Run:
     tree, metadata = kina.load_tree(path)
     version = metadata.get("storylm.format")
-    if version not in (None, str(FORMAT)):
-        raise Refusal(f"{path} is of format {version}, and this StoryLM reads format {FORMAT}")
+    if version not in (None, "1", str(FORMAT)):
+        raise Refusal(f"{path} is of format {version}, and this StoryLM reads up to {FORMAT}")
     try:
         if "tokenizer" in metadata:
-            tokenizer = gpt2.Pieces(metadata["tokenizer"])
+            tokenizer = Pieces(metadata["tokenizer"])
         else:
-            tokenizer = Characters(metadata["alphabet"])
+            tokenizer = Characters([metadata["alphabet"]])
         model = Model(json.loads(metadata["sizes"]), tree["params"], tokenizer)
-        return Run(model, json.loads(metadata["settings"]), tree["state"], tree["losses"])
+        settings = {"precision": "f32"} | json.loads(metadata["settings"])  # Format 1 has none.
+        return Run(model, settings, tree["state"], tree["losses"])
     except (KeyError, TypeError, ValueError):
         raise Refusal(f"{path} is not a StoryLM checkpoint") from None
 
@@ -70,29 +68,6 @@ def open_model(source: str) -> Model:
         return load(path).model
     if (path / NAME).exists():
         return load(path / NAME).model
-    if (path / gpt2.CONFIG).exists():
-        return gpt2.load(path)
-    if path.is_dir():
-        raise Refusal(f"{path} has neither a {NAME} nor the {gpt2.CONFIG} of published weights")
-    # A slip in the name of a local folder is not sent to the hub.
-    is_hub_name = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source, re.ASCII)
-    if not is_hub_name or ("/" in source and path.parent.is_dir()):
-        raise Refusal(f"there is no folder {source}")
-    return gpt2.load(gpt2.download(source))
-
-
-def unused_folder() -> Path:
-    return next(path for n in count(1) if not (path := Path("runs", str(n))).exists())
-
-
-def claim(folder: Path) -> None:
-    """Keeps other runs out of `folder` until this process ends."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not os.access(folder, os.W_OK):
-        raise Refusal(f"cannot write to {folder}")
-    try:
-        fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise Refusal(f"another run is training in {folder}") from None
-    except OSError:
-        pass  # Some network file systems have no locks.
+    if path.is_dir() and not (path / published.CONFIG).exists():
+        raise Refusal(f"{path} has neither a {NAME} nor the config.json of published weights")
+    return gpt2.load(source)

@@ -1,17 +1,14 @@
-"""Published GPT-2 weights, from a model hub or a folder, in the layout of `model.kina`."""
+"""Published GPT-2 weights, in the layout of `model.kina`."""
 
-import json
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from command import Refusal, optional
-from model import Model
 
-import kina
-
-CONFIG, WEIGHTS, TOKENIZER = FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+from common import published
+from common.command import Refusal
+from common.tokens import Pieces
+from storylm.model import Model
 
 _SIZES = {
     "vocab": "vocab_size",
@@ -27,113 +24,72 @@ _FIXED = {
     "layer_norm_epsilon": [1e-5],
     "scale_attn_weights": [True],
     "scale_attn_by_inverse_layer_idx": [False],
-    "tie_word_embeddings": [True],
 }
+# The inputs and outputs of each linear layer, in widths.
+_LINEARS = {"attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+_HEAD = "lm_head.weight"
 
 
-class Pieces:
-    """GPT-2's byte-pair tokens."""
-
-    def __init__(self, definition: str) -> None:
-        self._definition = definition
-        self._package = optional("tokenizers", "gpt2")
-        try:
-            self._tokenizer = self._package.Tokenizer.from_str(definition)
-        except Exception as error:  # The package raises nothing narrower.
-            raise Refusal(f"{TOKENIZER} is damaged: {error}") from None
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
-        self.start = self._tokenizer.token_to_id("<|endoftext|>") or 0
-        self.size = self._tokenizer.get_vocab_size()
-
-    def encode(self, text: str) -> np.ndarray:
-        return np.array(self._tokenizer.encode(text, add_special_tokens=False).ids, np.int32)
-
-    def stream(self, tokens: Iterable[int]) -> Iterator[str]:
-        """Holds back a token that ends inside a character."""
-        stream = self._package.decoders.DecodeStream(skip_special_tokens=False)
-        return (stream.step(self._tokenizer, token) or "" for token in tokens)
-
-    def saved(self) -> dict[str, str]:
-        return {"tokenizer": self._definition}
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Pieces, (self._definition,)
+def load(source: str) -> Model:
+    folder = published.fetch(source, ["tokenizer.json"], _read_config, "gpt2")
+    sizes, is_tied = _read_config(folder)
+    tokenizer = Pieces.of_model(folder, sizes["vocab"], "gpt2")
+    # A file holds the whole model or only its body, and may leave out one of two tied tensors.
+    tree = published.load_weights(
+        folder,
+        _shapes(sizes) | {_HEAD: (sizes["vocab"], sizes["width"])},
+        lambda _, tensor: tensor.astype(np.float32, copy=False),
+        optional=["wte.weight", _HEAD] if is_tied else [],
+        body="transformer",
+    )
+    tables = [tree[name]["weight"] for name in ("wte", "lm_head") if name in tree]
+    if not tables:
+        raise Refusal(f"{published.CONFIG} needs wte.weight, but {folder} has none")
+    # As in transformers, a head that differs is used, whatever the config says.
+    if is_tied and np.array_equal(tables[0], tables[-1]):
+        return Model(sizes, _params(tree, tables[0]), tokenizer)
+    return Model(sizes | {"tables": 2}, _params(tree, np.concatenate(tables)), tokenizer)
 
 
-def download(name: str) -> Path:
-    hub = optional("huggingface_hub", "gpt2")
-    try:
-        _sizes(Path(hub.hf_hub_download(name, CONFIG)))  # Before gigabytes of another model.
-        return Path(hub.snapshot_download(name, allow_patterns=FILES))
-    except Refusal:
-        raise
-    except Exception as error:  # The hub's client and its HTTP library have no common base.
-        reason = " ".join(str(error).split())
-        raise Refusal(f"{name} is not a folder, and the hub did not give it: {reason}") from None
-
-
-def load(folder: Path) -> Model:
-    if missing := [name for name in FILES if not (folder / name).is_file()]:
-        raise Refusal(f"{folder} lacks {' and '.join(missing)}")
-    sizes = _sizes(folder / CONFIG)
-    tokenizer = Pieces((folder / TOKENIZER).read_text("utf-8-sig", "replace"))
-    if tokenizer.size > sizes["vocab"]:
-        raise Refusal(
-            f"{folder / TOKENIZER} has {tokenizer.size} tokens, and the model {sizes['vocab']}"
-        )
-    return Model(sizes, _params(folder / WEIGHTS, sizes), tokenizer)
-
-
-def _sizes(path: Path) -> dict[str, int]:
-    try:
-        config = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError) as error:
-        raise Refusal(f"{path} is damaged: {error}") from None
+def _read_config(folder: Path) -> tuple[dict[str, int], bool]:
+    config = published.Config.load(folder / published.CONFIG)
     for name, allowed in _FIXED.items():
-        if config.get(name, allowed[0]) not in allowed:
-            raise Refusal(f"{path} has {name} = {config[name]!r}, but GPT-2 has {allowed[0]!r}")
-    for name in _SIZES.values():
-        if type(config.get(name)) is not int or config[name] < 1:
-            raise Refusal(f"{path} needs a positive whole number for {name}")
-    if config["n_embd"] % config["n_head"]:
-        raise Refusal(f"{path} has an n_head that does not divide its n_embd")
-    return {ours: config[theirs] for ours, theirs in _SIZES.items()}
+        config.choice(name, *allowed)
+    sizes = {ours: config.size(theirs) for ours, theirs in _SIZES.items()}
+    if sizes["width"] % sizes["heads"]:
+        raise config.refusal("n_head", "that does not divide its n_embd")
+    return sizes, config.get("tie_word_embeddings", bool, True)
 
 
-def _params(path: Path, sizes: dict[str, int]) -> dict[str, Any]:
-    found = {
-        name.removeprefix("transformer."): array for name, array in kina.load_tree(path)[0].items()
-    }
-    width, layers = sizes["width"], sizes["layers"]
-    if f"h.{layers}.ln_1.weight" in found:
-        raise Refusal(f"{path} has more layers than the {layers} of {CONFIG}")
+def _shapes(sizes: dict[str, int]) -> dict[str, tuple[int, ...] | None]:
+    width = sizes["width"]
+    shapes = {"wte.weight": (sizes["vocab"], width), "wpe.weight": (sizes["context"], width)}
+    shapes |= {"ln_f.weight": (width,), "ln_f.bias": (width,)}
+    block = {"attn.bias": None, "attn.masked_bias": None}  # the causal mask, in older files
+    block |= {f"ln_{n}.{part}": (width,) for n in (1, 2) for part in ("weight", "bias")}
+    for name, (i, o) in _LINEARS.items():
+        block |= {f"{name}.weight": (i * width, o * width), f"{name}.bias": (o * width,)}
+    return shapes | {f"h.{n}.{name}": block[name] for n in range(sizes["layers"]) for name in block}
 
-    def one(name: str, *shape: int) -> np.ndarray:
-        if name not in found or found[name].shape != shape:
-            got = f"the shape {list(found[name].shape)}" if name in found else "none"
-            raise Refusal(f"{CONFIG} needs {name} of shape {list(shape)}, but {path} has {got}")
-        return found.pop(name).astype(np.float32, copy=False)
 
-    def stack(name: str, *shape: int) -> np.ndarray:
-        return np.stack([one(f"h.{layer}.{name}", *shape) for layer in range(layers)])
+def _params(tree: dict[str, Any], tokens: np.ndarray) -> dict[str, Any]:
+    def norm(layer: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {"gain": layer["weight"], "bias": layer["bias"]}
 
-    def norms(name: str) -> dict[str, np.ndarray]:
-        return {"gain": stack(f"{name}.weight", width), "bias": stack(f"{name}.bias", width)}
+    def linear(layer: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        return {"w": layer["weight"], "b": layer["bias"]}
 
-    def linears(name: str, i: int, o: int) -> dict[str, np.ndarray]:
-        return {"w": stack(f"{name}.weight", i, o), "b": stack(f"{name}.bias", o)}
-
+    h = tree["h"]
     return {
-        "tokens": one("wte.weight", sizes["vocab"], width),
-        "positions": one("wpe.weight", sizes["context"], width),
+        "tokens": tokens,
+        "positions": tree["wpe"]["weight"],
         "blocks": {
-            "norm1": norms("ln_1"),
-            "qkv": linears("attn.c_attn", width, 3 * width),
-            "out": linears("attn.c_proj", width, width),
-            "norm2": norms("ln_2"),
-            "up": linears("mlp.c_fc", width, 4 * width),
-            "down": linears("mlp.c_proj", 4 * width, width),
+            "norm1": norm(h["ln_1"]),
+            "qkv": linear(h["attn"]["c_attn"]),
+            "out": linear(h["attn"]["c_proj"]),
+            "norm2": norm(h["ln_2"]),
+            "up": linear(h["mlp"]["c_fc"]),
+            "down": linear(h["mlp"]["c_proj"]),
         },
-        "norm": {"gain": one("ln_f.weight", width), "bias": one("ln_f.bias", width)},
+        "norm": norm(tree["ln_f"]),
     }

@@ -7,40 +7,38 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from command import Refusal, key_of
-from corpus import Tokenizer
 
 import kina
+from common.arrays import place, zeros
+from common.command import Refusal, key_of
+from common.tokens import Tokenizer
 
 SOURCE = Path(__file__).with_name("model.kina")
 
 
-def build(exports: list[str], **defines: int) -> kina.Library:
-    return kina.compile(SOURCE, defines=defines, exports=exports)
-
-
-def zeros(tree: Any) -> Any:
-    """Arrays for a parameter or a result of a compiled function."""
-    if isinstance(tree, dict):
-        return {name: zeros(child) for name, child in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(map(zeros, tree))
-    return np.zeros(tree.shape, {"F32": np.float32, "I32": np.int32}[tree.dtype])
+def build(exports: list[str], placement: str = "host", **defines: int) -> kina.Library:
+    return kina.compile(SOURCE, defines=defines, exports=exports, placement=placement)
 
 
 @dataclass
 class Model:
-    sizes: dict[str, int]  # vocab, context, width, heads and layers
+    sizes: dict[str, int]  # vocab, context, width, heads, layers and perhaps tables
     params: dict[str, Any]
     tokenizer: Tokenizer
 
     def generate(
-        self, prompt: Sequence[int], temperature: float, top_k: int = 0, seed: int = 0
+        self,
+        prompt: Sequence[int],
+        temperature: float,
+        top_k: int = 0,
+        seed: int = 0,
+        placement: str = "host",
     ) -> Iterator[int]:
         """The tokens that follow `prompt`, without end. Building is done before this returns."""
-        decode = build(["decode"], **self.sizes).decode
+        decode = build(["decode"], placement, **self.sizes).decode
         pick = build(["pick"], vocab=self.sizes["vocab"], top=top_k).pick
         cache, logits = results = zeros(decode.result)
+        params = place(self.params, placement)
         context, key = self.sizes["context"], key_of(seed)
 
         def tokens() -> Iterator[int]:
@@ -50,11 +48,11 @@ class Model:
                     # Keys depend on their positions, so the newer half is read again from 0.
                     seen, cached = seen[-((context + 1) // 2) :], 0
                 for at in range(cached, len(seen)):
-                    decode(self.params, cache, seen[at], at, out=results)
+                    decode(params, cache, seen[at], at, out=results)
                 cached = len(seen)
-                if not np.isfinite(logits).all():
+                if not np.isfinite(latest := kina.to_host(logits)).all():
                     raise Refusal("the model's logits are not finite: its training diverged")
-                seen.append(int(pick(logits, key, n, temperature)))
+                seen.append(int(pick(latest, key, n, temperature)))
                 yield seen[-1]
 
         return tokens()

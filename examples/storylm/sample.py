@@ -2,23 +2,16 @@
 
 import argparse
 import sys
-from itertools import islice
+from itertools import chain, islice
+from pathlib import Path
 
-import command
-from checkpoint import open_model
-from corpus import clean
-from model import Model
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import command
+from common.text import typed
+from common.tokens import show
+from storylm.checkpoint import open_model
 
-
-def show(
-    model: Model, prompt: str, length: int, temperature: float, top_k: int = 0, seed: int = 0
-) -> None:
-    """Prints the prompt, and then each token as it is made."""
-    tokens = model.generate(model.tokenizer.encode(prompt), temperature, top_k, seed)
-    print(prompt, end="", flush=True)
-    for piece in model.tokenizer.stream(islice(tokens, length)):
-        print(piece, end="", flush=True)
-    print()
+TEMPERATURE = 0.8
 
 
 def main() -> None:
@@ -26,18 +19,15 @@ def main() -> None:
     add = parser.add_argument
     add("--from", dest="source", required=True, metavar="DIR", help="a folder, or a hub name")
     add("--prompt", default="", metavar="TEXT", help="the text to continue")
-    add("--tokens", type=command.whole(0), default=500, help="how many to add (default: 500)")
-    heat = parser.add_mutually_exclusive_group().add_argument
-    heat("--temperature", type=command.amount, default=0.8, help="default: 0.8")
-    heat("--argmax", action="store_true", help="always take the likeliest token")
-    add("--top-k", type=command.whole(0), default=0, help="choose among the likeliest K only")
-    add("--seed", type=command.seed, default=0, help="default: 0")
+    command.add_sampling_flags(parser, tokens=500)
+    command.add_device_flag(parser)
+    parser.set_defaults(temperature=TEMPERATURE, top_k=0)
     flags = parser.parse_args()
-    if any("\ud800" <= character <= "\udfff" for character in flags.prompt):
-        raise command.Refusal(f"the prompt is not valid {sys.getfilesystemencoding()}")
-    temperature = 0 if flags.argmax else flags.temperature
-    model = open_model(flags.source)
-    show(model, clean(flags.prompt), flags.tokens, temperature, flags.top_k, flags.seed)
+    prompt, model = typed(flags.prompt), open_model(flags.source)
+    tokens = model.generate(
+        model.tokenizer.encode(prompt), flags.temperature, flags.top_k, flags.seed, flags.placement
+    )
+    show(chain([prompt], model.tokenizer.stream(islice(tokens, flags.tokens))))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,18 @@
 """From the flags of `train.py` to a new or a resumed run."""
 
 import argparse
-import hashlib
 from pathlib import Path
 from typing import Any
 
-import checkpoint
-import command
-import corpus
 import numpy as np
-from checkpoint import Run
-from command import Refusal, note, whole
-from model import Model, build
+
+from common import command, corpus
+from common.command import Refusal, note, whole
+from common.text import Text, add_encoding_flag, python_help
+from common.tokens import Characters
+from storylm import checkpoint, stories
+from storylm.checkpoint import Run
+from storylm.model import Model, build
 
 # The flags that decide the result, each with its type, default and meaning.
 SETTINGS = {
@@ -24,6 +25,7 @@ SETTINGS = {
     "warmup": (whole(0), 100, "steps in which the rate rises"),
     "rate": (command.amount, 1e-3, "the peak learning rate, which is 3e-5 with --from"),
     "seed": (command.seed, 0, "for the weights and the batches"),
+    "precision": (command.precision, "f32", "of the products: f32 or bf16"),
 }
 _DEFAULTS = {name: default for name, (_, default, _) in SETTINGS.items()}
 _FINE_TUNING_RATE = 3e-5
@@ -32,32 +34,37 @@ _ARCHITECTURE = ["layers", "heads", "width"]
 
 def parse_flags(description: str | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
-    corpus.add_text_flags(parser)
-    add = parser.add_argument
+    add, text = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    text("--text", type=Path, metavar="FILE", help="default: Python's own help topics")
+    text("--stories", action="store_true", help="train on short stories made from a small grammar")
+    add_encoding_flag(parser)
     add("--out", type=Path, metavar="DIR", help="default: a new folder, runs/1, runs/2 and so on")
     add("--from", dest="source", metavar="DIR", help="weights to fine-tune: a folder or hub name")
     add("--resume", action="store_true", help="go on from the checkpoint in --out")
     add("--save-every", type=whole(1), default=200, metavar="STEPS", help="default: 200")
+    add("--accumulate", type=whole(1), default=1, metavar="N", help="take a batch in N parts")
+    add("--validate", type=whole(1), metavar="TOKENS", help="how many to score (default: all)")
+    command.add_device_flag(parser)
     for name, (kind, default, meaning) in SETTINGS.items():
         add(f"--{name}", type=kind, help=f"{meaning} (default: {default})")
     flags = parser.parse_args()
     if flags.resume and flags.out is None:
         parser.error("--resume needs the --out of the run")
-    flags.out = flags.out or checkpoint.unused_folder()
     return flags
 
 
-def prepare(flags: argparse.Namespace, ranks: int) -> tuple[Run, np.ndarray, np.ndarray]:
-    """The run, with its tokens for training and for validation."""
-    text = corpus.read_text(flags.text, flags.encoding)
+def prepare(flags: argparse.Namespace, ranks: int) -> tuple[Run, corpus.Tokens, corpus.Tokens]:
+    """The run in the claimed folder `flags.out`, and its tokens for training and for validation."""
+    if flags.text:
+        text = Text(flags.text, flags.encoding)
+    else:
+        text = Text(stories.text() if flags.stories else python_help())
     given = {name: value for name in SETTINGS if (value := getattr(flags, name)) is not None}
-    given["text"] = hashlib.sha256(text.encode()).hexdigest()
+    given["text"] = text.digest
     if flags.source is not None:
         given["from"] = flags.source.rstrip("/")
 
     path = flags.out / checkpoint.NAME
-    if existed := flags.out.exists():
-        checkpoint.claim(flags.out)
     if not path.exists():
         if flags.resume:
             note(f"{flags.out} has no checkpoint yet, so the run starts at step 0")
@@ -69,9 +76,9 @@ def prepare(flags: argparse.Namespace, ranks: int) -> tuple[Run, np.ndarray, np.
 
     if run.settings["batch"] % ranks:
         raise Refusal(f"{ranks} processes cannot share a --batch of {run.settings['batch']} evenly")
+    if (share := run.settings["batch"] // ranks) % flags.accumulate:
+        raise Refusal(f"--accumulate {flags.accumulate} does not divide {share} examples")
     tokens = corpus.split(text, run.model.tokenizer, least=(run.settings["context"] + 1, 2))
-    if not existed:
-        checkpoint.claim(flags.out)
     if not run.model.params:
         run.model.params = build(["init"], **run.model.sizes).init(
             command.key_of(run.settings["seed"])
@@ -83,13 +90,13 @@ def _new_run(model: Model, settings: dict[str, Any]) -> Run:
     return Run(model, settings, None, np.zeros(0, np.float32))
 
 
-def _from_nothing(given: dict[str, Any], text: str) -> Run:
+def _from_nothing(given: dict[str, Any], text: Text) -> Run:
     settings = _DEFAULTS | given
     if settings["width"] % settings["heads"]:
         raise Refusal(f"--heads {settings['heads']} does not divide --width {settings['width']}")
-    tokenizer = corpus.Characters(text)
+    tokenizer = Characters(text)
     sizes = {name: settings[name] for name in [*_ARCHITECTURE, "context"]}
-    return _new_run(Model(sizes | {"vocab": len(tokenizer.alphabet)}, {}, tokenizer), settings)
+    return _new_run(Model(sizes | {"vocab": tokenizer.size}, {}, tokenizer), settings)
 
 
 def _from_weights(given: dict[str, Any], source: str) -> Run:
@@ -110,8 +117,12 @@ def _resumed(path: Path, given: dict[str, Any]) -> Run:
     for name, value in given.items():
         if (saved := run.settings.get(name)) == value:
             continue
+        if name == "rate":
+            note(f"The peak rate changes from {saved} to {value}")
+            run.settings["rate"] = value
+            continue
         if name == "text":
-            raise Refusal(f"{path} was trained on another text: pass the same --text")
+            raise Refusal(f"{path} was trained on another text: pass the same --text or --stories")
         was = f"--{name} {saved}, not {value}" if saved is not None else f"no --{name}"
         raise Refusal(f"{path} was trained with {was}: leave the flag out, or choose another --out")
     note(f"Resuming at step {len(run.losses)}")

@@ -3,7 +3,9 @@
 import os
 from typing import Any
 
-from command import Refusal, optional
+import kina
+from common.arrays import leaves
+from common.command import Refusal, optional
 
 # What the launchers of MPICH and of Open MPI set.
 _SIZE_VARIABLES = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"]
@@ -13,7 +15,7 @@ class Team:
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
 
-    def join(self) -> None:
+    def join(self, placement: str = "host") -> None:
         launched = max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
         if launched == 1 and "PMIX_RANK" not in os.environ:
             return
@@ -30,6 +32,9 @@ class Team:
         cores = os.sched_getaffinity(0)
         sharing = sum(bool(cores & theirs) for theirs in neighbours.allgather(cores))
         os.environ.setdefault("KINA_NUM_THREADS", str(max(len(cores) // sharing, 1)))
+        if placement == "device":
+            # A scheduler may show each process only its own GPU.
+            os.environ.setdefault("KINA_GPU", str(neighbours.rank % max(kina.gpu_count(), 1)))
 
     @property
     def leads(self) -> bool:
@@ -41,12 +46,10 @@ class Team:
         return self._world.bcast(value) if self.size > 1 else value
 
     def add_up(self, tree: Any) -> None:
-        """Replaces each array by its sum over the processes."""
-        if isinstance(tree, dict | tuple):
-            for child in tree.values() if isinstance(tree, dict) else tree:
-                self.add_up(child)
-        elif self.size > 1:
-            self._world.Allreduce(self._mpi.IN_PLACE, tree)
+        """Replaces each array of a tree on the host by its sum over the processes."""
+        if self.size > 1:
+            for leaf in leaves(tree):
+                self._world.Allreduce(self._mpi.IN_PLACE, leaf)
 
     def abort(self) -> None:
         """Ends the others, which would wait for this process for ever."""

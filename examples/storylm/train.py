@@ -1,87 +1,48 @@
 """Trains a character-level GPT, or fine-tunes GPT-2. Under mpiexec it is data-parallel."""
 
+import argparse
 import sys
-from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
 
-import checkpoint
-import command
-import corpus
 import numpy as np
-import sample
-from checkpoint import Run
-from command import Refusal, note, optional
-from model import build, zeros
-from numpy.lib.stride_tricks import sliding_window_view
-from settings import parse_flags, prepare
-from team import Team
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import command, corpus, runs
+from common.command import Refusal, note, optional
+from common.tokens import show
+from storylm import checkpoint
+from storylm.sample import TEMPERATURE
+from storylm.settings import parse_flags, prepare
+from storylm.team import Team
+from storylm.trainer import Trainer
 
 
-class Trainer:
-    """Moves batches through the compiled functions, which update the run's arrays in place."""
-
-    def __init__(self, run: Run, team: Team) -> None:
-        self.run, self.team = run, team
-        settings = run.settings
-        self.shape = batch, window = settings["batch"] // team.size, settings["context"]
-        steps = ["train_step"] if team.size == 1 else ["gradient", "update"]
-        self.library = build(
-            ["draw", "score", *steps],
-            **run.model.sizes,
-            window=window,
-            batch=batch,
-            ranks=team.size,
-        )
-        run.state = run.state or zeros(self.library[steps[-1]].parameters["state"])
-        self.share = zeros(self.library.gradient.result) if team.size > 1 else ()
-        self.schedule = {
-            "peak": settings["rate"],
-            "warmup": settings["warmup"],
-            "steps": settings["steps"],
-        }
-
-    def examples(self, tokens: np.ndarray) -> np.ndarray:
-        """This process's rows for the next step, each with one token more than the context."""
-        every = sliding_window_view(tokens, self.shape[1] + 1)
-        key = command.key_of(self.run.settings["seed"])
-        return every[self.library.draw(key, self.run.state["step"], len(every))[self.team.rank]]
-
-    def step(self, examples: np.ndarray) -> float:
-        m, params, state = self.library, self.run.model.params, self.run.state
-        tokens, targets = examples[:, :-1], examples[:, 1:]
-        if self.team.size == 1:
-            loss = np.zeros((), np.float32)
-            m.train_step(params, state, tokens, targets, self.schedule, out=(params, state, loss))
-        else:
-            loss, grads = m.gradient(params, tokens, targets, out=self.share)
-            self.team.add_up(self.share)
-            m.update(params, state, grads, self.schedule, out=(params, state))
-        return float(loss)
-
-    def validate(self, tokens: np.ndarray) -> float:
-        """The mean loss over every token but the first."""
-        total = np.zeros(())
-        batches = corpus.padded(tokens[:-1], tokens[1:], self.shape)
-        for inputs, targets in islice(batches, self.team.rank, None, self.team.size):
-            self.library.score(self.run.model.params, inputs, targets, total, out=total)
-        self.team.add_up(total)
-        return float(total) / (len(tokens) - 1)
-
-
-def train(trainer: Trainer, tokens: np.ndarray, every: int, save: Callable[[], None]) -> None:
+def train(trainer: Trainer, tokens: corpus.Tokens | None, folder: Path, every: int) -> None:
     run, leads = trainer.run, trainer.team.leads
     steps, losses = run.settings["steps"], run.losses.tolist()
-    size = run.settings["batch"] * run.settings["context"]
-    with command.progress(len(losses), steps, size, shown=leads) as advance:
+    with command.progress(len(losses), steps, shown=leads) as advance:
         while len(losses) < steps:
             losses.append(trainer.step(trainer.examples(tokens)))
             if not np.isfinite(losses[-1]):
-                raise Refusal(f"the loss is {losses[-1]} at step {len(losses)}: lower the --rate")
-            advance(losses[-1])
-            if leads and (len(losses) % every == 0 or len(losses) == steps):
+                raise diverged(run, f"the loss is {losses[-1]} at step {len(losses)}")
+            advance(losses[-1], run.settings["batch"] * run.settings["context"])
+            if len(losses) % every and len(losses) < steps:
+                continue
+            # A run may recover from a large loss, so before the last step it is only not saved.
+            if not trainer.has_diverged(tokens, losses[0]):
                 run.losses = np.array(losses, np.float32)
-                save()
+                if leads:
+                    checkpoint.save(folder, run)
+            elif len(losses) == steps:
+                raise diverged(run, f"the weights have diverged by step {steps}")
+
+
+def diverged(run: checkpoint.Run, fault: str) -> Refusal:
+    advice = f"lower the --rate from {run.settings['rate']:g}"
+    if saved := len(run.losses):
+        advice += f", and add --resume to go on from the checkpoint of step {saved}"
+    return Refusal(f"{fault}: {advice}")
 
 
 def plot(losses: np.ndarray, validation: float, path: Path) -> None:
@@ -93,24 +54,36 @@ def plot(losses: np.ndarray, validation: float, path: Path) -> None:
     figure.savefig(path)
 
 
+def lead(flags: argparse.Namespace, team: Team) -> None:
+    """The part of the process that reads and writes the files, in the folder that it claimed."""
+    run, training, validation = prepare(flags, team.size)
+    note(f"Saving to {flags.out}. The first run with these sizes compiles the model.")
+    team.broadcast(run)
+    trainer = Trainer(run, team, flags.accumulate, flags.placement)
+    train(trainer, training, flags.out, flags.save_every)
+    loss = trainer.validate(validation, flags.validate)
+    plot(run.losses, loss, flags.out / "loss.png")
+    note(f"The loss plot is {flags.out / 'loss.png'}")
+    tokens = run.model.generate([], TEMPERATURE, 0, run.settings["seed"], flags.placement)
+    show(run.model.tokenizer.stream(islice(tokens, 300)))
+    print(f"\nvalidation loss {loss:.4f}")
+
+
+def follow(flags: argparse.Namespace, team: Team) -> None:
+    trainer = Trainer(team.broadcast(None), team, flags.accumulate, flags.placement)
+    train(trainer, None, flags.out, flags.save_every)
+    trainer.validate(None, flags.validate)
+
+
 def main(team: Team) -> None:
     flags = parse_flags(__doc__)
-    team.join()
-    prepared = None
-    if team.leads:
-        optional("matplotlib", "examples")  # Now, and not at the end of a long run.
-        optional("safetensors", "examples")
-        prepared = prepare(flags, team.size)
-        note(f"Saving to {flags.out}. The first run with these sizes compiles the model.")
-    run, training, validation = team.broadcast(prepared)
-    trainer = Trainer(run, team)
-    train(trainer, training, flags.save_every, lambda: checkpoint.save(flags.out, run))
-    loss = trainer.validate(validation)
-    if team.leads:
-        plot(run.losses, loss, flags.out / "loss.png")
-        note(f"The loss plot is {flags.out / 'loss.png'}")
-        sample.show(run.model, "", 300, 0.8, seed=run.settings["seed"])
-        print(f"\nvalidation loss {loss:.4f}")
+    team.join(flags.placement)
+    if not team.leads:
+        return follow(flags, team)
+    optional("matplotlib", "examples")  # Now, and not at the end of a long run.
+    optional("safetensors", "examples")
+    with runs.claimed(flags.out) as flags.out:
+        lead(flags, team)
 
 
 if __name__ == "__main__":

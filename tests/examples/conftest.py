@@ -4,10 +4,11 @@ from pathlib import Path
 import pytest
 from kit import ROOT
 
-sys.path += [str(Path(__file__).parent), str(ROOT / "examples" / "storylm")]
+sys.path += [str(Path(__file__).parent), str(ROOT / "examples")]
 
-import command
 from story_kit import RECIPE, TEXT, script
+
+from common import command
 
 
 @pytest.fixture(scope="session")

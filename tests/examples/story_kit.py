@@ -6,6 +6,9 @@ import numpy as np
 from kit import ROOT, command
 
 import kina
+from storylm import train
+from storylm.model import build
+from storylm.team import Team
 
 FOLDER = ROOT / "examples" / "storylm"
 SIZES = {"vocab": 257, "context": 8, "width": 16, "heads": 2, "layers": 2}
@@ -20,6 +23,18 @@ TEXT = "".join(chr(0x3400 + i) for i in range(SIZES["vocab"] - len(set(_STORY)))
 
 def script(name, *words, **options):
     return command(sys.executable, FOLDER / name, *words, **options)
+
+
+def train_main():
+    train.main(Team())
+
+
+def forward(model, tokens):
+    """The logits after each of up to a context of tokens, with no cache."""
+    row = np.zeros((1, SIZES["context"]), np.int32)
+    row[0, : len(tokens)] = tokens
+    logits = build(["logits"], **model.sizes, window=row.size, batch=1).logits
+    return logits(model.params, row)[0, : len(tokens)]
 
 
 def saved(folder):

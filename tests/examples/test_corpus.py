@@ -1,13 +1,29 @@
 """Reading text, however it was saved."""
 
+import os
 import unicodedata
+from pathlib import Path
 
-import corpus
 import numpy as np
 import pytest
-from command import Refusal
+from tokenizers import ByteLevelBPETokenizer
+
+from common import corpus, text
+from common.command import Refusal
+from common.text import Text
+from common.tokens import Characters, Pieces
 
 TEXT = "café, кошка\n\n猫 🐈 قطة\n"
+
+
+@pytest.fixture(autouse=True, params=[1, 7, 1 << 16])
+def piece_size(request, monkeypatch, tmp_path):
+    monkeypatch.setattr(text, "PIECE_BYTES", request.param)
+    monkeypatch.setenv("KINA_CACHE_DIR", str(tmp_path))
+
+
+def whole(tokens):
+    return tokens.rows(0, len(tokens)).tolist()
 
 
 @pytest.mark.parametrize(
@@ -22,12 +38,12 @@ TEXT = "café, кошка\n\n猫 🐈 قطة\n"
 )
 def test_every_way_of_saving_gives_the_same_text(data, tmp_path):
     (tmp_path / "t").write_bytes(data)
-    assert corpus.read_text(tmp_path / "t") == TEXT
+    assert "".join(Text(tmp_path / "t")) == TEXT
 
 
 def test_a_named_encoding(tmp_path):
     (tmp_path / "t").write_bytes("café €".encode("cp1252"))
-    assert corpus.read_text(tmp_path / "t", "cp1252") == "café €"
+    assert "".join(Text(tmp_path / "t", "cp1252")) == "café €"
 
 
 @pytest.mark.parametrize(
@@ -45,21 +61,67 @@ def test_a_named_encoding(tmp_path):
 def test_a_bad_file_is_told_apart(data, encoding, message, tmp_path):
     (tmp_path / "t").write_bytes(data)
     with pytest.raises(Refusal, match=message):
-        corpus.read_text(tmp_path / "t", encoding)
+        Text(tmp_path / "t", encoding)
+
+
+def test_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, TEXT.encode())
+    os.close(writer)
+    assert "".join(Text(Path(f"/dev/fd/{reader}"))) == TEXT
+    os.close(reader)
+
+
+def test_a_file_that_changes_while_it_is_read(tmp_path):
+    (tmp_path / "t").write_text("one " * 9999)
+    read = Text(tmp_path / "t")
+    (tmp_path / "t").write_text("two " * 9999)
+    with pytest.raises(Refusal, match="changed"):
+        list(read)
 
 
 def test_nine_tenths_train():
-    text = TEXT * 10
-    characters = corpus.Characters(text)
-    parts = corpus.split(text, characters, least=(2, 2))
-    assert ["".join(characters.stream(part)) for part in parts] == [TEXT * 9, TEXT]
+    characters = Characters(TEXT)
+    parts = corpus.split(Text(TEXT * 10), characters, least=(2, 2))
+    assert ["".join(characters.stream(whole(part))) for part in parts] == [TEXT * 9, TEXT]
     with pytest.raises(Refusal, match="too short"):
-        corpus.split(text, characters, least=(2, len(TEXT) + 1))
+        corpus.split(Text(TEXT * 10), characters, least=(2, len(TEXT) + 1))
+
+
+def test_pieces_get_the_tokens_of_the_whole_text():
+    sample = "it's  a cat.\n\n  Isn't\tit?   \n猫 12 345\n"
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator([sample] * 3, show_progress=False)
+    pieces = Pieces(trained.to_str())
+    training, _ = corpus.split(Text(sample * 10), pieces, least=(2, 2))
+    assert whole(training) == trained.encode(sample * 9).ids
+
+
+def test_a_text_is_tokenised_once_unless_its_file_is_damaged(monkeypatch):
+    characters, read = Characters(TEXT), Text(TEXT)
+    want = whole(corpus.split(read, characters, (1, 1))[0])
+    with monkeypatch.context() as patch:
+        patch.setattr(characters, "encode", None)
+        assert whole(corpus.split(read, characters, (1, 1))[0]) == want
+    (path,) = corpus.cache_folder().iterdir()
+    for size in 20, 5, 0:
+        os.truncate(path, size)
+        assert whole(corpus.split(read, characters, (1, 1))[0]) == want
+
+
+def test_the_cache_is_bounded_and_may_be_unwritable(tmp_path, monkeypatch):
+    for n in range(1, 12):
+        corpus.split(Text(TEXT * n), Characters(TEXT), (1, 1))
+    assert len(os.listdir(corpus.cache_folder())) == 8
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("KINA_CACHE_DIR", str(tmp_path / "file"))
+    assert sum(map(len, corpus.split(Text(TEXT), Characters(TEXT), (1, 1)))) == len(TEXT)
 
 
 @pytest.mark.parametrize("count", [1, 6, 7])
 def test_padded_batches_hold_each_target_once(count):
-    tokens = np.arange(count + 1, dtype=np.int32)
-    inputs, targets = np.stack(list(corpus.padded(tokens[:-1], tokens[1:], (2, 3))), 1)
-    real = targets != corpus.PADDING
-    assert (inputs[real].tolist(), targets[real].tolist()) == ([*tokens[:-1]], [*tokens[1:]])
+    characters = Characters("abcdefgh")
+    _, tokens = corpus.split(Text("abcdefgh"[: count + 1] * 10), characters, (1, 1))
+    rows = np.concatenate([tokens.rows(g, 4) for g in corpus.batches(range(0, count, 3), 2)])
+    targets = rows[:, 1:]
+    assert len(rows) % 2 == 0 and [*targets[targets != corpus.PADDING]] == [*range(1, count + 1)]

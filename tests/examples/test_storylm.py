@@ -1,6 +1,5 @@
 """Training, resuming and sampling a tiny StoryLM, alone and over MPI."""
 
-import json
 import math
 import os
 import shutil
@@ -8,15 +7,11 @@ import subprocess
 import sys
 import time
 from itertools import islice
+from pathlib import Path
 
-import checkpoint
 import numpy as np
 import pytest
-import sample
-import train
 from kit import command, same
-from model import build, zeros
-from safetensors.numpy import save_file
 from story_kit import (
     FLAGS,
     FOLDER,
@@ -24,30 +19,24 @@ from story_kit import (
     SIZES,
     STEPS,
     TEXT,
+    forward,
     last_loss,
     leaves,
     log_softmax,
     saved,
     script,
+    train_main,
 )
-from team import Team
-from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 
 import kina
+from common import runs
+from common.arrays import zeros
+from common.command import Refusal
+from storylm import checkpoint, sample, stories
+from storylm import train as train_module
+from storylm.model import build
 
 CONTEXT, WIDTH, VOCAB = SIZES["context"], SIZES["width"], SIZES["vocab"]
-
-
-def train_main():
-    train.main(Team())
-
-
-def forward(model, tokens):
-    """The logits after each of up to `CONTEXT` tokens, with no cache."""
-    row = np.zeros((1, CONTEXT), np.int32)
-    row[0, : len(tokens)] = tokens
-    logits = build(["logits"], **SIZES, window=CONTEXT, batch=1).logits
-    return logits(model.params, row)[0, : len(tokens)]
 
 
 @pytest.fixture
@@ -93,7 +82,7 @@ def test_initial_weights():
 
 @pytest.mark.parametrize(("step", "rate"), [(0, 0.01), (9, 0.1), (60, 0.055), (110, 0.01)])
 def test_the_update_is_clipped_adamw_on_a_schedule(model, step, rate):
-    library = build(["draw", "score", "gradient", "update"], **SIZES, window=8, batch=2, ranks=2)
+    library = build(["update"], **SIZES)
     state = zeros(library.update.parameters["state"]) | {"step": step}
     schedule = {"peak": 0.1, "warmup": 10, "steps": 110}
     # The weights serve as their own gradient.
@@ -107,25 +96,33 @@ def test_the_update_is_clipped_adamw_on_a_schedule(model, step, rate):
         same(leaves(params)[name], w - rate * (change + decay * w), 1e-4, 1e-6)
 
 
-def test_two_ranks_match_one_process(text, tmp_path, call):
-    flags = ["--text", text, *FLAGS, "--steps=20", "--warmup=2"]
-    _, alone, _ = call(train_main, *flags, "--out", tmp_path / "one")
+def two_ranks(*words):
     # This launcher and these transports open no port. The launcher passes on only ASCII.
     offline = {"MPIR_CVAR_CH4_NETMOD": "ucx", "UCX_TLS": "self,sm", "PYTHONIOENCODING": "ascii"}
-    two = command(
-        *["mpiexec.gforker", "-n", 2, sys.executable, FOLDER / "train.py"],
-        *[*flags, "--out", tmp_path / "two"],
-        env=offline | {"MPIEXEC_TIMEOUT": 600},
-    )
+    launcher = ["mpiexec.gforker", "-n", 2, sys.executable]
+    return command(*launcher, *words, env=offline | {"MPIEXEC_TIMEOUT": 900})
+
+
+def test_two_ranks_and_accumulation_match_one_process(text, tmp_path, call):
+    flags = ["--text", text, *FLAGS, "--steps=20", "--warmup=2"]
+    _, alone, _ = call(train_main, *flags, "--out", tmp_path / "one")
+    two = two_ranks(FOLDER / "train.py", *flags, "--out", tmp_path / "two", "--accumulate=2")
     same(saved(tmp_path / "two"), saved(tmp_path / "one"), 1e-4, 2e-5)
     assert two.stdout.count("validation loss") == 1
     assert last_loss(two) == pytest.approx(float(alone.split()[-1]), abs=2e-4)
+
+
+def test_the_stories_are_always_the_same():
+    text = stories.text(50)
+    assert text == stories.text(50) and len(set(text.splitlines())) == 50
+    assert not set(text) & set("<>{}|")
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         (["--heads=3"], "--heads 3 does not divide --width 128"),
+        (["--accumulate=5"], "--accumulate 5 does not divide 12"),
         (["--context=5000"], "too short"),
         (["--text=absent.txt"], "absent.txt: No such file"),
         (["--from=./absent"], "there is no folder ./absent"),
@@ -141,7 +138,30 @@ def test_divergence_is_an_error(text, tmp_path, call):
     assert status == 1 and "lower the --rate" in errors and not os.listdir(tmp_path)
 
 
+@pytest.mark.parametrize("rate", ["1e4", "1e30"])
+def test_diverged_weights_never_replace_a_checkpoint(copy, text, call, rate):
+    """The last step's loss is fine, since it is that of the weights before the update."""
+    run = checkpoint.load(copy / checkpoint.NAME)
+    run.settings["steps"] += 1
+    checkpoint.save(copy, run)
+    before, flags = saved(copy), ["--text", text, "--out", copy, "--resume"]
+    status, _, errors = call(train_main, *flags, "--rate", rate)
+    assert status == 1 and "lower the --rate" in errors and f"of step {STEPS}" in errors
+    same(saved(copy), before)
+    assert call(train_main, *flags, "--rate=1e-3")[0] == 0
+    assert len(saved(copy)["losses"]) == STEPS + 1
+
+
 # Checkpoints
+
+
+def test_format_1_is_resumed(trained, copy, text, call):
+    tree, metadata = kina.load_tree(copy / checkpoint.NAME)
+    settings = metadata["settings"].replace(', "precision": "f32"', "")
+    assert settings != metadata["settings"]
+    older = metadata | {"storylm.format": "1", "settings": settings}
+    kina.save_tree(copy / checkpoint.NAME, tree, older)
+    assert call(train_main, "--text", text, "--out", copy, "--resume")[1] == trained[1].stdout
 
 
 def test_resuming_after_kills_gives_the_same_bits(trained, tmp_path):
@@ -171,7 +191,7 @@ def rewrite(change):
 
 def newer(path):
     tree, metadata = kina.load_tree(path)
-    kina.save_tree(path, tree, metadata | {"storylm.format": "2"})
+    kina.save_tree(path, tree, metadata | {"storylm.format": "3"})
 
 
 @pytest.mark.parametrize(
@@ -181,7 +201,7 @@ def newer(path):
         (rewrite(lambda data: b""), ["--resume"], "damaged"),
         (rewrite(lambda d: d[:-99] + bytes([d[-99] ^ 1]) + d[-98:]), ["--resume"], "damaged"),
         (lambda path: kina.save_tree(path, {"w": np.ones(2)}), ["--resume"], "not a StoryLM"),
-        (newer, ["--resume"], "is of format 2"),
+        (newer, ["--resume"], "is of format 3"),
         (lambda path: None, ["--resume", "--width=32"], "--width 16, not 32"),
         (lambda path: None, ["--resume", "--text", __file__], "another text"),
         (lambda path: None, [], "pass --resume"),
@@ -196,9 +216,25 @@ def test_a_checkpoint_that_does_not_fit_is_left_as_it_is(copy, text, call, damag
 
 
 def test_two_runs_cannot_share_a_folder(copy, text, call):
-    checkpoint.claim(copy)
-    status, _, errors = call(train_main, "--text", text, "--out", copy, "--resume")
+    with runs.claimed(copy):
+        status, _, errors = call(train_main, "--text", text, "--out", copy, "--resume")
     assert status == 1 and "another run" in errors
+
+
+def test_a_run_has_its_folder_before_it_loads_anything(text, tmp_path, call, monkeypatch):
+    prepare, others = train_module.prepare, []
+
+    def prepare_while_another_starts(*arguments):
+        with runs.claimed(None) as other:
+            others.append(other)
+        with pytest.raises(Refusal, match="another run"), runs.claimed(Path("runs/1")):
+            pass
+        return prepare(*arguments)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(train_module, "prepare", prepare_while_another_starts)
+    assert call(train_main, "--text", text, *FLAGS, "--steps=1")[0] == 0
+    assert others == [Path("runs/2")] and os.listdir("runs") == ["1"]
 
 
 # Sampling
@@ -240,100 +276,3 @@ def test_the_sample_command(trained, call):
     assert first == again != other and len(first) == len("café\n") + 40
     assert sampled("--temperature=9", "--seed=1", "--top-k=2")[1] != first
     assert sampled("--prompt=Z") == (1, "", "error: the model has no token for 'Z'\n")
-
-
-# Published weights
-
-
-@pytest.fixture
-def published(tmp_path):
-    """A random model as the transformers library saves one, and its weights."""
-    shapes = {"wte.weight": (VOCAB, WIDTH), "wpe.weight": (CONTEXT, WIDTH)}
-    linears = {
-        "attn.c_attn": (1, 3),
-        "attn.c_proj": (1, 1),
-        "mlp.c_fc": (1, 4),
-        "mlp.c_proj": (4, 1),
-    }
-    for name in "ln_f", "h.0.ln_1", "h.0.ln_2", "h.1.ln_1", "h.1.ln_2":
-        shapes |= {f"{name}.weight": (WIDTH,), f"{name}.bias": (WIDTH,)}
-    for layer in 0, 1:
-        for name, (i, o) in linears.items():
-            shapes[f"h.{layer}.{name}.weight"] = (i * WIDTH, o * WIDTH)
-            shapes[f"h.{layer}.{name}.bias"] = (o * WIDTH,)
-    rng = np.random.default_rng(0)
-    weights = {name: rng.normal(0, 0.5, shape).astype(np.float32) for name, shape in shapes.items()}
-    save_file({f"transformer.{k}": w for k, w in weights.items()}, tmp_path / "model.safetensors")
-    config = {
-        "vocab_size": VOCAB,
-        "n_positions": CONTEXT,
-        "n_embd": WIDTH,
-        "n_head": 2,
-        "n_layer": 2,
-    }
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    pieces = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
-    tokenizer = ByteLevelBPETokenizer({piece: i for i, piece in enumerate(pieces)}, [])
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
-    return tmp_path, weights
-
-
-def gpt2_in_numpy(weights, tokens):
-    def norm(x, name):
-        unit = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
-        return unit * weights[f"{name}.weight"] + weights[f"{name}.bias"]
-
-    def linear(x, name):
-        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
-
-    n = len(tokens)
-    x = weights["wte.weight"][tokens].astype(np.float64) + weights["wpe.weight"][:n]
-    for h in "h.0", "h.1":
-        qkv = linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn")
-        q, k, v = qkv.reshape(n, 3, 2, -1).transpose(1, 2, 0, 3)
-        scores = np.where(np.tri(n), q @ k.mT / math.sqrt(q.shape[-1]), -np.inf)
-        mixed = (np.exp(log_softmax(scores)) @ v).transpose(1, 0, 2).reshape(n, -1)
-        x = x + linear(mixed, f"{h}.attn.c_proj")
-        u = linear(norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc")
-        gelu = u / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (u + 0.044715 * u**3)))
-        x = x + linear(gelu, f"{h}.mlp.c_proj")
-    return norm(x, "ln_f") @ weights["wte.weight"].T
-
-
-def test_published_weights_give_gpt2s_logits(published):
-    folder, weights = published
-    model = checkpoint.open_model(str(folder))
-    tokens = model.tokenizer.encode("a 猫 is")
-    np.testing.assert_allclose(forward(model, tokens), gpt2_in_numpy(weights, tokens), atol=1e-4)
-    assert [*model.tokenizer.stream(tokens.tolist())] == ["a", " ", "", "", "猫", " ", "i", "s"]
-
-
-def test_a_fine_tuned_run_stands_alone(published, text, call):
-    folder, weights = published
-    flags = ["--text", text, "--batch=4", "--steps=300", "--warmup=5", "--rate=0.02"]
-    status, output, _ = call(train_main, "--from", folder, "--out", folder / "run", *flags)
-    assert status == 0 and float(output.split()[-1]) < 1
-    # Training started from the published weights.
-    tuned = saved(folder / "run")["params"]["positions"]
-    assert np.corrcoef(tuned.ravel(), weights["wpe.weight"].ravel())[0, 1] > 0.3
-    (folder / "tokenizer.json").unlink()
-    _, output, _ = call(sample.main, "--from", folder / "run", "--prompt=is op", "--argmax")
-    assert output.startswith("is open.\n")
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        ({"activation_function": "relu"}, "activation_function = 'relu'"),
-        ({"n_layer": 1}, "more layers"),
-        ({"n_layer": 3}, "needs h.2.ln_1.weight"),
-        ({"n_positions": 9}, "wpe.weight of shape [9, 16]"),
-        ({"n_head": None}, "whole number for n_head"),
-        ({"vocab_size": 100}, "257 tokens"),
-    ],
-)
-def test_another_architecture_is_refused(published, call, change, message):
-    path = published[0] / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | change))
-    status, _, errors = call(sample.main, "--from", published[0])
-    assert status == 1 and message in errors

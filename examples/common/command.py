@@ -48,20 +48,23 @@ def note(message: str) -> None:
 
 @contextmanager
 def progress(
-    done: int, steps: int, tokens_a_step: int, shown: bool = True
-) -> Iterator[Callable[[float], None]]:
-    """Gives the function to call with each step's loss."""
-    started = time.perf_counter()
+    done: int, steps: int, shown: bool = True, delay: float = 0
+) -> Iterator[Callable[[float, int], None]]:
+    """Gives the function to call with each step's loss and its count of tokens."""
+    started, total = time.perf_counter(), 0
     with optional("tqdm", "examples").tqdm(
         initial=done,
         total=steps,
         disable=not shown,
+        delay=delay,
         mininterval=0.1 if sys.stderr.isatty() else 10,
         bar_format="{l_bar}{bar}| {n}/{total} [{elapsed}<{remaining}{postfix}]",
     ) as bar:
 
-        def advance(loss: float) -> None:
-            speed = (bar.n + 1 - done) * tokens_a_step / (time.perf_counter() - started)
+        def advance(loss: float, tokens: int) -> None:
+            nonlocal total
+            total += tokens
+            speed = total / (time.perf_counter() - started)
             bar.set_postfix_str(f"{speed:,.0f} tokens/s, loss {loss:.3f}", refresh=False)
             bar.update()
 
@@ -90,7 +93,40 @@ def amount(word: str) -> float:
     return float(word)
 
 
+def fraction(word: str) -> float:
+    if not 0 < float(word) <= 1:
+        raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, but is {word}")
+    return float(word)
+
+
+def precision(word: str) -> str:
+    if word.lower() not in ("f32", "bf16"):
+        raise argparse.ArgumentTypeError(f"must be f32 or bf16, but is {word}")
+    return word.lower()
+
+
 seed = whole(0, 2**64 - 1)
+
+
+def add_device_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--device",
+        dest="placement",
+        action="store_const",
+        const="device",
+        default="host",
+        help="run on an NVIDIA GPU",
+    )
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser, tokens: int) -> None:
+    """A `temperature` or a `top_k` that is not given is None."""
+    add, heat = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--tokens", type=whole(0), default=tokens, help=f"the most to write (default: {tokens})")
+    heat("--temperature", type=amount, help="divides the logits, so higher is more varied")
+    heat("--argmax", dest="temperature", action="store_const", const=0.0, help="temperature 0")
+    add("--top-k", type=whole(0), metavar="K", help="choose among the K likeliest tokens; 0 is all")
+    add("--seed", type=seed, default=0, help="default: 0")
 
 
 def key_of(seed: int) -> np.ndarray:

@@ -1,0 +1,38 @@
+"""Trees of arrays, on the host or on the GPU."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import kina
+
+
+def place(tree: Any, placement: str) -> Any:
+    """A tree of host arrays as a function that was built for `placement` takes it."""
+    return kina.to_device(tree) if placement == "device" else tree
+
+
+def zeros(tree: Any) -> Any:
+    """Arrays for a parameter or a result of a compiled function."""
+    if isinstance(tree, dict):
+        return {name: zeros(child) for name, child in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(map(zeros, tree))
+    dtype = {"F32": np.float32, "F64": np.float64, "I32": np.int32}[tree.dtype]
+    return place(np.zeros(tree.shape, dtype), tree.placement)
+
+
+def leaves(tree: Any) -> Iterator[Any]:
+    """In the order of the C interface: depth first, with fields sorted by name."""
+    if isinstance(tree, dict):
+        tree = tuple(tree[name] for name in sorted(tree))
+    if isinstance(tree, tuple):
+        for child in tree:
+            yield from leaves(child)
+    else:
+        yield tree
+
+
+def all_finite(tree: Any) -> bool:
+    return all(np.isfinite(leaf).all() for leaf in leaves(tree))
