@@ -18,11 +18,10 @@ class DTypeName:
     name: str
 
 
-Argument: TypeAlias = (
-    "TensorType | Scalar | DTypeName | bool | int | float | str"
-    " | tuple[Argument, ...] | list[Argument] | dict[str, Argument]"
-)
+Constant: TypeAlias = DTypeName | bool | int | float | str
+Argument: TypeAlias = "TensorType | Scalar | Constant | _Group"
 """An argument without its data. A list is a Kina list, and a dict has its keys in sorted order."""
+_Group: TypeAlias = tuple[Argument, ...] | list[Argument] | dict[str, Argument]
 
 
 class Call(NamedTuple):
@@ -39,5 +38,10 @@ class Parameter(NamedTuple):
     has_default: bool
 
 
-Outline: TypeAlias = dict[str, list[Parameter]]
-"""The parameters of each function that `kina.jit` offers."""
+class Declaration(NamedTuple):
+    parameters: list[Parameter]
+    is_fully_annotated: bool
+
+
+Outline: TypeAlias = dict[str, Declaration]
+"""Each function that `kina.jit` offers."""

@@ -6,18 +6,23 @@ of a program is another program, called in the same way, so autograd goes to any
 
 import hashlib
 import importlib
+import json
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from kina.compiler.cached import load_with_files, new_request
+from kina.compiler.cached import Files, load_outline, load_with_files, new_request, path_of
+from kina.compiler.jit import Specialiser, require_unchanged
 from kina.compiler.request import Pullback, Request
-from kina.errors import ArgumentError, CompileError, LoadError
+from kina.errors import ArgumentError, LoadError
+from kina.runtime.argument_keys import Key, dtype_key, plain_key, tensor_key
 from kina.runtime.arrays import Array, describe, numpy_dtype
 from kina.runtime.function import in_order
 from kina.runtime.trees import flatten, unflatten
 from kina.signature import ELEMENTS, Export, TensorType
+from kina.specialisation import Call, Parameter
 
 __all__ = ["function"]
 
@@ -25,6 +30,10 @@ __all__ = ["function"]
 torch: Any = importlib.import_module("torch")
 
 _DTYPES = {name: getattr(torch, element.numpy_name) for name, element in ELEMENTS.items()}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_FORWARD_MODE = torch.autograd.forward_ad
+_concrete = importlib.import_module("torch.fx.experimental.symbolic_shapes").guard_scalar
+"""Makes `torch.compile` trace again for another value of a number, and not keep it symbolic."""
 _RECORDS: Any = (dict, torch.nn.ParameterDict)
 _TUPLES: Any = (tuple, list, torch.nn.ParameterList)
 
@@ -32,42 +41,117 @@ _TUPLES: Any = (tuple, list, torch.nn.ParameterList)
 def function(
     path: str | os.PathLike[str], name: str, *, defines: Mapping[str, float] | None = None
 ) -> "TorchFunction":
-    """Builds the export `name` of a file, as a callable on CPU tensors that autograd can follow."""
-    return TorchFunction(new_request(Path(path).absolute(), defines, [name]))
+    """The function `name` of a file, as a callable on tensors that autograd can follow.
+
+    One that is generic or lacks types is built for the arguments of each call, as by `kina.jit`.
+    """
+    request = new_request(path_of(path, "function").absolute(), defines, [name])
+    outline, files = load_outline(request)
+    if name in outline and not outline[name].is_fully_annotated:
+        return _SpecialisingFunction(request, files, name, outline[name].parameters)
+    return _ExportedFunction(request, files)
 
 
-class TorchFunction:
+class TorchFunction(ABC):
     """Takes an argument for each parameter, by position or name. Records are dicts."""
 
-    def __init__(self, request: Request) -> None:
-        program = _Program(request)
-        self._request, self._key, self._export = request, program.key, program.export
-        self._leaves = program.export.parameter_leaves
-        _PROGRAMS.setdefault(program.key, program)
+    def __init__(self, request: Request, name: str) -> None:
+        self._request, self._name = request, name
+
+    @abstractmethod
+    def _select(
+        self, arguments: tuple[Any, ...], named: dict[str, Any], leaves: list[Any]
+    ) -> "_Program":
+        """The program for a call. The leaves of the arguments are appended to `leaves`."""
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
-        export = self._export
-        values: list[Any] = []
+        leaves: list[Any] = []
         try:
-            if named or len(arguments) != len(export.parameters):
-                arguments = in_order(list(export.parameters), arguments, named)
-            for value, (name, tree) in zip(arguments, export.parameters.items(), strict=True):
-                flatten(_with_dicts(value), tree, name, values)
-            tensors = [_as_tensor(x, *leaf) for x, leaf in zip(values, self._leaves, strict=True)]
+            program = self._select(arguments, named, leaves)
+            tensors = [_as_tensor(x, *leaf) for x, leaf in zip(leaves, program.leaves, strict=True)]
         except ArgumentError as error:
-            raise ArgumentError(f"{export.name}: {error}") from None
-        return unflatten(export.result, iter(_call(tensors, self._key)))
-
-    def __repr__(self) -> str:
-        return f"<kina.torch function {self._export}>"
+            raise ArgumentError(f"{self._name}: {error}") from None
+        return unflatten(program.export.result, iter(_call(tensors, program.key)))
 
     def __deepcopy__(self, _: object) -> "TorchFunction":
         return self
 
     def __reduce__(self) -> tuple[object, ...]:
         # Only what `function` was given is stored, and the file is built again.
-        given = str(self._request.source), self._export.name, self._request.defines
-        return _restore, (_PICKLE_FORMAT, *given)
+        request = self._request
+        return _restore, (_PICKLE_FORMAT, request.name, *(request.exports or ()), request.defines)
+
+
+class _ExportedFunction(TorchFunction):
+    def __init__(self, request: Request, files: Files) -> None:
+        self._program = _registered(_Program(request, files))
+        super().__init__(request, self._program.export.name)
+
+    def _select(
+        self, arguments: tuple[Any, ...], named: dict[str, Any], leaves: list[Any]
+    ) -> "_Program":
+        parameters = self._program.export.parameters
+        if named or len(arguments) != len(parameters):
+            arguments = in_order(list(parameters), arguments, named)
+        for value, (name, tree) in zip(arguments, parameters.items(), strict=True):
+            flatten(_with_dicts(value), tree, name, leaves)
+        return self._program
+
+    def __repr__(self) -> str:
+        return f"<kina.torch function {self._program.export}>"
+
+
+class _SpecialisingFunction(TorchFunction):
+    def __init__(
+        self, request: Request, files: Files, name: str, parameters: Sequence[Parameter]
+    ) -> None:
+        def build(call: Call) -> str:
+            return _registered(_Program(request._replace(call=call), files)).key
+
+        super().__init__(request, name)
+        self._key = _key_of_request(request, files)
+        self._specialiser = _SPECIALISERS.setdefault(
+            self._key, Specialiser(name, parameters, build)
+        )
+
+    def _select(
+        self, arguments: tuple[Any, ...], named: dict[str, Any], leaves: list[Any]
+    ) -> "_Program":
+        keys = self._specialiser.keys_of(arguments, named, _key_of, leaves)
+        return getattr(_PROGRAMS, _specialise(self._key, keys))
+
+    def __repr__(self) -> str:
+        return f"<kina.torch function {self._specialiser}>"
+
+
+_SPECIALISERS: dict[str, Specialiser[str]] = {}
+
+
+@torch.compiler.assume_constant_result
+def _specialise(function_key: str, keys: tuple[Key, ...]) -> str:
+    """The key of a call's program. `torch.compile` runs this, and does not trace the build."""
+    specialiser = _SPECIALISERS[function_key]
+    return specialiser.builds.get(keys) or specialiser.build(keys)
+
+
+def _key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
+    if isinstance(value, torch.Tensor | torch.dtype):
+        dtype = value if isinstance(value, torch.dtype) else value.dtype
+        if dtype not in _NAMES:
+            raise ArgumentError(f"`{name}` has the dtype {dtype}, and Kina has no such dtype")
+        if dtype is value:
+            return dtype_key(_NAMES[dtype])
+        leaves.append(value)
+        return tensor_key(_NAMES[dtype], tuple([_concrete(size) for size in value.shape]), "host")
+    if isinstance(value, _RECORDS):
+        value = dict(value.items())
+    elif isinstance(value, _TUPLES):
+        value = list(value) if isinstance(value, list | torch.Size) else tuple(value)
+    elif isinstance(value, int | float) and not has_type:
+        value = _concrete(value)
+    if key := plain_key(value, name, has_type, leaves, _key_of):
+        return key
+    raise ArgumentError(f"`{name}` holds {describe(value)}, which is not a torch.Tensor")
 
 
 _PICKLE_FORMAT = 1
@@ -103,7 +187,7 @@ def _as_tensor(value: Any, name: str, needed: TensorType) -> Any:
         else:
             return value
     elif not needed.shape and _is_number_of(value, dtype):
-        return torch.scalar_tensor(value, dtype=dtype, device="cpu")
+        return _number_as_tensor(value, dtype)
     else:
         got = f"{describe(value)}, which is not a torch.Tensor"
     raise ArgumentError(f"`{name}` needs {needed}, but got {got}")
@@ -112,26 +196,36 @@ def _as_tensor(value: Any, name: str, needed: TensorType) -> Any:
 def _is_number_of(value: Any, dtype: Any) -> bool:
     if dtype == torch.bool:
         return type(value) is bool
-    if dtype.is_floating_point:
-        return type(value) in (int, float) and not torch.finfo(dtype).max < abs(value) < torch.inf
-    return type(value) is int and torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+    return type(value) is int or (type(value) is float and dtype.is_floating_point)
+
+
+def _number_as_tensor(value: Any, dtype: Any) -> Any:
+    """It is as wide as the number, and `_Program.run` checks that it fits its parameter."""
+    wide = torch.float64 if dtype.is_floating_point else torch.int64
+    if dtype == torch.bool:
+        return torch.scalar_tensor(value, dtype=dtype, device="cpu")
+    if torch.compiler.is_compiling():
+        # Only arithmetic keeps a number symbolic, so that another value needs no new graph.
+        return torch.ones((), dtype=wide, device="cpu") * value
+    try:
+        return torch.tensor(value, dtype=wide, device="cpu")
+    except (OverflowError, ValueError, RuntimeError):
+        raise ArgumentError(f"{describe(value)} is out of range") from None
 
 
 class _Program:
     """An export, or one of its backward passes, as a function of flat lists of tensors."""
 
-    def __init__(self, request: Request) -> None:
-        library, self.files = load_with_files(request)
+    def __init__(self, request: Request, files: Files, key: str | None = None) -> None:
+        library, found = load_with_files(request)
+        require_unchanged(request, files, found, "kina.torch.function")
         (name,) = library
-        self.request, self.function = request, library[name]
+        self.request, self.files, self.function = request, files, library[name]
+        self.key = key or _key_of_request(request, files)
         self.export = Export(name, self.function.parameters, self.function.result)
+        self.leaves = self.export.parameter_leaves
         self.parameters = tuple(self.export.parameters.values())
         self.results = [(t.shape, _DTYPES[t.dtype]) for _, t in self.export.result_leaves]
-        self.pullbacks: dict[Pullback, _Program] = {}
-        if self.files is None:
-            raise CompileError(f"{request.source}: error: it changed while it was being built")
-        # `torch.compile` keeps graphs on disk, so a key must mean the same in every process.
-        self.key = hashlib.sha256(repr((request, self.files)).encode()).hexdigest()[:32]
 
     def new_results(self) -> list[Any]:
         return [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self.results]
@@ -139,24 +233,44 @@ class _Program:
     def run(self, tensors: Sequence[Any]) -> list[Any]:
         results = self.new_results()
         out = unflatten(self.export.result, map(_view, results))
-        self.function(*unflatten(self.parameters, map(_view, tensors)), out=out)
+        values = (
+            _view(tensor) if tensor.dtype == _DTYPES[needed.dtype] else tensor.item()
+            for tensor, (_, needed) in zip(tensors, self.leaves, strict=True)
+        )
+        self.function(*unflatten(self.parameters, values), out=out)
         return results
 
-    def backward(self, pullback: Pullback) -> "_Program":
-        """It is built on first use, for just the gradients that are needed."""
-        if pullback not in self.pullbacks:
-            program = _Program(self.request._replace(pullbacks=(*self.request.pullbacks, pullback)))
-            if program.files != self.files:
-                raise CompileError(
-                    f"{self.request.source}: error: it or an import has changed since "
-                    f"`{self.export.name}` was built, so its gradient would be that of another "
-                    "function; call `kina.torch.function` again"
-                )
-            self.pullbacks[pullback] = _PROGRAMS.setdefault(program.key, program)
-        return self.pullbacks[pullback]
+
+_PROGRAMS = SimpleNamespace()
+"""By key. In a dict, `torch.compile` would not see those that are added as it traces."""
 
 
-_PROGRAMS: dict[str, _Program] = {}
+def _key_of_request(request: Request, files: Files) -> str:
+    """`torch.compile` keeps graphs on disk, so a key must mean the same in every process."""
+    return hashlib.sha256(ascii((request, files)).encode()).hexdigest()[:32]
+
+
+def _registered(program: _Program) -> _Program:
+    return vars(_PROGRAMS).setdefault(program.key, program)
+
+
+def _backward_key(key: str, pullback: Pullback) -> str:
+    """It says how to build its program, since a graph from disk may be the first to name it."""
+    return f"{key}/{json.dumps(pullback)}"
+
+
+def _program(key: str) -> _Program:
+    """A backward pass is built on first use, for just the gradients that are needed."""
+    if not hasattr(_PROGRAMS, key):
+        primal_key, _, pullback = key.rpartition("/")
+        if not primal_key:
+            raise LoadError(
+                "this graph calls a Kina function: make it with `kina.torch.function` first"
+            )
+        primal = _program(primal_key)
+        pullbacks = (*primal.request.pullbacks, Pullback(*map(tuple, json.loads(pullback))))
+        _registered(_Program(primal.request._replace(pullbacks=pullbacks), primal.files, key))
+    return getattr(_PROGRAMS, key)
 
 
 def _view(tensor: Any) -> Array:
@@ -167,11 +281,11 @@ def _view(tensor: Any) -> Array:
 
 
 def _run(tensors: Sequence[Any], key: str) -> list[Any]:
-    return _PROGRAMS[key].run(tensors)
+    return _program(key).run(tensors)
 
 
 def _describe_results(_: Sequence[Any], key: str) -> list[Any]:
-    return _PROGRAMS[key].new_results()
+    return _program(key).new_results()
 
 
 def _save(ctx: Any, inputs: tuple[Sequence[Any], str], output: object) -> None:
@@ -182,7 +296,7 @@ def _save(ctx: Any, inputs: tuple[Sequence[Any], str], output: object) -> None:
 
 
 def _backward(ctx: Any, cotangents: Sequence[Any]) -> tuple[list[Any], None]:
-    tensors, program = ctx.saved_tensors, _PROGRAMS[ctx.key]
+    tensors, program = ctx.saved_tensors, _program(ctx.key)
     wrt = tuple(position for position, needed in enumerate(ctx.needs_input_grad[0]) if needed)
     seeds = {
         position: cotangent
@@ -191,20 +305,28 @@ def _backward(ctx: Any, cotangents: Sequence[Any]) -> tuple[list[Any], None]:
     }
     gradients: dict[int, Any] = {}
     if seeds:
-        key = program.backward(Pullback(wrt, tuple(seeds))).key
+        key = _backward_key(ctx.key, Pullback(wrt, tuple(seeds)))
         gradients = dict(zip(wrt, _call([*tensors, *seeds.values()], key), strict=True))
     return [gradients.get(position) for position in range(len(tensors))], None
 
 
 def _call(tensors: Sequence[Any], key: str) -> list[Any]:
     # PyTorch would silently take the operator's result for a constant.
-    for tensor in tensors:
-        if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
-            raise ArgumentError(
-                "a Kina function takes no tangents from PyTorch's forward mode; "
-                "export one that uses `forwardMode`"
-            )
+    if _FORWARD_MODE._current_level >= 0 and _may_have_tangents(tensors):
+        raise ArgumentError(
+            "a Kina function takes no tangents from PyTorch's forward mode; "
+            "export one that uses `forwardMode`"
+        )
     return _operator(tensors, key)
+
+
+def _may_have_tangents(tensors: Sequence[Any]) -> bool:
+    """Those of a traced tensor, and those of an outer `torch.func.jvp`, cannot be seen."""
+    return (
+        torch.compiler.is_compiling()
+        or len(torch._C._functorch.get_interpreter_stack() or ()) > 1
+        or any(_FORWARD_MODE.unpack_dual(tensor).tangent is not None for tensor in tensors)
+    )
 
 
 _operator = torch.library.custom_op(

@@ -16,7 +16,7 @@ from kina.compiler.request import Request
 from kina.errors import ArgumentError, CompileError
 from kina.runtime.library import Library
 from kina.runtime.native import NativeLibrary
-from kina.specialisation import Outline, Parameter
+from kina.specialisation import Declaration, Outline, Parameter
 from kina.targets.cpu.processors import host_identity
 from kina.targets.cuda.libdevice import find_libdevice
 
@@ -114,8 +114,11 @@ def load_outline(request: Request) -> tuple[Outline, Files]:
     text, files = _remembered(
         request._replace(exports=()), "outline", lambda c: json.dumps(c.check().outline).encode()
     )
-    functions = json.loads(text).items()
-    return {name: [Parameter(*each) for each in listed] for name, listed in functions}, files
+    outline = {
+        name: Declaration([Parameter(*each) for each in parameters], is_fully_annotated)
+        for name, (parameters, is_fully_annotated) in json.loads(text).items()
+    }
+    return outline, files
 
 
 def _remembered(

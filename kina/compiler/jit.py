@@ -3,15 +3,15 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from kina.compiler.cached import Files, load_outline, load_with_files, new_request, path_of
 from kina.compiler.request import Request
 from kina.errors import ArgumentError, CompileError
-from kina.runtime.argument_keys import argument_of, key_of
+from kina.runtime.argument_keys import OMITTED, Key, KeyOf, argument_of, key_of
 from kina.runtime.function import Function, LoadedCode, in_order
-from kina.runtime.library import Exports, Library
+from kina.runtime.library import Exports, Library, profile
 from kina.specialisation import Call, Parameter
 
 Built = TypeVar("Built")
@@ -19,8 +19,6 @@ Built = TypeVar("Built")
 _MANY_BUILDS = 10
 """The build of one function that brings a warning."""
 
-_OMITTED = "omitted"
-"""The key of an argument that is left to its default."""
 _DEFAULT = object()
 
 
@@ -47,7 +45,7 @@ class Specialiser(Generic[Built]):
         self, name: str, parameters: Sequence[Parameter], build: Callable[[Call], Built]
     ) -> None:
         self.name, self.parameters = name, parameters
-        self.builds: dict[tuple[Hashable, ...], Built] = {}
+        self.builds: dict[tuple[Key, ...], Built] = {}
         self._build = build
         self._lock = threading.Lock()
 
@@ -55,9 +53,9 @@ class Specialiser(Generic[Built]):
         self,
         arguments: tuple[Any, ...],
         named: dict[str, Any],
-        key_of: Callable[[Any, str, bool, list[Any]], Hashable],
+        key_of: KeyOf,
         leaves: list[Any],
-    ) -> tuple[Hashable, ...]:
+    ) -> tuple[Key, ...]:
         """A key for each parameter. The run-time leaves are appended to `leaves`."""
         parameters = self.parameters
         if named or len(arguments) != len(parameters):
@@ -65,18 +63,18 @@ class Specialiser(Generic[Built]):
             arguments = in_order([p.name for p in parameters], arguments, omitted | named)
         return tuple(
             [
-                _OMITTED if value is _DEFAULT else key_of(value, name, has_type, leaves)
+                OMITTED if value is _DEFAULT else key_of(value, name, has_type, leaves)
                 for value, (name, has_type, _) in zip(arguments, parameters, strict=True)
             ]
         )
 
-    def call_of(self, keys: tuple[Hashable, ...]) -> Call:
+    def call_of(self, keys: tuple[Key, ...]) -> Call:
         given = [
-            (p.name, key) for p, key in zip(self.parameters, keys, strict=True) if key != _OMITTED
+            (p.name, key) for p, key in zip(self.parameters, keys, strict=True) if key != OMITTED
         ]
         return Call(self.name, {name: argument_of(key, name) for name, key in given})
 
-    def build(self, keys: tuple[Hashable, ...]) -> Built:
+    def build(self, keys: tuple[Key, ...]) -> Built:
         with self._lock:
             if keys not in self.builds:
                 self.builds[keys] = self._build(self.call_of(keys))
@@ -87,7 +85,7 @@ class Specialiser(Generic[Built]):
     def _why_so_many(self) -> str:
         variants = [set(keys) for keys in zip(*self.builds, strict=True)]
         parameter, keys = max(zip(self.parameters, variants, strict=True), key=lambda p: len(p[1]))
-        is_number = all(type(key) is tuple and key[0] in (int, float) for key in keys)
+        is_number = all(key[0] in ("int", "float") for key in keys)
         advice = (
             "give that parameter a type such as `tensor<F32, []>`, so that it is a run-time value"
             if is_number
@@ -140,7 +138,8 @@ class JitLibrary(Exports[JitFunction]):
         self._request = request
         self._built: list[Library] = []
         self._specialisers = {
-            name: Specialiser(name, parameters, self._build) for name, parameters in outline.items()
+            name: Specialiser(name, declared.parameters, self._build)
+            for name, declared in outline.items()
         }
         super().__init__(request.name, {name: str(s) for name, s in self._specialisers.items()})
 
@@ -150,7 +149,7 @@ class JitLibrary(Exports[JitFunction]):
     def _profile(self) -> str | None:
         if not self._request.profile:
             return None
-        return "".join(library._profile() or "" for library in self._built)
+        return "".join(map(profile, self._built))
 
     def _build(self, call: Call) -> Function:
         library, files = load_with_files(self._request._replace(call=call))

@@ -1,7 +1,7 @@
 """Tells apart the arguments that need different builds, in one quick pass."""
 
-from collections.abc import Hashable, Mapping
-from typing import Any, cast
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 
@@ -11,41 +11,63 @@ from kina.runtime.cuda.arrays import memory_of
 from kina.signature import TensorType
 from kina.specialisation import Argument, DTypeName, Scalar
 
-_NUMBERS = frozenset({bool, int, float})
-_SCALAR = Scalar()
+Key: TypeAlias = tuple[Any, ...]
+"""A word for the kind of value, and then its details. For a NumPy array, its dtype and shape."""
+KeyOf: TypeAlias = Callable[[Any, str, bool, list[Any]], Key]
+
+OMITTED: Key = ("omitted",)
+"""The key of an argument that is left to its default."""
 
 
-def key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Hashable:
+def tensor_key(dtype: str, shape: tuple[int, ...], placement: str) -> Key:
+    return "tensor", dtype, shape, placement
+
+
+def dtype_key(dtype: str) -> Key:
+    return "dtype", dtype
+
+
+def key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
     """All that a build depends on in `value`. Its run-time leaves are appended to `leaves`."""
-    kind = cast(type, type(value))
+    kind: object = type(value)  # pyright: ignore[reportUnknownVariableType]
     if kind is np.ndarray:
         leaves.append(value)
         return value.dtype, value.shape
+    return plain_key(value, name, has_type, leaves, key_of) or _other_key(
+        value, name, has_type, leaves
+    )
+
+
+def plain_key(
+    value: Any, name: str, has_type: bool, leaves: list[Any], key_of: KeyOf
+) -> Key | None:
+    """The key of a number, a string or a container of Python's own. `key_of` is for its parts."""
+    kind: object = type(value)  # pyright: ignore[reportUnknownVariableType]
     if kind is dict:
         try:
             fields = sorted(value)
         except TypeError:
             raise ArgumentError(f"the keys of `{name}` must be strings") from None
-        return dict, tuple(fields), *[key_of(value[f], name, has_type, leaves) for f in fields]
+        return "dict", tuple(fields), *[key_of(value[f], name, has_type, leaves) for f in fields]
     if kind is tuple or kind is list:
         before = len(leaves)
         parts = [key_of(part, name, has_type, leaves) for part in value]
-        return kind if len(leaves) == before else tuple, *parts
-    if kind in _NUMBERS and has_type:
+        return "list" if kind is list and len(leaves) == before else "tuple", *parts
+    if has_type and (kind is int or kind is float or kind is bool):
         leaves.append(value)
-        return Scalar
-    if kind in _NUMBERS or kind is str:
-        # 1, 1.0 and True differ, as do 0.0 and -0.0, and NaN equals NaN.
-        return kind, value.hex() if kind is float else value
-    return _key_of_other(value, name, has_type, leaves)
+        return ("scalar",)
+    if kind is int or kind is float:
+        # As text, 0.0 and -0.0 differ, and NaN equals NaN.
+        return ("int", value) if kind is int else ("float", repr(value))
+    return ("constant", value) if kind is bool or kind is str else None
 
 
-def _key_of_other(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Hashable:
+def _other_key(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
     if found := memory_of(value, name):
         leaves.append(value)
-        return found[0]
-    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        return DTypeName(_dtype_name(np.dtype(cast(Any, value)), name))
+        return tensor_key(found[0].dtype, found[0].shape, "device")
+    if _is_dtype(value):
+        return dtype_key(_dtype_name(np.dtype(value), name))
     if (array := as_array(value, name)) is not None:
         return key_of(array, name, has_type, leaves)
     for plain, related in (dict, Mapping), (tuple, tuple), (list, list), (int, int), (float, float):
@@ -57,29 +79,40 @@ def _key_of_other(value: Any, name: str, has_type: bool, leaves: list[Any]) -> H
     )
 
 
-def argument_of(key: Any, path: str) -> Argument:
+def _is_dtype(value: object) -> bool:
+    return issubclass(value, np.generic) if isinstance(value, type) else isinstance(value, np.dtype)
+
+
+def argument_of(key: Key, path: str) -> Argument:
     """The argument that has this key. What Kina has no value for is refused only here."""
-    if key is Scalar:
-        return _SCALAR
-    if isinstance(key, TensorType | DTypeName):
-        return key
-    kind, *parts = key
-    if isinstance(kind, np.dtype):
-        return TensorType(_dtype_name(cast(np.dtype[Any], kind), path), parts[0])
-    if kind is dict:
-        fields, *keys = parts
-        if not all(isinstance(field, str) for field in fields):
-            raise ArgumentError(f"the keys of `{path}` must be strings")
-        return {f: argument_of(part, f"{path}.{f}") for f, part in zip(fields, keys, strict=True)}
-    if kind is tuple and len(parts) < 2:
-        message = f"`{path}` is a tuple of {len(parts)}, and Kina's have two or more components"
-        raise ArgumentError(f"{message}; for a shape or a list of axes, pass a list")
-    if kind is tuple or kind is list:
-        return kind(argument_of(part, f"{path}.{index}") for index, part in enumerate(parts))
-    return float.fromhex(parts[0]) if kind is float else parts[0]
+    kind, *details = key
+    match kind if isinstance(kind, str) else "array":
+        case "array":
+            return TensorType(_dtype_name(kind, path), details[0])
+        case "tensor":
+            return TensorType(*details)
+        case "scalar":
+            return Scalar()
+        case "dtype":
+            return DTypeName(details[0])
+        case "float":
+            return float(details[0])
+        case "dict":
+            fields, *keys = details
+            if not all(isinstance(field, str) for field in fields):
+                raise ArgumentError(f"the keys of `{path}` must be strings")
+            return {f: argument_of(k, f"{path}.{f}") for f, k in zip(fields, keys, strict=True)}
+        case "tuple" if len(details) < 2:
+            message = f"`{path}` is a tuple of {len(details)}, and Kina's have two or more"
+            raise ArgumentError(f"{message}; for a shape or a list of axes, pass a list")
+        case "tuple" | "list":
+            parts = [argument_of(part, f"{path}.{number}") for number, part in enumerate(details)]
+            return parts if kind == "list" else tuple(parts)
+        case _:
+            return details[0]
 
 
-def _dtype_name(dtype: np.dtype[Any], path: str) -> str:
+def _dtype_name(dtype: Any, path: str) -> str:
     if dtype.name not in KINA_NAMES:
         known = ", ".join(KINA_NAMES)
         raise ArgumentError(f"`{path}` has the dtype {dtype.name}, and Kina has only {known}")

@@ -5,7 +5,7 @@ import runpy
 import sys
 
 import pytest
-from kit import ROOT
+from kit import ROOT, command
 
 import kina
 
@@ -20,6 +20,9 @@ let f = fn(p: {w: tensor<F64, [4, n]>, b: X}, ids: tensor<I64, [2]>, at: tensor<
   (y, {best: argmax(y, 0), root: sqrt(p.b)})
 } in
 let square = fn(x: tensor<BF16, [2]>, out: tensor<BF16, []>) { x * x * out.broadcast([2]) } in
+let weigh = fn<T, s>(x: tensor<T, s>, a: tensor<T, []>, p, axis = 0) {
+  {y: sum(x * a.broadcast(s) * p.w * p.k, axis)}
+} in
 let x = tensor<F64, [n]> in
 sin(x) * x
 """
@@ -143,6 +146,57 @@ def test_forward_mode_is_refused(f, p):
     b = p["b"].detach()
     with pytest.raises(kina.ArgumentError, match="forward mode"):
         torch.func.jvp(lambda b: f({**p, "b": b}, IDS, 0)[0], (b,), (b,))
+
+
+def test_a_tangent_that_cannot_be_seen_is_refused_too(path):
+    main, x = function(path, "main", defines={"n": 3}), torch.ones(3, dtype=torch.float64)
+    jvp, forward = torch.func.jvp, torch.autograd.forward_ad
+    with pytest.raises(kina.ArgumentError, match="forward mode"):
+        jvp(lambda a: jvp(lambda b: main(a) * b, (x,), (x,))[0], (x,), (x,))
+    compiled = torch.compile(lambda x: main(x), backend="aot_eager")
+    compiled(x)
+    with pytest.raises(kina.ArgumentError, match="forward mode"), forward.dual_level():
+        compiled(forward.make_dual(x, x))
+
+
+def test_a_generic_function_is_built_for_its_arguments(path):
+    weigh = pickle.loads(pickle.dumps(function(path, "weigh")))
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def model(x, a, k):
+        return weigh(x, a, {"w": x, "k": k}, axis=-1)["y"]
+
+    compiled = torch.compile(model, fullgraph=True, backend=backend)
+    for size, k in (4, 3.0), (2, 0.5):
+        for a in 0.5, 1.5, 2.5, 3.5:
+            assert compiled(torch.ones(size), a, k).item() == size * a * k
+    assert len(graphs) <= 3  # the first takes `a` for a constant
+    x = torch.ones(2, requires_grad=True)
+    model(x, 3, 0.5).backward()
+    assert x.grad.tolist() == [3, 3]
+    with pytest.raises(kina.ArgumentError, match=r"`a` .* out of range"):
+        model(x, 1e300, 0.5)
+    with pytest.raises(kina.ArgumentError, match="`x` holds an array"):
+        model(x.detach().numpy(), 1, 0.5)
+
+
+def test_inductor_trains_again_from_its_cache_with_a_changing_number(path, tmp_path):
+    script = f"""if True:
+        import torch, kina.torch
+        square = kina.torch.function({str(path)!r}, "square")
+        step = torch.compile(lambda x, a: square(x, a), fullgraph=True, dynamic=True)
+        x = torch.ones(2, dtype=torch.bfloat16, requires_grad=True)
+        for n in range(10):
+            step(x, n + 0.5).sum().backward()
+        hits = torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]
+        print(x.grad.tolist(), hits)"""
+    cache = {"TORCHINDUCTOR_CACHE_DIR": tmp_path, "TORCHINDUCTOR_COMPILE_THREADS": 1}
+    runs = [command("python", "-c", script, env=cache).stdout for _ in range(2)]
+    assert runs == ["[100.0, 100.0] 0\n", "[100.0, 100.0] 1\n"]
 
 
 def test_a_stale_gradient_is_refused(f, p, tmp_path):

@@ -28,7 +28,7 @@ def parse_instance(text: str) -> tuple[s.Name, s.NamedType]:
     if parser.token.kind != "name":
         raise parser.unexpected("a function", _FORM)
     instance = parser.type()
-    if parser.token.kind != "end":
+    if not parser.accept("end"):
         raise parser.unexpected("the end of the export", _FORM)
     assert isinstance(instance, s.NamedType)
     return name, instance

@@ -20,7 +20,7 @@ from kina.frontend.source import Source, Span
 from kina.frontend.stack import recursive
 from kina.frontend.syntax import tree as s
 from kina.frontend.typed import Var, Vars
-from kina.specialisation import Call, Outline, Parameter
+from kina.specialisation import Call, Declaration, Outline, Parameter
 
 MAIN = "main"
 _NOT_TENSORS = "it does not return a tensor or a tree of tensors"
@@ -140,12 +140,14 @@ class _EntryFile:
 
     def outline(self) -> Outline:
         outline = {
-            name: instances.parameters_of(closure)
+            name: Declaration(
+                instances.parameters_of(closure), calls.is_fully_annotated(closure.node)
+            )
             for name, (closure, _) in self.functions.items()
             if not name.startswith("_")
         }
         if self.main:
-            outline[MAIN] = [Parameter(name, True, False) for name in self.inputs]
+            outline[MAIN] = Declaration([Parameter(x, True, False) for x in self.inputs], True)
         return outline
 
     def exports(self, wanted: Sequence[str] | None) -> list[typed.Export]:
