@@ -41,7 +41,8 @@ def _pow_in_base(t: Term, y: Term, a: Term, b: Term) -> Term:
     divides = b.apply(k.LtOp, 0.5).apply(k.AndOp, _is_regular(a))
     # With b = 0 the derivative is 0 for any base, even where a ** -1 is not finite.
     base = where(divides.apply(k.OrOp, b.apply(k.NeOp, 0)), a, 1)
-    return t * (base.apply(k.PowOp, where(divides, b, b - 1)) * b) / where(divides, a, 1)
+    scaled = t * (base.apply(k.PowOp, where(divides, b, b - 1)) * b)
+    return where(divides, where(divides, scaled, 0) / where(divides, a, 1), scaled)
 
 
 def _pow_in_exponent(t: Term, y: Term, a: Term, b: Term) -> Term:
@@ -57,6 +58,12 @@ def _over_squared_radius(t: Term, numerator: Term, other: Term) -> Term:
     unit = where(flat, 1, size).apply(k.StopGradientOp)
     u, v = where(flat, 0, numerator) / unit, where(flat, 1, other) / unit
     return t * (u / (u * u + v * v)) / unit
+
+
+def _erf(t: Term, y: Term, x: Term) -> Term:
+    # The bell is 0 long before 100, and beyond that its own derivative could be infinity times 0.
+    x = where(x.apply(k.AbsOp).apply(k.GtOp, 100), 100, x)
+    return t * ((-x * x).apply(k.ExpOp) * (2 / math.sqrt(math.pi)))
 
 
 def _rem_in_divisor(t: Term, y: Term, a: Term, b: Term) -> Term:
@@ -86,7 +93,7 @@ UNARY: dict[type[Operation], Unary] = {
     k.CosOp: lambda t, y, x: -t * x.apply(k.SinOp),
     k.TanOp: lambda t, y, x: t * (y * y + 1),
     k.TanhOp: lambda t, y, x: t * (1 - y * y),
-    k.ErfOp: lambda t, y, x: t * ((-x * x).apply(k.ExpOp) * (2 / math.sqrt(math.pi))),
+    k.ErfOp: _erf,
     k.SigmoidOp: lambda t, y, x: t * (y * (1 - y)),
     k.SigmoidDerivativeOp: lambda t, y, x: t * y * (x * -0.5).apply(k.TanhOp),
 }
