@@ -3,15 +3,20 @@
 Importing it and loading a library need neither xDSL nor LLVM.
 """
 
-from kina.compiler.cached import compile, compile_source
-from kina.compiler.jit import jit
+import importlib
+from typing import TYPE_CHECKING
+
 from kina.errors import ArgumentError, CompileError, KinaError, LoadError, RunError
-from kina.runtime.cuda.arrays import DeviceArray, to_device, to_host
-from kina.runtime.function import Function
-from kina.runtime.library import Library, load, profile
-from kina.runtime.saving import load_tree, save_tree
-from kina.runtime.weights import load_weights
-from kina.signature import TensorType
+
+if TYPE_CHECKING:
+    from kina.compiler.cached import compile, compile_source
+    from kina.compiler.jit import jit
+    from kina.runtime.cuda.arrays import DeviceArray, to_device, to_host
+    from kina.runtime.function import Function
+    from kina.runtime.library import Library, load, profile
+    from kina.runtime.saving import load_tree, save_tree
+    from kina.runtime.weights import load_weights
+    from kina.signature import TensorType
 
 __version__ = "0.1.0"
 
@@ -36,3 +41,28 @@ __all__ = [
     "to_device",
     "to_host",
 ]
+
+# Each is imported on first use, so that a command can handle Ctrl-C before NumPy loads.
+_MODULES = {
+    "compiler.cached": ("compile", "compile_source"),
+    "compiler.jit": ("jit",),
+    "notebook": ("load_ipython_extension",),
+    "runtime.cuda.arrays": ("DeviceArray", "to_device", "to_host"),
+    "runtime.function": ("Function",),
+    "runtime.library": ("Library", "load", "profile"),
+    "runtime.saving": ("load_tree", "save_tree"),
+    "runtime.weights": ("load_weights",),
+    "signature": ("TensorType",),
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _MODULES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(f"kina.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'kina' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -126,7 +126,7 @@ class Export(NamedTuple):
         return f"{self.name}({parameters}) -> {spell(self.result)}"
 
 
-def write_signatures(exports: Sequence[Export], symbols: Sequence[str]) -> str:
+def write_signatures(exports: Sequence[Export], symbols: Sequence[str], last_error: str) -> str:
     functions = [
         {
             "name": export.name,
@@ -136,7 +136,8 @@ def write_signatures(exports: Sequence[Export], symbols: Sequence[str]) -> str:
         }
         for export, symbol in zip(exports, symbols, strict=True)
     ]
-    return json.dumps({"format": LIBRARY_FORMAT, "functions": functions}, separators=(",", ":"))
+    document = {"format": LIBRARY_FORMAT, "functions": functions, "last_error": last_error}
+    return json.dumps(document, separators=(",", ":"))
 
 
 def read_exports(document: dict[str, Any]) -> list[Export]:

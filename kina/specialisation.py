@@ -18,7 +18,7 @@ class DTypeName:
     name: str
 
 
-Constant: TypeAlias = DTypeName | bool | int | float | str
+Constant: TypeAlias = DTypeName | bool | int | float | str | None
 Argument: TypeAlias = "TensorType | Scalar | Constant | _Group"
 """An argument without its data. A list is a Kina list, and a dict has its keys in sorted order."""
 _Group: TypeAlias = tuple[Argument, ...] | list[Argument] | dict[str, Argument]

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp
 
 from kina.backend.c_names import global_scope
-from kina.backend.header import header_text
+from kina.backend.header import CInterface
 from kina.backend.native import LibraryKind, NativeBuild
 from kina.backend.report import report_text
 from kina.backend.table import table_source
@@ -100,7 +100,7 @@ def build_library(
     device = _take_device_code(module, native)
     names = (op.get_attr_or_prop("sym_name") for op in module.ops)
     scope = global_scope(name.data for name in names if isinstance(name, StringAttr))
-    symbols = [scope.claim(f"{prefix}_{export.name}") for export in exports]
+    interface = CInterface(exports, prefix, scope)
     product_scratch = gemm.c_defines(native.target)["KINA_GEMM_SCRATCH"]
     for_python = [SIGNATURES_SYMBOL, PYTHON_SYMBOL, *[PROFILE_SYMBOL] * profile]
     for_python += DEVICE_SYMBOLS if device else ()
@@ -108,13 +108,13 @@ def build_library(
         kind,
         mlir=to_text(module),
         pipeline=TO_LLVM,
-        table=table_source(exports, bodies, symbols, product_scratch),
+        table=table_source(interface, bodies, product_scratch),
         product_types={element for body in bodies for element in body.product_types},
-        public=[*symbols, *for_python] if kind == "shared" else symbols,
+        public=interface.public + (for_python if kind == "shared" else []),
         profile=profile,
         device=device,
     )
-    return BuiltLibrary(binary, header_text(exports, symbols, scope))
+    return BuiltLibrary(binary, interface.header(binary))
 
 
 def _likely_product_types(module: ModuleOp) -> set[str]:

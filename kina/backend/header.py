@@ -8,6 +8,7 @@ from string import Template
 from typing import NamedTuple
 
 from kina.backend.c_names import Scope
+from kina.backend.native import C_FILES
 from kina.signature import (
     ELEMENTS,
     STATUS_TEXT,
@@ -32,21 +33,38 @@ class _Struct(NamedTuple):
     """The way from a value of it to each leaf, such as `.layers.w`."""
 
 
-def header_text(exports: Sequence[Export], symbols: Sequence[str], scope: Scope) -> str:
-    """The header for `exports`. `scope` gave their `symbols`, and gives the other names."""
-    writer = _Writer(scope)
-    for export, symbol in zip(exports, symbols, strict=True):
-        writer.declare(export, symbol)
-    declarations = "\n".join(writer.parts)
-    statuses = [(f"KINA_{code.name}", code.value, text) for code, text in STATUS_TEXT.items()]
-    return _fill(
-        "library",
-        guard=f"KINA_LIBRARY_{hashlib.sha256(declarations.encode()).hexdigest()[:16].upper()}",
-        codes="\n".join(f"  {name} = {value},  // {text}" for name, value, text in statuses),
-        cases="\n".join(f'    case {name}: return "{text}";' for name, _, text in statuses),
-        memrefs="\n".join(writer.memrefs.values()),
-        declarations=declarations,
-    )
+class CInterface:
+    """The public names of a library, and the header that declares them."""
+
+    def __init__(self, exports: Sequence[Export], prefix: str, scope: Scope) -> None:
+        self.exports = exports
+        self.symbols = [scope.claim(f"{prefix}_{export.name}") for export in exports]
+        self._writer = _Writer(scope)
+        for export, symbol in zip(exports, self.symbols, strict=True):
+            self._writer.declare(export, symbol)
+        # These come last, so that they never take a name from the program.
+        self.list_symbol = scope.claim(f"{prefix}_exports")
+        self.error_symbol = scope.claim(f"{prefix}_last_error")
+
+    @property
+    def public(self) -> list[str]:
+        return [*self.symbols, self.list_symbol, self.error_symbol]
+
+    def header(self, binary: bytes) -> str:
+        """Its guard is that of `binary`, so another library's header is never taken for it."""
+        statuses = [(f"KINA_{code.name}", code.value, text) for code, text in STATUS_TEXT.items()]
+        return _fill(
+            "library",
+            guard=f"KINA_LIBRARY_{hashlib.sha256(binary).hexdigest()[:16].upper()}",
+            claims="".join(_fill("claim", symbol=symbol) for symbol in self.symbols),
+            codes="\n".join(f"  {name} = {value},  // {text}" for name, value, text in statuses),
+            cases="\n".join(f'    case {name}: return "{text}";' for name, _, text in statuses),
+            export_info=C_FILES["export_info.h"].read_text("utf-8"),
+            list_symbol=self.list_symbol,
+            error_symbol=self.error_symbol,
+            memrefs="\n".join(self._writer.memrefs.values()),
+            declarations="\n".join(self._writer.parts),
+        )
 
 
 def is_generated(header: bytes) -> bool:

@@ -3,18 +3,19 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from kina.backend.header import CInterface
 from kina.codegen.bodies import CompiledBody
-from kina.signature import ELEMENTS, SIGNATURES_SYMBOL, Export, TensorType, write_signatures
+from kina.signature import ELEMENTS, SIGNATURES_SYMBOL, TensorType, write_signatures
 
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(ELEMENTS)}
 
 
 def table_source(
-    exports: Sequence[Export],
+    interface: CInterface,
     bodies: Sequence[CompiledBody],
-    symbols: Sequence[str],
     product_scratch: int,
 ) -> str:
+    exports, symbols = interface.exports, interface.symbols
     lines = ['#include "entry.h"']
     rows: list[str] = []
     for index, (export, body, symbol) in enumerate(zip(exports, bodies, symbols, strict=True)):
@@ -40,9 +41,10 @@ def table_source(
             fields["device_arena_bytes"] = body.device_arena_bytes
         rows.append(f"  {_braces(f'.{name} = {value}' for name, value in fields.items())},")
     lines += ["const kina_export kina_exports[] = {", *rows, "  {0},", "};"]
-    lines.append(
-        f"const char {SIGNATURES_SYMBOL}[] = {_string(write_signatures(exports, symbols))};"
-    )
+    lines += _export_list(interface)
+    lines.append(f"const char *{interface.error_symbol}(void) {{ return kina_explanation(); }}")
+    signatures = write_signatures(exports, symbols, interface.error_symbol)
+    lines.append(f"const char {SIGNATURES_SYMBOL}[] = {_string(signatures)};")
     return "\n".join(lines) + "\n"
 
 
@@ -58,7 +60,7 @@ def _leaves(index: int, tensors: Sequence[TensorType], body: CompiledBody) -> It
             ELEMENTS[tensor.dtype].itemsize,
             len(tensor.shape),
             tensor.nbytes,
-            f"(const int64_t[]){_braces(tensor.shape or [0])}",
+            _sizes(tensor),
             f"(const int32_t[]){_braces([*shareable.get(leaf, []), -1])}",
             int(tensor.placement == "device"),
         ]
@@ -77,10 +79,36 @@ def _public_function(index: int, symbol: str, leaf_count: int) -> list[str]:
     ]
 
 
+def _export_list(interface: CInterface) -> Iterator[str]:
+    rows: list[str] = []
+    for index, export in enumerate(interface.exports):
+        call, leaves = f"kina_table_call_{index}", f"kina_table_leaf_info_{index}"
+        yield f"static int32_t {call}(void *const *data) {{"
+        yield f"  return kina_enter_pointers(&kina_exports[{index}], data);"
+        yield from ["}", f"static const kina_leaf_info {leaves}[] = {{"]
+        for name, tensor in export.parameter_leaves + export.result_leaves:
+            rank, on_device = len(tensor.shape), int(tensor.placement == "device")
+            fields = _string(name), _string(tensor.dtype), rank, on_device, _sizes(tensor)
+            yield f"  {_braces([*fields, tensor.nbytes])},"
+        yield from ["  {0},", "};"]
+        counts = len(export.parameter_leaves), len(export.result_leaves)
+        rows.append(f"  {_braces([_string(export.name), *counts, leaves, call])},")
+    yield from ["static const kina_export_info kina_table_list[] = {", *rows, "  {0},", "};"]
+    yield f"const kina_export_info *{interface.list_symbol}(void) {{ return kina_table_list; }}"
+
+
+def _sizes(tensor: TensorType) -> str:
+    return f"(const int64_t[]){_braces(tensor.shape or [0])}"
+
+
 def _braces(items: Iterable[object]) -> str:
     return "{" + ", ".join(map(str, items)) + "}"
 
 
 def _string(text: str) -> str:
     plain = set(range(0x20, 0x7F)) - set(b'"\\?')
-    return '"' + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in text.encode()) + '"'
+    return (
+        '"'
+        + "".join(chr(b) if b in plain else f"\\{b:03o}" for b in text.encode(errors="replace"))
+        + '"'
+    )

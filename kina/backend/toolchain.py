@@ -15,6 +15,12 @@ from kina.errors import CompileError
 LLVM_TOOLS = ("mlir-opt", "mlir-translate", "opt", "llc", "llvm-link", "llvm-objcopy", "llvm-ar")
 PREFERRED_VERSION = 22
 OLDEST_VERSION = 21
+OLDEST_GCC = 11
+
+# Each reads what an earlier one wrote, so none may be older than one before it.
+_READERS = ("mlir-opt", "mlir-translate", "llvm-link", "opt", "llc")
+# The first to know the levels of x86-64, by the macro of its version. Clang also defines GCC's.
+_OLDEST_C_COMPILERS = {"__clang_major__": ("Clang", 12), "__GNUC__": ("GCC", OLDEST_GCC)}
 
 INSTALL_HELP = """\
 help: on Debian, run
@@ -42,18 +48,23 @@ class Toolchain(NamedTuple):
         return cache.remembered(key, lambda: run_tool(command, text=text).encode()).decode()
 
     def check_version(self) -> int:
-        """LLVM's major version, unless that is too old."""
+        """MLIR's major version, unless some tool is too old."""
+        needed, reason = OLDEST_VERSION, f"Kina needs LLVM {OLDEST_VERSION} or later"
+        for tool in _READERS:
+            if (version := self._version_of(tool)) < needed:
+                has = f"of LLVM {version}" if version else "not LLVM's"
+                raise CompileError(
+                    f"error: {self.tools[tool]} is {has}, and {reason}\n{INSTALL_HELP}"
+                )
+            needed, reason = version, f"must read what {tool} of LLVM {version} writes"
+        return self._version_of(_READERS[0])
+
+    def _version_of(self, tool: str) -> int:
         try:
-            found = re.search(r"LLVM version (\d+)", self.ask("mlir-opt", "--version"))
+            found = re.search(r"LLVM version (\d+)", self.ask(tool, "--version"))
         except ToolError as error:
             raise CompileError(f"error: {error}\n{INSTALL_HELP}") from None
-        if found is None or int(found[1]) < OLDEST_VERSION:
-            has = f"of LLVM {found[1]}" if found else "not LLVM's"
-            raise CompileError(
-                f"error: {self.tools['mlir-opt']} is {has}, and Kina needs LLVM {OLDEST_VERSION} "
-                f"or later\n{INSTALL_HELP}"
-            )
-        return int(found[1])
+        return int(found[1]) if found else 0
 
 
 def identity_of(path: str) -> tuple[str, int, int]:
@@ -75,14 +86,22 @@ def find_toolchain() -> Toolchain:
 
 
 def _candidates(folder: str | None) -> Iterator[tuple[str | None, str]]:
+    """A search path and a suffix for the tools' names, with the best tested first."""
+    folder = folder and os.path.expanduser(folder)
     if folder:
-        yield os.path.expanduser(folder), ""
+        yield folder, ""
     for version in PREFERRED_VERSION, OLDEST_VERSION:
-        yield folder and os.path.expanduser(folder), f"-{version}"
+        yield folder or None, f"-{version}"
         if not folder:
             yield f"/usr/lib/llvm-{version}/bin", ""
+    places = [folder] if folder else os.get_exec_path()
+    suffixes = {path.name.rpartition("-")[2] for p in places for path in Path(p).glob("mlir-opt-*")}
+    versions = sorted(map(int, filter(str.isdecimal, suffixes)), reverse=True)
+    yield from ((folder or None, f"-{v}") for v in versions if v > PREFERRED_VERSION)
     if not folder:
         yield None, ""
+    # Only so that the error can say that they are too old.
+    yield from ((folder or None, f"-{v}") for v in versions if v < OLDEST_VERSION)
 
 
 def find_c_compiler(architecture: str) -> tuple[str, ...]:
@@ -101,6 +120,26 @@ def find_c_compiler(architecture: str) -> tuple[str, ...]:
     if path is None:
         raise CompileError(f"error: cannot find the C compiler `{command[0]}`\n{fix}")
     return (os.path.abspath(path), *command[1:])
+
+
+def check_c_compiler(architecture: str) -> str:
+    """Its name and major version, unless it is too old."""
+    compiler = find_c_compiler(architecture)
+    key = cache.key_of("macros", compiler, identity_of(compiler[0]))
+    try:
+        command = [*compiler, "-E", "-dM", "-x", "c", "-"]
+        macros = cache.remembered(key, lambda: run_tool(command).encode()).decode()
+    except ToolError as error:
+        raise CompileError(f"error: the C compiler does not work: {error}{INSTALL_HELP}") from None
+    for macro, (name, oldest) in _OLDEST_C_COMPILERS.items():
+        if found := re.search(rf"#define {macro} (\d+)", macros):
+            if int(found[1]) < oldest and architecture == "x86_64":
+                raise CompileError(
+                    f"error: {compiler[0]} is {name} {found[1]}, and Kina needs {name} {oldest} or "
+                    "later\nhelp: install a newer C compiler, and name it in the variable CC"
+                )
+            return f"{name} {found[1]}"
+    raise CompileError(f"error: {compiler[0]} is neither GCC nor Clang\n{INSTALL_HELP}")
 
 
 def run_tool(command: Sequence[str], folder: Path | None = None, text: str = "") -> str:

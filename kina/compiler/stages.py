@@ -17,6 +17,7 @@ from kina.backend.build import (
     report,
 )
 from kina.backend.native import LibraryKind, NativeBuild
+from kina.backend.toolchain import check_c_compiler
 from kina.compiler.reproducer import internal_error
 from kina.compiler.request import Request
 from kina.dialects.context import new_context
@@ -24,6 +25,7 @@ from kina.dialects.kina import Placement
 from kina.errors import CompileError, KinaError
 from kina.runtime.arrays import Array
 from kina.signature import Export
+from kina.targets.cpu.processors import architecture_of
 from kina.transforms.pullback import replace_by_pullback
 
 _BACKGROUND_TOOLS = 4
@@ -90,9 +92,9 @@ class Compilation:
 
     def build(self, kind: LibraryKind, prefix: str) -> BuiltLibrary:
         self._require_exports()
-        return build_library(
-            self.check().module, self._native(), kind, prefix, self._request.profile
-        )
+        native = self._native()
+        check_c_compiler(architecture_of(self._request.cpu))
+        return build_library(self.check().module, native, kind, prefix, self._request.profile)
 
     def report(self) -> str:
         self._require_exports()

@@ -59,7 +59,7 @@ def plain_key(
     if kind is int or kind is float:
         # As text, 0.0 and -0.0 differ, and NaN equals NaN.
         return ("int", value) if kind is int else ("float", repr(value))
-    return ("constant", value) if kind is bool or kind is str else None
+    return ("constant", value) if kind is bool or kind is str or value is None else None
 
 
 def _other_key(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:

@@ -55,9 +55,9 @@ def is_dense(array: Array) -> bool:
     return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
 
 
-def view_of(value: object, tensor: TensorType, name: str) -> Array:
+def view_of(value: object, tensor: TensorType, name: str, *, may_copy: bool = True) -> Array:
     """The memory of `value` as a plain array of the right dtype and shape, in any layout."""
-    array = as_array(value, name)
+    array = as_array(value, name, may_copy=may_copy)
     dtype = numpy_dtype(tensor.dtype)
     if array is None:
         is_list = value.__class__ is list
@@ -86,7 +86,7 @@ def require_plain_memory(value: Any) -> None:
         raise BufferError("its sign is flipped lazily; pass its `.resolve_neg()`")
 
 
-def as_array(value: object, name: str) -> Array | None:
+def as_array(value: object, name: str, *, may_copy: bool = True) -> Array | None:
     """The memory of `value` as a plain array, or None if it is no kind of array."""
     if isinstance(value, np.ndarray | np.generic):
         if hasattr(cast(object, value), "mask"):
@@ -96,13 +96,17 @@ def as_array(value: object, name: str) -> Array | None:
         return None
     if is_on_gpu(value):
         raise ArgumentError(f"`{name}` is on the GPU; move it with `kina.to_host`")
+    copy = None if may_copy else False
     try:
         require_plain_memory(value)
         if str(getattr(value, "dtype", "")).endswith("bfloat16"):
-            return np.from_dlpack(cast(Any, _BFloat16Bits(value))).view(numpy_dtype("BF16"))
-        return np.from_dlpack(cast(Any, value))
+            return np.from_dlpack(cast(Any, _BFloat16Bits(value)), copy=copy).view(
+                numpy_dtype("BF16")
+            )
+        return np.from_dlpack(cast(Any, value), copy=copy)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentError(f"`{name}` cannot be read through DLPack: {error}") from None
+        use = "read" if may_copy else "written to"
+        raise ArgumentError(f"`{name}` cannot be {use} through DLPack: {error}") from None
 
 
 def from_number(number: float, tensor: TensorType, name: str) -> Array:

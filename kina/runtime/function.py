@@ -33,9 +33,11 @@ class LoadedCode:
 class Function(LoadedCode):
     """Takes an argument for each parameter, by position or name, and optionally `out=`."""
 
-    def __init__(self, export: Export, call: Callable[..., int]) -> None:
+    def __init__(
+        self, export: Export, call: Callable[..., int], last_error: Callable[[], str] = str
+    ) -> None:
         self._export = export
-        self._call = call
+        self._call, self._last_error = call, last_error
         self._count = len(export.parameters)
         self._parameters = export.parameter_leaves
         self._is_flat = all(isinstance(tree, TensorType) for tree in export.parameters.values())
@@ -71,8 +73,8 @@ class Function(LoadedCode):
                 self._convert_and_call(status, arguments, results)
         except ArgumentError as error:
             raise ArgumentError(f"{self.__name__}: {error}") from None
-        except MemoryError:
-            self._fail(Status.OUT_OF_MEMORY)
+        except MemoryError as error:
+            self._fail(Status.OUT_OF_MEMORY, str(error))
         if out is not None:
             return out
         if type(self._result) is TensorType:
@@ -139,8 +141,9 @@ class Function(LoadedCode):
             views[name] = writable_view(value, tensor, name)
         return views
 
-    def _fail(self, status: int) -> NoReturn:
-        raise RunError(f"{self.__name__}: {failure_text(status)}", int(status)) from None
+    def _fail(self, status: int, cause: str = "") -> NoReturn:
+        text = failure_text(status, cause or self._last_error())
+        raise RunError(f"{self.__name__}: {text}", int(status)) from None
 
 
 def in_order(
@@ -163,7 +166,7 @@ def in_order(
 
 
 def writable_view(value: object, tensor: TensorType, name: str) -> Array:
-    view = view_of(value, tensor, name)
+    view = view_of(value, tensor, name, may_copy=False)
     if np.isscalar(value) or not view.flags.writeable or (view.size and _overlaps_itself(view)):
         raise ArgumentError(f"`{name}` cannot be written to")
     return view

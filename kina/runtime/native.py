@@ -55,7 +55,8 @@ class NativeLibrary:
     def __init__(self, binary: bytes, name: str, spare_folder: Path | None) -> None:
         _check_binary(binary, name)
         self.library = library = _open_copy(binary, name, spare_folder)
-        self.exports = _read_exports(library, name)
+        self.exports, last_error = _read_signatures(library, name)
+        self._last_error = _address(library[last_error]) if last_error else 0
         self.uses_device = hasattr(library, DEVICE_SYMBOLS[0])
         self._bridge = _Bridge.in_dll(library, PYTHON_SYMBOL)
         self._bridge.header_bytes = object.__basicsize__
@@ -72,9 +73,11 @@ class NativeLibrary:
 
     def profile(self) -> str | None:
         """The report on the calls since the last one, or None if the library keeps none."""
-        if not self._profile:
-            return None
-        return ctypes.PYFUNCTYPE(ctypes.c_char_p)(self._profile)().decode(errors="replace")
+        return _text_from(self._profile) if self._profile else None
+
+    def last_error(self) -> str:
+        """What more there is to say of this thread's last call. An old library says nothing."""
+        return _text_from(self._last_error) if self._last_error else ""
 
     def bind(self, index: int) -> Callable[..., int]:
         """A built-in function that takes the leaves of export `index`, and gives a code."""
@@ -89,6 +92,10 @@ class NativeLibrary:
 
 def _address(function: Any) -> int:
     return ctypes.c_void_p.from_buffer(function).value or 0
+
+
+def _text_from(function: int) -> str:
+    return ctypes.PYFUNCTYPE(ctypes.c_char_p)(function)().decode(errors="replace")
 
 
 def _check_binary(binary: bytes, name: str) -> None:
@@ -122,7 +129,8 @@ def _open_copy(binary: bytes, name: str, spare_folder: Path | None) -> ctypes.CD
     raise LoadError(f"cannot load {name}: {failure}")
 
 
-def _read_exports(library: ctypes.CDLL, name: str) -> list[Export]:
+def _read_signatures(library: ctypes.CDLL, name: str) -> tuple[list[Export], str | None]:
+    """The exports, and the symbol of the function that explains a failure."""
     try:
         document = json.loads(ctypes.string_at(_address(library[SIGNATURES_SYMBOL])))
         if document["format"] > LIBRARY_FORMAT:
@@ -130,7 +138,7 @@ def _read_exports(library: ctypes.CDLL, name: str) -> list[Export]:
                 f"{name} is of library format {document['format']}, and this Kina reads up to "
                 f"format {LIBRARY_FORMAT}: upgrade Kina, or build the library again"
             )
-        return read_exports(document)
+        return read_exports(document), document.get("last_error")
     except AttributeError:
         raise LoadError(f"{name} is not a Kina library") from None
     except (ValueError, KeyError, TypeError):

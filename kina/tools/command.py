@@ -31,8 +31,8 @@ def run_command(name: str, action: Callable[[], None]) -> int:
     except OSError as error:
         subject = f"{error.filename}: " if error.filename else ""
         print(f"{name}: error: {subject}{error.strerror or error}", file=sys.stderr)
-    except MemoryError:
-        print(f"{name}: error: out of memory", file=sys.stderr)
+    except MemoryError as error:  # NumPy's says how much it asked for.
+        print(f"{name}: error: out of memory: {error}".removesuffix(": "), file=sys.stderr)
     except KeyboardInterrupt:
         return 130
     else:

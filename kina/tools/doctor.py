@@ -7,7 +7,7 @@ import numpy as np
 
 import kina
 from kina.backend import cache
-from kina.backend.toolchain import find_c_compiler, find_toolchain
+from kina.backend.toolchain import check_c_compiler, find_c_compiler, find_toolchain
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
 from kina.errors import KinaError
@@ -31,7 +31,9 @@ def examine(cpu: str) -> None:
     for name, path in toolchain.tools.items():
         _say(name, path)
     _say("LLVM", toolchain.check_version())
-    _say("C compiler", " ".join(find_c_compiler(processors.architecture_of(cpu))))
+    architecture = processors.architecture_of(cpu)
+    compiler = " ".join(find_c_compiler(architecture))
+    _say("C compiler", f"{compiler}, {check_c_compiler(architecture)}")
     target = processors.find_target(cpu, toolchain)
     _say("target", f"{processors.instruction_set(target)}, tuned for {target.cpu}")
     with compiling(Request(_TRIAL, {}, cpu=cpu)) as compilation:

@@ -263,13 +263,16 @@ def _prefix(request: Request, options: argparse.Namespace) -> str:
 
 
 def _make_rules(outputs: Sequence[Path], entry: Sequence[Path], imports: Sequence[Path]) -> bytes:
-    def escaped(paths: Sequence[Path]) -> str:
-        return " ".join(re.sub(r"([ #:])", r"\\\1", str(path)).replace("$", "$$") for path in paths)
-
     # An import has an empty rule, so that make goes on when one has been removed.
-    rules = [f"{escaped(outputs)}: {escaped([*entry, *imports])}"]
-    rules += [f"{escaped([path])}:" for path in imports]
+    rules = [f"{_for_make(outputs)}: {_for_make([*entry, *imports])}"]
+    rules += [f"{_for_make([path])}:" for path in imports]
     return os.fsencode("\n".join(rules) + "\n")
+
+
+def _for_make(paths: Sequence[Path]) -> str:
+    """A character that no escape makes plain in every part of a rule is matched by a wildcard."""
+    names = (re.sub(r"[\0-\x1f;|=%*\[\\]|^~|[)&]$", "?", str(path)) for path in paths)
+    return " ".join(re.sub(r"([ #:])", r"\\\1", name).replace("$", "$$") for name in names)
 
 
 def _run(request: Request, options: argparse.Namespace) -> None:

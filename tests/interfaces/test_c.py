@@ -54,7 +54,7 @@ def test_a_library_needs_only_libc_and_shows_only_its_interface(built):
     assert needed and all(re.match(r"lib(c|m|pthread|dl)\.so|ld-linux", name) for name in needed)
     symbols = command("nm", "-D", "--defined-only", built / "libguest.so").stdout.split()[2::3]
     others = {name for name in symbols if not name.startswith("guest_")}
-    assert others == {"kina_signatures", "kina_python"} and len(symbols) == 11
+    assert others == {"kina_signatures", "kina_python"} and len(symbols) == 13
 
 
 def test_two_libraries_link_statically_into_one_program(tmp_path):
@@ -149,3 +149,26 @@ def test_the_symbols_are_valid_whatever_the_file_name(tmp_path, stem, export, sy
         f'#include "lib.h"\nint main(void) {{ return {symbol}(0, 0) != KINA_BAD_DESCRIPTOR; }}\n'
     )
     command(link(tmp_path, "user.c", "lib.so"))
+
+
+def test_a_program_lists_and_calls_instances_that_share_weights(tmp_path):
+    (tmp_path / "model.kina").write_text("""
+        let f = fn<b>(p: {w: tensor<F32, [3]>}, x: tensor<F32, [b, 3]>) {
+          sum(x * p.w.broadcast([b, 3]), 1)
+        } in""")
+    kinac(tmp_path / "model.kina", "--export", "one=f<1>,four=f<4>", "-o", tmp_path / "model.a")
+    for compiler in C11, CXX17:
+        printed = command(link(tmp_path, HERE / "instances.c", "model.a", compiler=compiler)).stdout
+        assert printed == "one p.w F32 2 1 12: 6\nfour p.w F32 2 4 48: 6 2 3 2\n"
+
+
+@pytest.mark.parametrize("names", [("enc/model", "dec/model"), ("模型", "网络")])
+def test_headers_that_clash_do_not_compile_together(tmp_path, capsys, names):
+    for number, name in enumerate(names):
+        (source := tmp_path / f"{name}.kina").parent.mkdir(exist_ok=True)
+        source.write_text(f"let f = fn(x: tensor<F32, []>) {{ x + {number + 1} }} in")
+        kinac(source, "-o", tmp_path / f"lib{number}.o")
+        assert ("--prefix" in capsys.readouterr().err) != name.isascii()
+    both = '#include "lib0.h"\n#include "lib1.h"\n'
+    result = command(*C11, "-fsyntax-only", "-", input=both, cwd=tmp_path, check=False)
+    assert result.returncode and "#error" in result.stderr and "--prefix" in result.stderr

@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import tempfile
 from pathlib import Path
 
@@ -120,14 +121,22 @@ def test_device_code_is_checked_and_emitted(kinac):
     assert "#kina.device" in kinac("trees.kina", "--emit", "kina", "--placement", "device")
 
 
-def test_make_rebuilds_when_an_import_changes(kinac):
-    Path("a $b#.kina").write_text("let k = 2 in")
-    Path("main.kina").write_text('import "a $b#.kina" as a in full(F32, [], a.k)')
-    kinac("main.kina", "-o", "main.o", "-MF", "main.d")
+def test_make_rebuilds_when_an_import_changes_whatever_its_name(kinac):
+    names = [f"{n}{c}x{c}" for n, c in enumerate(" \t!#$%&'()*+,:;<=>?@[]^`{|}~é")]
+    for name in names:
+        Path(name).write_text("let k = 2 in")
+    imports = "".join(f'import "{name}" as a in\n' for name in names)
+    Path("main.kina").write_text(f"{imports}full(F32, [], a.k)")
+    kinac("main.kina", "--emit", "kina", "-o", "main.o", "-MF", "main.d")
     Path("Makefile").write_text("main.o:\n\ttrue\ninclude main.d\n")
-    assert command("make", "--question", check=False).returncode == 0
-    os.utime("a $b#.kina", (2**32, 2**32))
-    assert command("make", "--question", check=False).returncode == 1
+    for name in names:
+        assert command("make", "--question", check=False).returncode == 0
+        os.utime(name, (2**32, 2**32))
+        assert command("make", "--question", check=False).returncode == 1, name
+        os.utime(name, (1, 1))
+    for name in names:
+        os.unlink(name)
+    command("make")
 
 
 @pytest.mark.parametrize("how", [[], ["--interpret"]])
@@ -202,16 +211,58 @@ def test_doctor(kinac):
     assert re.search(r"mlir-opt +/.*trial +built and ran", kinac("--doctor"), re.DOTALL)
 
 
-@pytest.mark.parametrize("version, message", [(None, "cannot find"), (17, "is of LLVM 17")])
-def test_a_missing_or_old_toolchain(kinac, tmp_path, monkeypatch, version, message):
+def fake_tool(name, prints):
+    Path(name).write_text(f"#!/bin/sh\necho '{prints}'\n")
+    Path(name).chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    "suffix, version, llc, message",
+    [
+        ("", None, None, "cannot find"),
+        ("", 17, 17, "mlir-opt is of LLVM 17"),
+        ("-19", 19, 19, "mlir-opt-19 is of LLVM 19"),
+        ("-23", 23, 22, "llc-23 is of LLVM 22, and must read what opt of LLVM 23 writes"),
+    ],
+)
+def test_a_missing_or_old_toolchain(kinac, tmp_path, monkeypatch, suffix, version, llc, message):
     for tool in toolchain.LLVM_TOOLS if version else []:
-        Path(tool).write_text(f"#!/bin/sh\necho LLVM version {version}.0.1\n")
-        Path(tool).chmod(0o755)
+        fake_tool(tool + suffix, f"LLVM version {llc if tool == 'llc' else version}.0.1")
     monkeypatch.setenv("KINA_LLVM_BIN", str(tmp_path))
     for words in ["trees.kina", "-o", "x.so"], ["--doctor"]:
         error = kinac(*words, status=1)
         assert message in error and "apt-get install" in error
     kinac("trees.kina", "--check")
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="any GCC serves aarch64")
+def test_an_old_c_compiler(kinac, tmp_path, monkeypatch):
+    fake_tool("cc", "#define __GNUC__ 10")
+    monkeypatch.setenv("CC", str(tmp_path / "cc"))
+    for words in ["trees.kina", "-o", "x.so"], ["--doctor"]:
+        assert "cc is GCC 10, and Kina needs GCC 11" in kinac(*words, status=1)
+
+
+@pytest.mark.parametrize("tool", ["kinac", "kina_opt"])
+def test_ctrl_c_during_imports_is_quiet(tool):
+    script = f"""if True:
+        import signal, sys
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        is_large = lambda event, details: event == "import" and details[0] in ("numpy", "xdsl")
+        sys.addaudithook(lambda *what: is_large(*what) and signal.raise_signal(signal.SIGINT))
+        from kina.tools.start import {tool}
+        {tool}()"""
+    result = command("python", "-c", script, check=False)
+    assert (result.returncode, result.stderr) == (-signal.SIGINT, "")
+
+
+@pytest.mark.parametrize(
+    "source, size", [("x", "16.0 GiB"), ("sum(matmul(x, x))", r"\d{5} MB")], ids=["result", "arena"]
+)
+def test_out_of_memory_gives_the_size(source, size):
+    Path("p.kina").write_text(f"let x = iota(F32, [65536, 65536], 0) in {source}")
+    result = command("sh", "-c", "ulimit -v 8000000; kinac p.kina --run", check=False)
+    assert re.search(f"out of memory: .*{size}", result.stderr)
 
 
 @pytest.mark.parametrize(

@@ -149,6 +149,17 @@ def test_dlpack(m, a, b):
     same(m.add(Exported(a), Exported(np.asfortranarray(b))), a + b)
 
 
+def test_an_out_is_never_a_copy(m, a, b):
+    class Copying(Exported):
+        def __init__(self, array):
+            super().__init__(array)
+            self.__dlpack__ = lambda copy=None, **rest: array.__dlpack__(copy=copy is None, **rest)
+
+    out = np.zeros_like(a)
+    m.add(Copying(a), b, out=Copying(out))
+    same(out, a + b)
+
+
 def test_torch_tensors(m, a, b):
     torch = pytest.importorskip("torch")
     out = torch.zeros(3, 4)

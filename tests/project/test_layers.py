@@ -20,6 +20,7 @@ MAY_IMPORT = {
 }
 MAY_IMPORT["compiler"] = {*MAY_IMPORT, "kina", "xdsl"}
 MAY_IMPORT["torch"] = BASE | {"compiler", "runtime"}
+MAY_IMPORT["notebook"] = BASE | {"compiler"}
 MAY_IMPORT["lsp"] = {"kina", "dialects", "frontend", "lsprotocol", "pygls"}
 MAY_IMPORT["highlight"] = {"pygments"}
 MAY_IMPORT["tools"] = {*MAY_IMPORT, "kina", "xdsl", "numpy"}

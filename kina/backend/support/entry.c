@@ -1,7 +1,9 @@
 // Checks a call's arguments, gives it memory, and runs its body.
 #include "entry.h"
 
+#include <stdarg.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -32,6 +34,17 @@ typedef struct {
   int32_t copy_count;
 } frame;
 
+static _Thread_local char explanation[512];
+
+void kina_explain(const char *format, ...) {
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(explanation, sizeof explanation, format, arguments);
+  va_end(arguments);
+}
+
+const char *kina_explanation(void) { return explanation; }
+
 static size_t whole_lines(size_t bytes) { return bytes + -bytes % CACHE_LINE; }
 
 static int locate_memref(const void *arguments, int32_t index, const kina_leaf *leaf, char **data) {
@@ -47,6 +60,11 @@ static int locate_memref(const void *arguments, int32_t index, const kina_leaf *
   uintptr_t address = (uintptr_t)descriptor->aligned + (uintptr_t)descriptor->offset * leaf->itemsize;
   *data = (char *)address;
   return !leaf->bytes || (descriptor->aligned && !(address & (leaf->itemsize - 1)));
+}
+
+static int locate_pointer(const void *arguments, int32_t index, const kina_leaf *leaf, char **data) {
+  *data = arguments ? ((void *const *)arguments)[index] : NULL;
+  return !leaf->bytes || (*data && !((uintptr_t)*data & (leaf->itemsize - 1)));
 }
 
 static int compare_spans(const void *a, const void *b) {
@@ -179,6 +197,7 @@ static int32_t enter_with(kina_workspace *workspace, const kina_export *function
 int32_t kina_enter(const kina_export *function, kina_locate *locate, void (*located)(void *),
                    void *arguments) {
   static atomic_int is_cpu_checked;
+  explanation[0] = 0;
   if (!atomic_load_explicit(&is_cpu_checked, memory_order_relaxed)) {
     if (!cpu_is_supported()) return KINA_UNSUPPORTED_CPU;
     atomic_store_explicit(&is_cpu_checked, 1, memory_order_relaxed);
@@ -188,6 +207,10 @@ int32_t kina_enter(const kina_export *function, kina_locate *locate, void (*loca
   int32_t status = enter_with(workspace, function, locate, located, arguments);
   kina_return_workspace(workspace);
   return status;
+}
+
+int32_t kina_enter_pointers(const kina_export *function, void *const *data) {
+  return kina_enter(function, locate_pointer, NULL, (void *)data);
 }
 
 // Flattened, so that finding a leaf is no call.

@@ -4,6 +4,8 @@
 #define KINA_ENTRY_H
 
 #include "support.h"
+// After the standard headers, which it needs.
+#include "export_info.h"
 
 typedef struct {
   int32_t dtype;  // its place among the dtypes that Python hands over
@@ -45,6 +47,13 @@ int32_t kina_enter(const kina_export *function, kina_locate *locate, void (*loca
 // Runs an export on a memref descriptor for each leaf.
 int32_t kina_enter_memrefs(const kina_export *function, const void **descriptors);
 
+// Runs an export on the address of each leaf's dense data.
+int32_t kina_enter_pointers(const kina_export *function, void *const *data);
+
+// Notes why this thread's call is about to fail, for `kina_explanation` to give until its next one.
+__attribute__((format(printf, 1, 2))) void kina_explain(const char *format, ...);
+const char *kina_explanation(void);
+
 // workspace.c: memory that one caller at a time uses, and that later calls use again.
 typedef struct {
   char *data;
@@ -58,7 +67,8 @@ typedef struct {
 kina_workspace *kina_take_workspace(void);  // NULL if there is no memory
 void kina_return_workspace(kina_workspace *workspace);
 
-// Makes `block` hold at least `bytes`, aligned to a page. Its contents are lost. 0 if it cannot.
+// Makes `block` hold at least `bytes`, aligned to a page. Its contents are lost. If it cannot, it
+// explains that and gives 0.
 int kina_reserve(kina_block *block, size_t bytes);
 
 #endif

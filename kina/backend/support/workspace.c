@@ -42,11 +42,10 @@ static char *map_huge(size_t bytes) {
 int kina_reserve(kina_block *block, size_t bytes) {
   if (bytes <= block->bytes) return 1;
   release(block);
-  if (bytes > SIZE_MAX / 2) return 0;
-  int is_large = bytes >= HUGE_PAGE;
-  if (is_large) bytes += -bytes % HUGE_PAGE;
-  char *data = is_large ? map_huge(bytes) : map(bytes);
-  if (data) *block = (kina_block){data, bytes};
+  const size_t rounded = bytes >= HUGE_PAGE ? bytes + -bytes % HUGE_PAGE : bytes;
+  char *data = bytes > SIZE_MAX / 2 ? NULL : bytes >= HUGE_PAGE ? map_huge(rounded) : map(bytes);
+  if (data) *block = (kina_block){data, rounded};
+  else kina_explain("the call needs %zu MB for its intermediate values", (bytes + 999999) / 1000000);
   return data != NULL;
 }
 

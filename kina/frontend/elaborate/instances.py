@@ -142,6 +142,8 @@ def _value(argument: Argument, declared: Value | None, span: Span) -> Value:
             # Where no tensor of rank 0 is declared, the call refuses the number.
             is_scalar = isinstance(declared, Var) and not declared.type.shape
             return Var(declared.type, span) if is_scalar and isinstance(declared, Var) else 0
+        case None:
+            return v.NONE
         case DTypeName(name):
             return DType[name]
         case dict():

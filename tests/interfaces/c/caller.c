@@ -122,6 +122,7 @@ static void no_memory(void) {
   struct rlimit limit = {1 << 30, 1 << 30};
   CHECK(!setrlimit(RLIMIT_AS, &limit));
   CHECK(guest_huge(&x, &sum) == KINA_OUT_OF_MEMORY);
+  CHECK(strstr(guest_last_error(), " MB "));
   multiply((void *)1);
 }
 
