@@ -45,7 +45,7 @@ def uniform_row(op: type[k.UniformOp]) -> str:
 
 def entry(op: type[IRDLOperation]) -> Iterator[str]:
     definition = op.get_irdl_definition()
-    families = [base for base in op.__bases__ if base in (k.HandleOp, k.ReduceOp)]
+    families = [base for base in op.__bases__ if base in (k.HandleOp, k.CustomOp, k.ReduceOp)]
     yield f"### `{op.name}`"
     yield from map(text_of, [op, *families])
     properties = [

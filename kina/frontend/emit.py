@@ -109,6 +109,9 @@ class _ModuleWriter:
                 on_true = self.region([], rhs.on_true, values, rhs.span)
                 on_false = self.region([], rhs.on_false, values, rhs.span)
                 return k.IfOp(operands[0], on_true, on_false)
+            case typed.Structured():
+                blocks = [self.region(*region, values, rhs.span) for region in rhs.regions]
+                return rhs.make(operands, *blocks, *rhs.attributes)
             case _:
                 assert isinstance(rhs, typed.Components)
                 return k.DestructureOp(operands)

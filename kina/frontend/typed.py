@@ -5,6 +5,7 @@ Every value is a named tensor. A tree is its leaves, and a closure is the tensor
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from xdsl.ir import Operation
 
@@ -77,6 +78,20 @@ class If(Computation):
 
     on_true: "Term"
     on_false: "Term"
+
+
+class Region(NamedTuple):
+    parameters: Vars
+    body: "Term"
+
+
+@dataclass(eq=False, slots=True)
+class Structured(Computation):
+    """The op that `make(operands, *blocks, *attributes)` builds, with a block for each region."""
+
+    make: Callable[..., Operation]
+    regions: Sequence[Region]
+    attributes: tuple[object, ...] = ()
 
 
 @dataclass(eq=False, slots=True)

@@ -92,6 +92,16 @@ class _ControlFunctions(InterpreterFunctions):
     def branch(self, interpreter: Interpreter, op: k.IfOp, args: PythonValues) -> PythonValues:
         return interpreter.run_ssacfg_region(op.on_true if args[0] else op.on_false, ())
 
+    @impl(k.CheckpointOp)
+    def checkpoint(self, interpreter: Interpreter, op: k.CheckpointOp, args: PythonValues):
+        return interpreter.run_ssacfg_region(op.body, ())
+
+    @impl(k.WhileOp)
+    def repeat(self, interpreter: Interpreter, op: k.WhileOp, args: PythonValues) -> PythonValues:
+        while interpreter.run_ssacfg_region(op.condition, args)[0]:
+            args = interpreter.run_ssacfg_region(op.body, args)
+        return args
+
     @impl(k.ScanOp)
     def scan(self, interpreter: Interpreter, op: k.ScanOp, args: PythonValues) -> PythonValues:
         carried, iterations = op.carried.data, range(op.length.data)

@@ -19,6 +19,7 @@ from xdsl.pattern_rewriter import (
     PatternRewriteWalker,
     RewritePattern,
 )
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from kina.dialects import kina as k
 
@@ -96,27 +97,69 @@ def operands_within(op: Operation) -> Iterator[SSAValue]:
         yield from inner.operands
 
 
+def values_within(op: Operation) -> Iterator[SSAValue]:
+    """The results of `op`, and every value that is defined in its regions."""
+    for inner in op.walk():
+        for region in inner.regions:
+            yield from region.block.args
+        yield from inner.results
+
+
+def captures(block: Block) -> list[SSAValue]:
+    """The values from around `block` that it uses."""
+    inside = {*block.args, *(value for op in block.ops for value in values_within(op))}
+    used = (value for op in block.ops for value in operands_within(op))
+    return [value for value in dict.fromkeys(used) if value not in inside]
+
+
+def inline_region(
+    block: Block, before: Operation, arguments: Sequence[SSAValue] = ()
+) -> list[SSAValue]:
+    """Move the ops of `block` in front of an op, and give the values that it ended with."""
+    end = terminator(block)
+    Rewriter.inline_block(block, InsertPoint.before(before), arguments)
+    results = list(end.operands)
+    Rewriter.erase_op(end)
+    return results
+
+
 def sources(value: SSAValue) -> Sequence[SSAValue]:
     """The values that `value` is made from, followed one position at a time through regions."""
     if isinstance(value, BlockArgument):
-        loop, index = value.block.parent_op(), value.index
-        if not isinstance(loop, k.ScanOp):
-            return ()
-        if index < loop.carried.data:
-            return loop.operands[index], k.yielded(value.block)[index]
-        return (loop.operands[index],)
+        return _argument_sources(value.block, value.index)
     assert isinstance(value, OpResult)
     op, index = value.op, value.index
     match op:
-        case k.ScanOp():
-            body = op.body.block
-            return (body.args[index] if index < op.carried.data else k.yielded(body)[index],)
+        case k.ScanOp() if index < op.carried.data:
+            return (op.body.block.args[index],)
+        case k.ScanOp() | k.MapOp() | k.CheckpointOp():
+            return (k.yielded(op.body.block)[index],)
+        case k.WhileOp():
+            return (op.body.block.args[index],)
         case k.IfOp():
             return op.condition, *(k.yielded(region.block)[index] for region in op.regions)
+        case k.CustomOp():
+            return *op.operands, *k.yielded(op.body.block), *k.yielded(op.rule.block)
         case k.DestructureOp():
             return (op.operands[index],)
         case _:
             return op.operands
+
+
+def _argument_sources(block: Block, index: int) -> Sequence[SSAValue]:
+    match op := block.parent_op():
+        case k.ScanOp() if index < op.carried.data:
+            return op.operands[index], k.yielded(block)[index]
+        case k.WhileOp() if block is op.body.block:
+            return op.operands[index], k.yielded(block)[index], *k.yielded(op.condition.block)
+        case k.WhileOp():
+            return (op.body.block.args[index],)
+        case k.CustomOp() if block is op.rule.block:
+            return ([*op.results, *op.seeded][index],)
+        case k.ScanOp() | k.MapOp() | k.CustomOp():
+            return (op.operands[index],)
+        case _:
+            return ()
 
 
 def set_results(op: Operation, results: Sequence[OpResult]) -> None:

@@ -32,6 +32,9 @@ class Terms:
     def full(self, tensor: k.Tensor, number: float) -> "Term":
         return self(k.FullOp(tensor, number))
 
+    def zeros(self, like: SSAValue) -> SSAValue:
+        return self.full(k.Tensor.of(like), 0).value
+
     def position(self, number: int, within: k.Tensor) -> SSAValue:
         """A constant start for a slice of `within`."""
         return self.full(k.Tensor(k.DType.I64, (), within.placement), number).value
@@ -126,6 +129,11 @@ class Term:
             *batch, rows, columns = range(self.type.rank)
             permutation = [*batch, columns, rows]
         return self._view(k.TransposeOp(self.value, permutation))
+
+    def move_axis(self, source: int, target: int) -> "Term":
+        order = [axis for axis in range(self.type.rank) if axis != source]
+        order.insert(target, source)
+        return self if source == target else self.transpose(order)
 
     def slice(self, axis: int, start: SSAValue | int, size: int) -> "Term":
         if size == self.type.shape[axis]:

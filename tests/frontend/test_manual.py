@@ -4,16 +4,24 @@ import re
 
 import pytest
 from kit import ROOT
+from xdsl.context import Context
 
-from kina.frontend import Source
+from kina import CompileError
+from kina.frontend import Source, emit_module
 from kina.frontend.builtins import BUILTINS
 from kina.frontend.diagnostics import Code
+from kina.transforms.ad import ReverseADPass
 
 PAGES = {
     name: (ROOT / f"docs/{name}.md").read_text("utf-8")
     for name in ("language", "library", "errors", "tutorial")
 }
 MARK = re.compile(r"// error: (K\d+)")
+FOUND_BY_A_BUILD = ("K505", "K506", "K507", "K508")
+
+
+def differentiate(text):
+    ReverseADPass().apply(Context(), emit_module(Source("test.kina", text)).module)
 
 
 def blocks(page):
@@ -34,6 +42,11 @@ def test_snippet(emit, refuse, page, source):
         assert list(emit(source).ops), "it exports nothing"
         return
     lines, (line, _) = source.text.splitlines(True), source.position(mark.start())
+    if mark[1] in FOUND_BY_A_BUILD:
+        differentiate("".join(lines[: line - 1] + lines[line:]))
+        with pytest.raises(CompileError, match=rf"(?s)error: .*\[{mark[1]}\]"):
+            differentiate("".join(lines[:line]))
+        return
     if page == "errors":
         emit("".join(lines[: line - 1] + lines[line:]))
         error = refuse("".join(lines[:line]))
@@ -71,7 +84,7 @@ def test_each_built_in_is_listed_with_its_parameters():
         assert list(builtin.parameters) in (listed, [*listed, "placement"]), name
 
 
-@pytest.mark.parametrize("module", ["nn", "optim", "random"])
+@pytest.mark.parametrize("module", ["nn", "optim", "random", "ad"])
 def test_each_library_function_is_listed(module):
     text = (ROOT / f"kina/stdlib/{module}.kina").read_text("utf-8")
     section = PAGES["library"].split(f"## {module}\n")[1].split("\n## ")[0]

@@ -24,7 +24,15 @@ from kina.dialects.kina.constants import (
     NumbersAttr,
     number_of,
 )
-from kina.dialects.kina.control import DestructureOp, IfOp, ScanOp, YieldOp, stacked, yielded
+from kina.dialects.kina.control import (
+    DestructureOp,
+    IfOp,
+    ScanOp,
+    WhileOp,
+    YieldOp,
+    stacked,
+    yielded,
+)
 from kina.dialects.kina.elementwise import (
     AbsOp,
     AddOp,
@@ -96,6 +104,13 @@ from kina.dialects.kina.shapes import (
     broadcasts,
     with_size,
 )
+from kina.dialects.kina.transformations import (
+    CheckpointOp,
+    CustomJvpOp,
+    CustomOp,
+    CustomVjpOp,
+    MapOp,
+)
 from kina.dialects.kina.types import DeviceAttr, DType, Placement, Shape, Tensor
 
 Kina = Dialect(
@@ -106,6 +121,7 @@ Kina = Dialect(
         IotaOp,
         YieldOp,
         ScanOp,
+        WhileOp,
         IfOp,
         DestructureOp,
         NegOp,
@@ -156,6 +172,10 @@ Kina = Dialect(
         ToOp,
         HandleReverseOp,
         HandleForwardOp,
+        MapOp,
+        CheckpointOp,
+        CustomJvpOp,
+        CustomVjpOp,
         CheckIndexOp,
         SliceOp,
         UpdateSliceOp,
@@ -196,11 +216,15 @@ __all__ = [
     "CastOp",
     "CeilOp",
     "CheckIndexOp",
+    "CheckpointOp",
     "ComparisonOp",
     "ConcatOp",
     "ConstantOp",
     "CosOp",
     "CumsumOp",
+    "CustomJvpOp",
+    "CustomOp",
+    "CustomVjpOp",
     "DType",
     "DestructureOp",
     "DeviceAttr",
@@ -229,6 +253,7 @@ __all__ = [
     "Log1pOp",
     "LogOp",
     "LtOp",
+    "MapOp",
     "MatmulOp",
     "MaxOp",
     "MaximumOp",
@@ -274,6 +299,7 @@ __all__ = [
     "UniformOp",
     "UpdateSliceOp",
     "WhereOp",
+    "WhileOp",
     "WindowsOp",
     "YieldOp",
     "broadcasts",

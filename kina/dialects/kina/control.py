@@ -8,7 +8,6 @@ from xdsl.ir import Attribute, Block, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     irdl_op_definition,
-    lazy_traits_def,
     operand_def,
     opt_prop_def,
     prop_def,
@@ -17,7 +16,7 @@ from xdsl.irdl import (
     var_operand_def,
     var_result_def,
 )
-from xdsl.traits import HasParent, IsTerminator, Pure, RecursiveMemoryEffect
+from xdsl.traits import IsTerminator, Pure, RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
 from kina.dialects.kina.base import SIGNATURE, IntAttr, require, require_types
@@ -26,10 +25,10 @@ from kina.dialects.kina.types import DType, Tensor
 
 @irdl_op_definition
 class YieldOp(AbstractYieldOperation[Attribute]):
-    """Ends a region of `kina.scan` or `kina.if`."""
+    """Ends a region."""
 
     name = "kina.yield"
-    traits = lazy_traits_def(lambda: (IsTerminator(), Pure(), HasParent(ScanOp, IfOp)))
+    traits = traits_def(IsTerminator(), Pure())
 
 
 def yielded(block: Block) -> Sequence[SSAValue]:
@@ -109,6 +108,42 @@ class ScanOp(IRDLOperation):
         require_types("results", self.result_types, outside(yielded(block)))
 
 
+def _require_condition(value: SSAValue) -> None:
+    require(Tensor.of(value)[:2] == (DType.Bool, ()), "the condition must be a Bool of rank 0")
+
+
+@irdl_op_definition
+class WhileOp(IRDLOperation):
+    """A loop that applies `body` to the carry for as long as `condition` yields true for it.
+
+    The operands start the carry, both regions take it, and the results are the last one.
+    """
+
+    name = "kina.while"
+    inputs = var_operand_def()
+    outputs = var_result_def()
+    condition = region_def("single_block")
+    body = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect())
+    assembly_format = f"`(` $inputs `)` {SIGNATURE} $condition `do` $body"
+
+    def __init__(self, initial: Sequence[SSAValue], condition: Block, body: Block):
+        super().__init__(
+            operands=[initial],
+            result_types=[[value.type for value in initial]],
+            regions=[Region(condition), Region(body)],
+        )
+
+    def verify_(self) -> None:
+        for region in self.regions:
+            require_types("arguments", region.block.arg_types, self.operand_types)
+        require(len(yielded(self.condition.block)) == 1, "the condition must be one value")
+        _require_condition(yielded(self.condition.block)[0])
+        following = [value.type for value in yielded(self.body.block)]
+        require_types("a next carry", following, self.operand_types)
+        require_types("results", self.result_types, self.operand_types)
+
+
 @irdl_op_definition
 class IfOp(IRDLOperation):
     """Runs one of two regions, as a rank-0 Bool chooses."""
@@ -129,8 +164,7 @@ class IfOp(IRDLOperation):
         )
 
     def verify_(self) -> None:
-        condition = Tensor.of(self.condition)
-        require(condition[:2] == (DType.Bool, ()), "the condition must be a Bool of rank 0")
+        _require_condition(self.condition)
         for region in self.regions:
             require(not region.block.args, "a branch takes no arguments")
             found = [value.type for value in yielded(region.block)]

@@ -10,6 +10,7 @@ from xdsl.irdl import (
     AttrSizedOperandSegments,
     IRDLOperation,
     irdl_op_definition,
+    opt_prop_def,
     prop_def,
     var_operand_def,
     var_result_def,
@@ -18,6 +19,7 @@ from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import VerifyException
 
 from kina.dialects.kina.base import IntsAttr, require, require_types
+from kina.dialects.kina.constants import number_of
 from kina.dialects.kina.types import Tensor
 
 Types = Sequence[Attribute]
@@ -26,18 +28,20 @@ Types = Sequence[Attribute]
 class HandleOp(IRDLOperation, ABC):
     """Calls `callee`, and differentiates it in the floating arguments at the positions `wrt`.
 
-    The results are those of the callee, then the derivatives.
+    The results are those of the callee, then the derivatives. A seed that is a `kina.full` of 0 is
+    dropped, unless `computed` lists its position because it only became one by folding.
     """
 
     callee = prop_def(SymbolRefAttr)
     wrt = prop_def(IntsAttr)
+    computed = opt_prop_def(IntsAttr)
     arguments = var_operand_def()
     seeds = var_operand_def()
     outputs = var_result_def()
     irdl_options = (AttrSizedOperandSegments(as_property=True),)
     assembly_format = (
         "$callee `(` $arguments `)` `wrt` $wrt `seeds` `(` $seeds `:` type($seeds) `)` "
-        "attr-dict `:` functional-type($arguments, results)"
+        "(`computed` $computed^)? attr-dict `:` functional-type($arguments, results)"
     )
 
     def __init__(
@@ -65,6 +69,10 @@ class HandleOp(IRDLOperation, ABC):
         outputs = [type for type in callee.function_type.outputs if Tensor.of(type).dtype.is_float]
         return cls.seeds_and_derivatives(inputs, outputs)
 
+    def drops_seed(self, position: int) -> bool:
+        is_computed = self.computed is not None and position in self.computed.data
+        return number_of(self.seeds[position]) == 0 and not is_computed
+
     @property
     def function(self) -> FuncOp:
         callee = SymbolTable.lookup_symbol(self, self.callee)
@@ -89,7 +97,7 @@ class HandleOp(IRDLOperation, ABC):
 class HandleReverseOp(HandleOp):
     """Reverse mode: a seed for each floating result gives a gradient for each of `wrt`.
 
-    A seed that is a `kina.full` of 0 keeps its result out of the gradient, even a NaN one.
+    A seed that is dropped keeps its result out of the gradient, even a NaN one.
     """
 
     name = "kina.handle_reverse"

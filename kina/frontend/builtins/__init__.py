@@ -10,6 +10,7 @@ from kina.frontend.builtins import (
     queries,
     reductions,
     shapes,
+    transformations,
     trees,
 )
 from kina.frontend.builtins.site import builtin
@@ -26,6 +27,7 @@ _GROUPS = (
     reductions,
     einsum,
     loops,
+    transformations,
     trees,
 )
 

@@ -1,8 +1,10 @@
-"""`fold` and `scan`."""
+"""`fold`, `scan`, `map` and `while_loop`."""
 
+from kina.dialects import kina as k
 from kina.frontend import typed
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code
+from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.context import require_within_limits
 from kina.frontend.elaborate.describe import (
@@ -48,23 +50,32 @@ def _length(site: Site, xs: Arg) -> int:
     return length
 
 
+def _row(xs: Arg) -> Arg:
+    rows = (Var(var.type.with_shape(var.type.shape[1:]), xs.span) for var in v.vars_of(xs.value))
+    return Arg(v.with_vars(xs.value, rows), xs.span)
+
+
+def _stacked(site: Site, y: Arg, length: int) -> list[k.Tensor]:
+    require_run_time(y, f"what `{site.name}` stacks")
+    types = [var.type.with_shape((length, *var.type.shape)) for var in v.vars_of(y.value)]
+    for tensor in types:
+        require_within_limits(tensor, site.span)
+    return types
+
+
 def _loop(site: Site, f: Arg, init: Arg, xs: Arg, stacks: bool) -> Value:
     ctx, length = site.ctx, _length(site, xs)
-    initial, items = v.vars_of(init.value), v.vars_of(xs.value)
-    carried = [Var(var.type, var.origin) for var in initial]
-    rows = [Var(var.type.with_shape(var.type.shape[1:]), xs.span) for var in items]
-    carry = Arg(v.with_vars(init.value, iter(carried)), init.span)
+    carry, row = Arg(v.fresh(init.value), init.span), _row(xs)
     with ctx.new_block() as body:
-        result = ctx.apply(f, [carry, Arg(v.with_vars(xs.value, iter(rows)), xs.span)], site.span)
+        result = ctx.apply(f, [carry, row], site.span)
     following, y = carry_and_output(site, f, result) if stacks else (result, v.Tuple(()))
     require_same(init, Arg(following, f.span), "the first carry and the next")
-    require_run_time(Arg(y, f.span), "what `scan` stacks")
+    stacked = _stacked(site, Arg(y, f.span), length)
 
-    stacked = [var.type.with_shape((length, *var.type.shape)) for var in v.vars_of(y)]
-    for tensor in stacked:
-        require_within_limits(tensor, site.span)
-    ends, operands = v.vars_of(result), [*initial, *items]
-    rhs = typed.Scan(site.span, operands, len(initial), length, carried + rows, body.term(ends))
+    initial, ends = v.vars_of(init.value), v.vars_of(result)
+    operands = [*initial, *v.vars_of(xs.value)]
+    parameters = [*v.vars_of(carry.value), *v.vars_of(row.value)]
+    rhs = typed.Scan(site.span, operands, len(initial), length, parameters, body.term(ends))
     results = ctx.bind(rhs, [*(var.type for var in initial), *stacked], (body, ends))
     return v.with_vars(result, iter(results))
 
@@ -79,4 +90,35 @@ def scan(site: Site, f: Arg, init: Arg, xs: Arg) -> Value:
     return _loop(site, f, init, xs, stacks=True)
 
 
-TABLE: Table = {"fold": fold, "scan": scan}
+def map_rows(site: Site, f: Arg, xs: Arg) -> Value:
+    ctx = site.ctx
+    if isinstance(xs.value, v.List):
+        return v.List([ctx.apply(f, [item], site.span) for item in expect.items(xs)])
+    length, row = _length(site, xs), _row(xs)
+    with ctx.new_block() as body:
+        y = ctx.apply(f, [row], site.span)
+    stacked, ends = _stacked(site, Arg(y, f.span), length), v.vars_of(y)
+    region = typed.Region(v.vars_of(row.value), body.term(ends))
+    rhs = typed.Structured(site.span, v.vars_of(xs.value), k.MapOp, [region], (length,))
+    return v.with_vars(y, iter(ctx.bind(rhs, stacked, (body, ends))))
+
+
+def while_loop(site: Site, condition: Arg, step: Arg, init: Arg) -> Value:
+    ctx, initial = site.ctx, v.vars_of(init.value)
+    tested, stepped = (Arg(v.fresh(init.value), init.span) for _ in range(2))
+    with ctx.new_block() as body:
+        following = ctx.apply(step, [stepped], site.span)
+    require_same(init, Arg(following, step.span), "the first carry and the next")
+    with ctx.new_block() as test:
+        goes_on = [expect.condition(Arg(ctx.apply(condition, [tested], site.span), condition.span))]
+    ends = v.vars_of(following)
+    regions = [
+        typed.Region(v.vars_of(tested.value), test.term(goes_on)),
+        typed.Region(v.vars_of(stepped.value), body.term(ends)),
+    ]
+    rhs = typed.Structured(site.span, initial, k.WhileOp, regions)
+    results = ctx.bind(rhs, [var.type for var in initial], (test, goes_on), (body, ends))
+    return v.with_vars(following, iter(results))
+
+
+TABLE: Table = {"fold": fold, "scan": scan, "map": map_rows, "while_loop": while_loop}

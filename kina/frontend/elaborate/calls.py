@@ -1,7 +1,6 @@
 """Calls. A function is elaborated once for each kind of arguments and captures that it meets."""
 
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
 
 from kina.frontend import typed
 from kina.frontend.builtins.site import Site
@@ -9,7 +8,7 @@ from kina.frontend.diagnostics import Code, Failure, Label, counted, listing, su
 from kina.frontend.elaborate import annotations, names
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.block import Block
-from kina.frontend.elaborate.context import Context, Specialisation
+from kina.frontend.elaborate.context import Context, Invocation, Specialisation
 from kina.frontend.elaborate.describe import describe, type_labels, wrong_kind
 from kina.frontend.elaborate.values import Arg, Scope, Value
 from kina.frontend.source import Span
@@ -22,13 +21,6 @@ _SPECIALISATION_PARTS = 64  # its fixed cost, in the units of `Context.spend`
 
 Slots = Sequence[Arg | None]
 """An argument for each parameter, with None where the default applies."""
-
-
-class Invocation(NamedTuple):
-    callee: Arg
-    positional: Sequence[Arg]
-    named: Sequence[tuple[s.Name, Arg]]
-    span: Span
 
 
 def make_closure(ctx: Context, node: s.Function, scope: Scope, name: str) -> v.Closure:
@@ -58,6 +50,9 @@ def call(ctx: Context, invocation: Invocation) -> Value:
         result = callee.run(Site(ctx, span, callee.name), *slots)
         ctx.spend(span, v.size_of(result))
         return result
+    if isinstance(callee, v.Transformed):
+        held = {name: Arg(f, at) for name, (f, at) in callee.open(callee.held).items() if f}
+        return callee.run(Site(ctx, span, callee.name), invocation, **held)
     return invoke(ctx, *specialise(ctx, invocation), span)
 
 
@@ -75,7 +70,7 @@ def invoke(ctx: Context, callee: Specialisation, operands: Vars, span: Span) -> 
 def specialise(ctx: Context, invocation: Invocation) -> tuple[Specialisation, Vars]:
     """The function that a call runs, and its operands: those of the arguments come first."""
     closure, span = invocation.callee.value, invocation.span
-    if isinstance(closure, v.Builtin):
+    if isinstance(closure, v.Builtin | v.Transformed):
         return _wrap_builtin(ctx, invocation, closure.name)
     if not isinstance(closure, v.Closure):
         raise wrong_kind(invocation.callee, "a function", "only a function can be called")
@@ -136,16 +131,11 @@ def _slots(
     return [*map(given.get, parameters), *positional[len(parameters) :]]
 
 
-def _fresh(value: Value, origin: Span | None = None) -> Value:
-    """`value` with a new tensor, for a parameter, in place of each of its own."""
-    return v.with_vars(value, (Var(var.type, origin or var.origin) for var in v.vars_of(value)))
-
-
 def _elaborate(
     ctx: Context, closure: v.Closure, slots: Slots | None, span: Span
 ) -> tuple[Specialisation, list[Value]]:
     """Elaborate the body for `slots`, or without them for the declared types."""
-    node, inner = closure.node, _fresh(closure)
+    node, inner = closure.node, v.fresh(closure)
     assert isinstance(inner, v.Closure)
     for var, outer in zip(inner.vars, closure.vars, strict=True):
         var.name = outer.name
@@ -158,7 +148,7 @@ def _elaborate(
         for position, parameter in enumerate(node.parameters):
             given = slots[position] if slots is not None else None
             if given:
-                value = _fresh(given.value, parameter.type and parameter.span)
+                value = v.fresh(given.value, parameter.type and parameter.span)
                 passed.append(value)
                 _check_argument(ctx, parameter, given, scope)
                 arg = Arg(value, given.span)
@@ -186,7 +176,7 @@ def _declare(ctx: Context, parameter: s.Parameter, annotation: s.Type, scope: Sc
     if parameter.default:
         with ctx.new_block():  # a default is checked here, and computed only by calls that use it
             _check_argument(ctx, parameter, ctx.argument(parameter.default, scope), scope)
-    return _fresh(annotations.example_of(ctx, annotation, scope), parameter.span)
+    return v.fresh(annotations.example_of(ctx, annotation, scope), parameter.span)
 
 
 def _check_argument(ctx: Context, parameter: s.Parameter, arg: Arg, scope: Scope) -> None:
@@ -234,11 +224,13 @@ def _early_default(
 
 
 def _wrap_builtin(ctx: Context, invocation: Invocation, name: str) -> tuple[Specialisation, Vars]:
-    arguments = [Arg(_fresh(value), span) for value, span in invocation.positional]
+    """A function whose body is just the call. It also takes the tensors that the callee holds."""
+    given = [*invocation.positional, invocation.callee]
+    *arguments, callee = inner = [Arg(v.fresh(value), span) for value, span in given]
     with ctx.new_block() as block:
-        result = call(ctx, invocation._replace(positional=arguments))
-    parameters = [var for arg in arguments for var in v.vars_of(arg.value)]
-    operands = [var for arg in invocation.positional for var in v.vars_of(arg.value)]
+        result = call(ctx, invocation._replace(callee=callee, positional=arguments))
+    parameters = [var for arg in inner for var in v.vars_of(arg.value)]
+    operands = [var for arg in given for var in v.vars_of(arg.value)]
     return finish(name, invocation.span, parameters, block, result), operands
 
 

@@ -37,6 +37,20 @@ class Observer(Protocol):
         """The name at `span` is the one defined at `definition`."""
 
 
+class Invocation(NamedTuple):
+    callee: Arg
+    positional: Sequence[Arg]
+    named: Sequence[tuple[syntax.Name, Arg]]
+    span: Span
+
+
+class Maker(Protocol):
+    """A syntax node or a call of a built-in, which makes an enclosure."""
+
+    @property
+    def span(self) -> Span: ...
+
+
 class Specialisation(NamedTuple):
     """A function elaborated for one kind of arguments."""
 
@@ -70,8 +84,11 @@ class Context(ABC):
     def evaluate(self, node: syntax.Expr, scope: Scope) -> Value: ...
 
     @abstractmethod
+    def invoke(self, invocation: Invocation) -> Value: ...
+
     def apply(self, callee: Arg, arguments: Sequence[Arg], span: Span) -> Value:
         """Call a function with positional arguments."""
+        return self.invoke(Invocation(callee, arguments, (), span))
 
     def argument(self, node: syntax.Expr, scope: Scope) -> Arg:
         return Arg(self.evaluate(node, scope), node.span)
@@ -159,9 +176,7 @@ class Context(ABC):
     def captured(self, node: syntax.Node, scope: Scope) -> dict[str, Binding]:
         return {name: scope.names[name] for name in self.free_names(node) if name in scope.names}
 
-    def enclose(
-        self, node: syntax.Node, held: Mapping[str, Binding]
-    ) -> tuple[int, tuple[Var, ...]]:
+    def enclose(self, node: Maker, held: Mapping[str, Binding]) -> tuple[int, tuple[Var, ...]]:
         """The key and the tensors of the enclosure that `node` makes around `held`."""
         values = [value for value, _ in held.values()]
         present = [value for value in values if value is not None]

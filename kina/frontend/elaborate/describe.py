@@ -72,7 +72,7 @@ def _pieces(value: Value) -> Iterator[str]:
 
 def describe(value: Value) -> str:
     """`value` as a noun phrase."""
-    if isinstance(value, v.Closure | v.Builtin):
+    if isinstance(value, v.FUNCTIONS):
         return "a function"
     return f"{_KINDS.get(type(value), '')} `{show(value)}`".lstrip()
 

@@ -3,21 +3,20 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
-from kina.dialects.kina import DType, Placement
+from kina.dialects.kina import Placement
 from kina.frontend import limits, typed
 from kina.frontend.builtins import subscripts
 from kina.frontend.builtins.elementwise import BINARY_OPERATORS, UNARY_OPERATORS, elementwise
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
-from kina.frontend.elaborate import calls, handlers, names, steps
+from kina.frontend.elaborate import calls, expect, handlers, names, steps
 from kina.frontend.elaborate import values as v
-from kina.frontend.elaborate.context import Context, Observer
-from kina.frontend.elaborate.describe import blame, describe, require_same, wrong_kind
+from kina.frontend.elaborate.context import Context, Invocation, Observer
+from kina.frontend.elaborate.describe import require_same, wrong_kind
 from kina.frontend.elaborate.values import Arg, Scope, Value
 from kina.frontend.source import Span
 from kina.frontend.stack import recursive
 from kina.frontend.syntax import tree as s
-from kina.frontend.typed import Var
 
 G = TypeVar("G", bound=v.Group)
 
@@ -30,8 +29,8 @@ class Evaluator(Context):
         super().__init__(placement, observer)
         self.depth = 0
 
-    def apply(self, callee: Arg, arguments: Sequence[Arg], span: Span) -> Value:
-        return calls.call(self, calls.Invocation(callee, arguments, (), span))
+    def invoke(self, invocation: Invocation) -> Value:
+        return calls.call(self, invocation)
 
     def evaluate(self, node: s.Expr, scope: Scope) -> Value:
         self.spend(node.span)
@@ -174,21 +173,14 @@ class Evaluator(Context):
                 raise Failure.at(arg.span, Code.ARGUMENTS, message, "name it, or move it forward")
             else:
                 positional.append(arg)
-        return calls.call(self, calls.Invocation(callee, positional, named, span))
+        return self.invoke(Invocation(callee, positional, named, span))
 
     def branch(self, node: s.If, scope: Scope) -> Value:
         condition = self.argument(node.condition, scope)
         chooser = condition.value
         if isinstance(chooser, bool):
             return self.evaluate(node.on_true if chooser else node.on_false, scope)
-        if not isinstance(chooser, Var) or chooser.type[:2] != (DType.Bool, ()):
-            message = f"a condition is a Bool of rank 0, but this is {describe(chooser)}"
-            is_mask = isinstance(chooser, Var) and chooser.type.dtype is DType.Bool
-            help = "compare it: `x != 0`"
-            if is_mask:
-                help = "choose each element with `where(c, a, b)`, or write `any(c)` or `all(c)`"
-            raise blame(condition, Code.CONDITION, message, help)
-
+        chooser = expect.condition(condition)
         with self.new_block() as true_block:
             on_true = self.argument(node.on_true, scope)
         with self.new_block() as false_block:

@@ -42,6 +42,19 @@ def boolean(arg: Arg) -> bool:
     raise wrong_kind(arg, "`true` or `false`")
 
 
+def condition(arg: Arg) -> Var:
+    value = arg.value
+    if isinstance(value, Var) and value.type[:2] == (DType.Bool, ()):
+        return value
+    message = f"a condition is a Bool of rank 0, but this is {describe(value)}"
+    help = "compare it: `x != 0`"
+    if isinstance(value, Var) and value.type.dtype is DType.Bool:
+        help = "choose each element with `where(c, a, b)`, or reduce it with `any` or `all`"
+    elif isinstance(value, bool):
+        help = "it is known at compile time: let it depend on a tensor"
+    raise blame(arg, Code.CONDITION, message, help)
+
+
 def dtype(arg: Arg) -> DType:
     if isinstance(arg.value, DType):
         return arg.value

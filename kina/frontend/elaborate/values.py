@@ -121,6 +121,14 @@ class Closure(Enclosure):
 
 
 @dataclass(frozen=True, eq=False)
+class Transformed(Enclosure):
+    """The function that a built-in such as `checkpoint` makes of the functions that it holds."""
+
+    run: Callable[..., "Value"]
+    """Takes the site of a call, the call, and each held function by its name."""
+
+
+@dataclass(frozen=True, eq=False)
 class GenericAlias(Enclosure):
     node: syntax.Alias
     surroundings: "Scope"
@@ -133,6 +141,9 @@ class Builtin:
     parameters: Mapping[str, bool]
     """For each, whether it is required."""
     is_variadic: bool
+
+
+FUNCTIONS = (Closure, Transformed, Builtin)
 
 
 @dataclass(eq=False)
@@ -188,6 +199,11 @@ def with_vars(value: Value, tensors: Iterator[Var]) -> Value:
     if isinstance(value, Enclosure) and value.vars:
         return replace(value, vars=tuple([next(tensors) for _ in value.vars]))
     return value
+
+
+def fresh(value: Value, origin: Span | None = None) -> Value:
+    """`value` with a new tensor, for a parameter, in place of each of its own."""
+    return with_vars(value, (Var(var.type, origin or var.origin) for var in vars_of(value)))
 
 
 def key_of(value: Value | None) -> Hashable:

@@ -15,6 +15,13 @@ def _can_vary(value: SSAValue) -> bool:
     return tensor.dtype.is_float and tensor.size > 0 and not isinstance(value.owner, FLAT)
 
 
+def _differentiable_sources(value: SSAValue) -> Sequence[SSAValue]:
+    if not isinstance(op := value.owner, k.CustomOp):
+        return sources(value)
+    captured = op.body.block.args[len(op.arguments) :]
+    return [*op.arguments, *(op.operands[x.index] for x in captured if x.first_use)]
+
+
 def active_values(inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> set[SSAValue]:
     """The values on a differentiable path from one of `inputs` to one of `outputs`.
 
@@ -36,7 +43,7 @@ def active_values(inputs: Sequence[SSAValue], outputs: Sequence[SSAValue]) -> se
         useful.add(value)
         owner = value.owner
         if (owner.parent_op() if isinstance(owner, Block) else owner) in inside:
-            for source in sources(value):
+            for source in _differentiable_sources(value):
                 users[source].append(value)
                 pending.append(source)
 

@@ -1,4 +1,4 @@
-"""The derivatives of branches."""
+"""The reverse derivative of a branch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,19 +6,11 @@ from dataclasses import dataclass
 from xdsl.ir import Block, SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.ad import regions, residuals
+from kina.transforms.ad import residuals
 from kina.transforms.ad.cotangents import Cotangents
-from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep
+from kina.transforms.ad.sweeps import ReverseSweep
 from kina.transforms.editing import block_of, insert_operands, insert_results, terminator
 from kina.transforms.terms import Term
-
-
-def forward_if(op: k.IfOp, sweep: ForwardSweep) -> None:
-    positions, count = regions.active_positions(sweep, op.results), len(op.results)
-    for region in op.regions:
-        sweep.block(region.block)
-        regions.yield_tangents(sweep, region.block, positions, count)
-    regions.return_tangents(sweep, op, positions, count)
 
 
 def reverse_if(op: k.IfOp, sweep: ReverseSweep, outer: Cotangents) -> None:
@@ -74,7 +66,7 @@ class _BackwardBranch:
         new = [value for value in values if value not in self._results]
         for block in (region.block for region in op.regions):
             with emit.at(end := terminator(block)):
-                ends = [v if block_of(v) is block else emit.term(v).like(0).value for v in new]
+                ends = [v if block_of(v) is block else emit.zeros(v) for v in new]
             insert_operands(end, len(op.results), ends)
         added = insert_results(op, len(op.results), (value.type for value in new))
         self._results.update(zip(new, added, strict=True))

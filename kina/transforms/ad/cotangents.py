@@ -143,6 +143,13 @@ class Cotangents:
     def take(self, value: SSAValue) -> Term | None:
         return self.take_or_zeros(value) if value in self._sums else None
 
+    def take_unrounded(self, value: SSAValue) -> Term:
+        """Remove the cotangent of `value`, in whichever dtype its parts were summed."""
+        own = k.Tensor.of(value)
+        if value not in self._sums:
+            return self._emit.full(own, 0)
+        return self._sums.pop(value).total(own, self._emit)
+
     def take_wide(self, value: SSAValue, terms: int = 2) -> Term:
         """Remove the cotangent of `value`, as a sum that more will be added to."""
         return self.take_or_zeros(value, wide(k.Tensor.of(value), terms))

@@ -10,6 +10,7 @@ from kina.transforms.ad import regions, residuals
 from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep
 from kina.transforms.editing import insert_operands, insert_results, terminator
+from kina.transforms.errors import TransformError
 from kina.transforms.terms import Term
 
 
@@ -30,6 +31,26 @@ def forward_scan(op: k.ScanOp, sweep: ForwardSweep) -> None:
         regions.yield_tangents(sweep, body, positions, at)
         regions.return_tangents(sweep, op, positions, at)
     op.carried = k.IntAttr(carried + len(carries))
+
+
+def forward_while(op: k.WhileOp, sweep: ForwardSweep) -> None:
+    body, count = op.body.block, len(op.operands)
+    carries = regions.active_positions(sweep, body.args)
+    regions.pass_tangents(sweep, op, carries, count)
+    for region in op.regions:
+        regions.receive_tangents(sweep, region.block, carries, count)
+    sweep.block(body)
+    regions.yield_tangents(sweep, body, carries, count)
+    regions.return_tangents(sweep, op, carries, count)
+
+
+def reverse_while(op: k.WhileOp, sweep: ReverseSweep, outer: Cotangents) -> None:
+    message = "reverse mode cannot go through `while_loop`, whose number of steps is not known"
+    help = (
+        "give the function around it a rule with `custom_jvp`, "
+        "or take a fixed number of steps with `fold`"
+    )
+    raise TransformError(op, "K505", message, help)
 
 
 def reverse_scan(op: k.ScanOp, sweep: ReverseSweep, outer: Cotangents) -> None:
@@ -81,7 +102,7 @@ class _BackwardLoop:
     def receive_cotangents(self) -> None:
         """The cotangents of the loop's results become those of what its body yields."""
         op, ends, carried = self._op, k.yielded(self._forward), self._op.carried.data
-        seeds = [
+        seeds: list[tuple[SSAValue, Term | float]] = [
             (ends[p], self._carry(self._outer.take_or_zeros(op.results[p])))
             for p in self._active_carries
         ]

@@ -1,4 +1,4 @@
-"""Steps that the forward rules of loops and branches share: a region gains tangents."""
+"""Forward mode through ops with regions: their arguments and results gain tangents."""
 
 from collections.abc import Sequence
 
@@ -6,6 +6,15 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from kina.transforms.ad.sweeps import ForwardSweep
 from kina.transforms.editing import insert_operands, insert_results, terminator
+
+
+def forward(op: Operation, sweep: ForwardSweep) -> None:
+    """The rule of an op whose results are those of one of its regions, which take no arguments."""
+    positions, count = active_positions(sweep, op.results), len(op.results)
+    for region in op.regions:
+        sweep.block(region.block)
+        yield_tangents(sweep, region.block, positions, count)
+    return_tangents(sweep, op, positions, count)
 
 
 def active_positions(

@@ -103,7 +103,9 @@ class _Planner:
         self._block, self._needed, self._at_hand = block, needed, at_hand
         self._in_memory = _matmul_operands(block)
         self._small = max((k.Tensor.of(value).size for value in needed), default=0) // _SMALL
-        self._costs = {v: _Cost(frozenset({v})) for v in block.args if v not in at_hand}
+        self._costs: dict[SSAValue, _Cost] = {
+            v: _Cost(frozenset({v})) for v in block.args if v not in at_hand
+        }
         # The values that are saved whatever is decided from here on.
         self._saved = {
             v for v in needed if v in self._in_memory or not isinstance(v.owner, _RECOMPUTABLE)

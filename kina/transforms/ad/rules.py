@@ -3,7 +3,7 @@
 from xdsl.ir import Operation
 
 from kina.dialects import kina as k
-from kina.transforms.ad import branches, forward, loops, reverse
+from kina.transforms.ad import branches, checkpoints, custom, forward, loops, regions, reverse
 from kina.transforms.ad.derivatives import BINARY, UNARY
 from kina.transforms.ad.linear import TRANSPOSES
 from kina.transforms.ad.sweeps import Rule
@@ -16,5 +16,9 @@ RULES: dict[type[Operation], Rule] = {
     k.MaxOp: Rule(forward.extreme, reverse.extreme),
     k.MinOp: Rule(forward.extreme, reverse.extreme),
     k.ScanOp: Rule(loops.forward_scan, loops.reverse_scan),
-    k.IfOp: Rule(branches.forward_if, branches.reverse_if),
+    k.WhileOp: Rule(loops.forward_while, loops.reverse_while),
+    k.IfOp: Rule(regions.forward, branches.reverse_if),
+    k.CheckpointOp: Rule(regions.forward, checkpoints.reverse_checkpoint),
+    k.CustomJvpOp: Rule(custom.forward_jvp, custom.reverse_jvp),
+    k.CustomVjpOp: Rule(custom.forward_vjp, custom.reverse_vjp),
 }

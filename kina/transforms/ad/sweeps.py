@@ -47,7 +47,7 @@ class ForwardSweep(Sweep):
                     self.rule(op).forward(op, self)
 
     def tangent_or_zeros(self, value: SSAValue) -> SSAValue:
-        return self.tangents.get(value) or self.emit.term(value).like(0).value
+        return self.tangents.get(value) or self.emit.zeros(value)
 
     def varying(self, op: Operation) -> list[tuple[int, Term]]:
         """The position and the tangent of each active operand."""

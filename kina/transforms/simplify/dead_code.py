@@ -11,23 +11,40 @@ from kina.transforms.editing import set_results, sources, terminator
 
 T = TypeVar("T")
 
-_PURE = (k.TensorOp, k.DestructureOp, k.ScanOp, k.IfOp, k.YieldOp)
+_PURE = (
+    *(k.TensorOp, k.DestructureOp, k.YieldOp),
+    *(k.ScanOp, k.WhileOp, k.IfOp, k.MapOp, k.CheckpointOp, k.CustomOp),
+)
 """Ops with no effect of their own. A check has one, and a call or a handler may hold a check."""
+
+
+def has_effect(op: Operation) -> bool:
+    return not all(isinstance(inner, _PURE) for inner in op.walk())
 
 
 def remove_dead_code(function: FuncOp) -> None:
     """Erase what neither a result of `function` nor an index check depends on."""
     effects = _ops_with_effects(function)
-    pending: list[SSAValue] = []
-    for op in effects:
-        if not isinstance(op, k.ScanOp):
-            pending.extend(op.operands)
+    pending = [value for op in effects for value in _needed_to_run(op)]
     live: set[SSAValue] = set()
     while pending:
         if (value := pending.pop()) not in live:
             live.add(value)
             pending.extend(sources(value))
     _sweep(function.body.block, live, effects)
+
+
+def _needed_to_run(op: Operation) -> Sequence[SSAValue]:
+    """The values that `op` needs although none of its results is used."""
+    match op:
+        case k.ScanOp() | k.MapOp():
+            return ()
+        case k.WhileOp():
+            return k.yielded(op.condition.block)
+        case k.CustomOp():
+            return *op.results, *op.operands, *k.yielded(op.rule.block)
+        case _:
+            return op.operands
 
 
 def _ops_with_effects(function: FuncOp) -> set[Operation]:
@@ -46,8 +63,15 @@ def _sweep(block: Block, live: set[SSAValue], effects: set[Operation]) -> None:
         if op not in effects and live.isdisjoint(op.results):
             block.erase_op(op)
         elif isinstance(op, k.ScanOp):
-            _sweep_scan(op, live, effects)
-        elif isinstance(op, k.IfOp):
+            op.carried = k.IntAttr(_sweep_loop(op, op.carried.data, live, effects))
+        elif isinstance(op, k.WhileOp):
+            _sweep_loop(op, len(op.operands), live, effects)
+        elif isinstance(op, k.MapOp):
+            _sweep_loop(op, 0, live, effects)
+        elif isinstance(op, k.CustomOp):
+            for region in op.regions:
+                _sweep(region.block, live, effects)
+        elif isinstance(op, k.IfOp | k.CheckpointOp):
             keep = [result in live for result in op.results]
             for region in op.regions:
                 _keep_operands(terminator(region.block), keep)
@@ -59,18 +83,21 @@ def _sweep(block: Block, live: set[SSAValue], effects: set[Operation]) -> None:
             set_results(op, _kept(op.results, keep))
 
 
-def _sweep_scan(op: k.ScanOp, live: set[SSAValue], effects: set[Operation]) -> None:
-    body, carried = op.body.block, op.carried.data
-    inputs = [argument in live for argument in body.args]
+def _sweep_loop(
+    op: k.ScanOp | k.WhileOp | k.MapOp, carried: int, live: set[SSAValue], effects: set[Operation]
+) -> int:
+    """Gives the number of carries that are left."""
+    inputs = [argument in live for argument in op.body.block.args]
     outputs = inputs[:carried] + [stack in live for stack in op.results[carried:]]
-    _keep_operands(terminator(body), outputs)
-    _sweep(body, live, effects)
-    for argument in reversed(body.args):
-        if argument not in live:
-            body.erase_arg(argument)
+    _keep_operands(terminator(op.body.block), outputs)
+    for block in (region.block for region in op.regions):
+        _sweep(block, live, effects)
+        for argument, stays in reversed(list(zip(block.args, inputs, strict=True))):
+            if not stays:
+                block.erase_arg(argument)
     _keep_operands(op, inputs)
     set_results(op, _kept(op.results, outputs))
-    op.carried = k.IntAttr(sum(inputs[:carried]))
+    return sum(inputs[:carried])
 
 
 def _kept(items: Sequence[T], keep: Sequence[bool]) -> list[T]:

@@ -16,8 +16,10 @@ def merge_duplicates(
     shared = ChainMap[Hashable, SSAValue]() if around is None else around.new_child()
     private: dict[Hashable, SSAValue] = {}
     for op in block.ops:
+        # A checkpoint keeps what it captures in memory, and a custom function may capture nothing.
+        is_apart = isinstance(op, k.CheckpointOp | k.CustomOp)
         for region in op.regions:
-            merge_duplicates(region.block, differentiated, shared)
+            merge_duplicates(region.block, differentiated, None if is_apart else shared)
         if not isinstance(op, k.TensorOp | k.CheckIndexOp) or (differentiated and makes_halves(op)):
             continue
         result = op.results[0]

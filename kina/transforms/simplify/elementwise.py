@@ -29,8 +29,11 @@ def _exact_result(op: k.ElementwiseOp, numbers: list[float]) -> float | None:
             return None
 
 
+@dataclass
 class FoldConstants(RewritePattern):
     """Floating arithmetic on `kina.full`s is a `kina.full`."""
+
+    differentiated: bool
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: k.ElementwiseOp, rewriter: PatternRewriter, /) -> None:
@@ -39,7 +42,9 @@ class FoldConstants(RewritePattern):
             if not isinstance(number := k.number_of(operand), float):
                 return
             numbers.append(number)
-        if op.type.dtype.is_float and (result := _exact_result(op, numbers)) is not None:
+        result = _exact_result(op, numbers) if op.type.dtype.is_float else None
+        # A derivative drops a factor that is written as 0, and multiplies by a computed one.
+        if result is not None and not (self.differentiated and op.type.dtype.round(result) == 0):
             replace(rewriter, op, k.FullOp(op.type, result))
 
 
@@ -118,5 +123,9 @@ class DropStopGradient(RewritePattern):
 
 def patterns(differentiated: bool) -> list[RewritePattern]:
     """`differentiated` says whether a handler can reach the code."""
-    always = [FoldConstants(), FoldConstantWhere(), ComputeBeforeBroadcast(differentiated)]
+    always = [
+        FoldConstants(differentiated),
+        FoldConstantWhere(),
+        ComputeBeforeBroadcast(differentiated),
+    ]
     return [*always] if differentiated else [DropStopGradient(), *always]

@@ -16,6 +16,7 @@ from kina.transforms.editing import (
     makes_halves,
     operands_within,
 )
+from kina.transforms.simplify.dead_code import has_effect
 
 _LONGEST_CHEAP_CHAIN = 16
 """More elementwise ops in a row than this are not cheap, whatever they are."""
@@ -25,7 +26,7 @@ _SMALL = 8
 
 @dataclass
 class HoistInvariants(RewritePattern):
-    """Work that is the same on every iteration runs once, before a loop that is not empty.
+    """Work that is the same on every iteration runs once, before the loop.
 
     A value that is larger than what it is cheaply made from, such as a widened or dequantised
     weight, stays in the loop. There it is computed by the kernel that reads it, and never stored.
@@ -34,8 +35,8 @@ class HoistInvariants(RewritePattern):
     differentiated: bool
 
     @op_type_rewrite_pattern
-    def match_and_rewrite(self, op: k.ScanOp, rewriter: PatternRewriter, /) -> None:
-        if op.length.data == 0:
+    def match_and_rewrite(self, op: k.ScanOp | k.WhileOp, rewriter: PatternRewriter, /) -> None:
+        if isinstance(op, k.ScanOp) and op.length.data == 0:
             return
         invariant = self._invariant_ops(op)
         hoisted = set(invariant) - _staying(invariant)
@@ -47,16 +48,26 @@ class HoistInvariants(RewritePattern):
                 if inner in hoisted:
                     rewriter.replace(inner, [], copy.results)
 
-    def _invariant_ops(self, loop: k.ScanOp) -> list[Operation]:
+    def _invariant_ops(self, loop: k.ScanOp | k.WhileOp) -> list[Operation]:
         invariant: list[Operation] = []
         varying = set[SSAValue](loop.body.block.args)
         for op in list(loop.body.block.ops)[:-1]:
-            stays = self.differentiated and makes_halves(op)
-            if not stays and varying.isdisjoint(operands_within(op)):
+            if varying.isdisjoint(operands_within(op)) and self._may_leave(op, loop):
                 invariant.append(op)
             else:
                 varying.update(op.results)
         return invariant
+
+    def _may_leave(self, op: Operation, loop: k.ScanOp | k.WhileOp) -> bool:
+        # A custom gradient, such as a clipped one, is applied on each iteration and not to the sum.
+        if self.differentiated and (makes_halves(op) or _holds(op, k.CustomVjpOp)):
+            return False
+        # A `while` may take no step, so what could fail or never end is left to it.
+        return isinstance(loop, k.ScanOp) or not (has_effect(op) or _holds(op, k.WhileOp))
+
+
+def _holds(op: Operation, kind: type[Operation]) -> bool:
+    return any(isinstance(inner, kind) for inner in op.walk())
 
 
 class _Recipe(NamedTuple):

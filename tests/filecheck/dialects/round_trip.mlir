@@ -192,3 +192,45 @@ func.func @handlers(%v: tensor<3xf32>) {
   // CHECK-NEXT: %z, %dz = kina.handle_forward @identity(%v) wrt <0> seeds(%v : tensor<3xf32>) : (tensor<3xf32>) -> (tensor<3xf32>, tensor<3xf32>)
   func.return
 }
+
+// CHECK-LABEL: @transformations(
+func.func @transformations(%x: tensor<2x3xf32>, %v: tensor<3xf32>, %b: tensor<i1>) {
+  %last = kina.while(%v) : (tensor<3xf32>) -> tensor<3xf32> {
+  ^bb0(%tested: tensor<3xf32>):
+    kina.yield %b : tensor<i1>
+  } do {
+  ^bb1(%carry: tensor<3xf32>):
+    kina.yield %carry : tensor<3xf32>
+  }
+  // CHECK-NEXT: %last = kina.while(%v) : (tensor<3xf32>) -> tensor<3xf32> {
+  // CHECK: } do {
+  %rows = kina.map(%x) length <2> : (tensor<2x3xf32>) -> tensor<2x3xf32> {
+  ^bb0(%row: tensor<3xf32>):
+    kina.yield %row : tensor<3xf32>
+  }
+  // CHECK: %rows = kina.map(%x) length <2> : (tensor<2x3xf32>) -> tensor<2x3xf32> {
+  %again = kina.checkpoint recomputes : (tensor<3xf32>) {
+    kina.yield %v : tensor<3xf32>
+  }
+  // CHECK: %again = kina.checkpoint recomputes : (tensor<3xf32>) {
+  %y = kina.custom_jvp(%v, %last) captured ["last"] : (tensor<3xf32>, tensor<3xf32>) -> tensor<3xf32> {
+  ^bb0(%argument: tensor<3xf32>, %captured: tensor<3xf32>):
+    kina.yield %argument : tensor<3xf32>
+  } rule {
+  ^bb1(%result: tensor<3xf32>, %tangent: tensor<3xf32>):
+    kina.yield %tangent : tensor<3xf32>
+  }
+  // CHECK: %y = kina.custom_jvp(%v, %last) captured ["last"] : (tensor<3xf32>, tensor<3xf32>) -> tensor<3xf32> {
+  // CHECK: } rule {
+  %z = kina.custom_vjp(%v) captured [] : (tensor<3xf32>) -> tensor<3xf32> {
+  ^bb0(%argument: tensor<3xf32>):
+    kina.yield %argument : tensor<3xf32>
+  } rule {
+  ^bb1(%result: tensor<3xf32>, %cotangent: tensor<3xf32>):
+    kina.yield %cotangent : tensor<3xf32>
+  }
+  // CHECK: %z = kina.custom_vjp(%v) captured [] : (tensor<3xf32>) -> tensor<3xf32> {
+  %w, %g = kina.handle_reverse @identity(%v) wrt <0> seeds(%v : tensor<3xf32>) computed <0> : (tensor<3xf32>) -> (tensor<3xf32>, tensor<3xf32>)
+  // CHECK: seeds(%v : tensor<3xf32>) computed <0> :
+  func.return
+}

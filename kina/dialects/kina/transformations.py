@@ -1,0 +1,163 @@
+"""Ops that say how a region is to be batched or differentiated. `kina-reverse-ad` expands them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import ArrayAttr, StringAttr, UnitAttr
+from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    traits_def,
+    var_operand_def,
+    var_result_def,
+)
+from xdsl.traits import RecursiveMemoryEffect
+
+from kina.dialects.kina.base import SIGNATURE, IntAttr, require, require_types
+from kina.dialects.kina.control import stacked, yielded
+from kina.dialects.kina.types import Tensor
+
+
+def _types(values: Sequence[SSAValue]) -> list[Attribute]:
+    return [value.type for value in values]
+
+
+def _floating(values: Sequence[SSAValue]) -> list[SSAValue]:
+    return [value for value in values if Tensor.of(value).dtype.is_float]
+
+
+@irdl_op_definition
+class MapOp(IRDLOperation):
+    """Runs its body on each of the `length` rows of its operands, and stacks what that yields.
+
+    It means the same as a `kina.scan` with no carry, and is expanded to ops on whole tensors.
+    """
+
+    name = "kina.map"
+    items = var_operand_def()
+    outputs = var_result_def()
+    length = prop_def(IntAttr)
+    body = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect())
+    assembly_format = f"`(` $items `)` `length` $length {SIGNATURE} $body"
+
+    def __init__(self, items: Sequence[SSAValue], body: Block, length: int):
+        super().__init__(
+            operands=[items],
+            result_types=[[stacked(value, length).ir for value in yielded(body)]],
+            properties={"length": IntAttr(length)},
+            regions=[Region(body)],
+        )
+
+    def verify_(self) -> None:
+        length, block = self.length.data, self.body.block
+        require(length >= 0, "the length must not be negative")
+        require_types("operands", self.operand_types, [stacked(x, length).ir for x in block.args])
+        require_types("results", self.result_types, [stacked(y, length).ir for y in yielded(block)])
+
+
+@irdl_op_definition
+class CheckpointOp(IRDLOperation):
+    """Runs its body. Its reverse derivative keeps only the values that the body captures.
+
+    That derivative is a checkpoint marked `recomputes`, which holds a copy of the body and its
+    backward pass. It stays until the lowering, so that the copy is not merged with the original.
+    """
+
+    name = "kina.checkpoint"
+    outputs = var_result_def()
+    recomputes = opt_prop_def(UnitAttr)
+    body = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect())
+    assembly_format = "(`recomputes` $recomputes^)? attr-dict `:` `(` type($outputs) `)` $body"
+
+    def __init__(self, body: Block, recomputes: bool = False):
+        super().__init__(
+            result_types=[_types(yielded(body))],
+            properties={"recomputes": UnitAttr() if recomputes else None},
+            regions=[Region(body)],
+        )
+
+    def verify_(self) -> None:
+        require(not self.body.block.args, "the body takes no arguments")
+        require_types("results", self.result_types, _types(yielded(self.body.block)))
+
+
+class CustomOp(IRDLOperation, ABC):
+    """Runs `body` on the operands, and is differentiated by `rule`.
+
+    The last operands are what the function captured, and `captured` has their names. They must
+    have no derivative. The rule takes the op's results and then seeds, and yields derivatives.
+    """
+
+    inputs = var_operand_def()
+    outputs = var_result_def()
+    captured = prop_def(ArrayAttr[StringAttr])
+    body = region_def("single_block")
+    rule = region_def("single_block")
+    traits = traits_def(RecursiveMemoryEffect())
+    assembly_format = f"`(` $inputs `)` `captured` $captured {SIGNATURE} $body `rule` $rule"
+
+    def __init__(self, inputs: Sequence[SSAValue], body: Block, rule: Block, names: Sequence[str]):
+        super().__init__(
+            operands=[inputs],
+            result_types=[_types(yielded(body))],
+            properties={"captured": ArrayAttr(map(StringAttr, names))},
+            regions=[Region(body), Region(rule)],
+        )
+
+    @property
+    def arguments(self) -> Sequence[SSAValue]:
+        return self.operands[: len(self.operands) - len(self.captured)]
+
+    @property
+    @abstractmethod
+    def seeded(self) -> Sequence[SSAValue]:
+        """The values that the rule is given a seed for."""
+
+    @property
+    @abstractmethod
+    def derived(self) -> Sequence[SSAValue]:
+        """The values that the rule yields a derivative for."""
+
+    def verify_(self) -> None:
+        body, rule = self.body.block, self.rule.block
+        require(len(self.captured) <= len(self.operands), "names more values than it has operands")
+        require_types("operands", self.operand_types, body.arg_types)
+        require_types("results", self.result_types, _types(yielded(body)))
+        require_types("rule arguments", rule.arg_types, _types([*self.results, *self.seeded]))
+        require_types("derivatives", _types(yielded(rule)), _types(self.derived))
+
+
+@irdl_op_definition
+class CustomJvpOp(CustomOp):
+    """From a tangent for each floating argument, the rule gives one for each floating result."""
+
+    name = "kina.custom_jvp"
+
+    @property
+    def seeded(self) -> Sequence[SSAValue]:
+        return _floating(self.arguments)
+
+    @property
+    def derived(self) -> Sequence[SSAValue]:
+        return _floating(self.results)
+
+
+@irdl_op_definition
+class CustomVjpOp(CustomOp):
+    """From a cotangent for each floating result, the rule gives one for each floating argument."""
+
+    name = "kina.custom_vjp"
+
+    @property
+    def seeded(self) -> Sequence[SSAValue]:
+        return _floating(self.results)
+
+    @property
+    def derived(self) -> Sequence[SSAValue]:
+        return _floating(self.arguments)

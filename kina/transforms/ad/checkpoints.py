@@ -1,0 +1,35 @@
+"""The reverse derivative of a checkpoint."""
+
+from xdsl.ir import SSAValue
+
+from kina.dialects import kina as k
+from kina.transforms.ad.cotangents import Cotangents
+from kina.transforms.ad.sweeps import ReverseSweep
+from kina.transforms.editing import terminator
+
+
+def reverse_checkpoint(op: k.CheckpointOp, sweep: ReverseSweep, outer: Cotangents) -> None:
+    """One region runs a copy of the body, and then goes backward through that copy."""
+    seeds = [outer.take(result) for result in op.results]
+    copies: dict[SSAValue, SSAValue] = {}
+    body = op.clone(copies).body.detach_block(0)
+    sweep.active.update([copy for value, copy in copies.items() if value in sweep.active])
+
+    inner, end = sweep.new_cotangents(), terminator(body)
+    with sweep.emit.at(end):
+        for result, seed in zip(end.operands, seeds, strict=True):
+            if seed is not None:
+                inner.add(result, seed)
+        sweep.block(body, inner)
+    captures = list(inner)
+    # Earlier cotangents come in, so that a sparse part is added to them and not to zeros.
+    earlier = {value: outer.take_unrounded(value) for value in captures if value in outer}
+    with sweep.emit.at(end):
+        for value, total in earlier.items():
+            inner.add(value, total)
+        end.operands = [inner.take_unrounded(value).value for value in captures]
+
+    backward = k.CheckpointOp(body, recomputes=True)
+    sweep.emit.insert(backward)
+    for value, result in zip(captures, backward.results, strict=True):
+        outer.add(value, sweep.emit.term(result))

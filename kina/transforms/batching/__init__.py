@@ -1,0 +1,70 @@
+"""The expansion of `kina.map` to ops on whole tensors.
+
+A value that differs from row to row is *batched*: it gains a leading axis. Any other is *shared*,
+and is computed once.
+
+| Module | Holds |
+|---|---|
+| `batcher` | the walk over a block, and what rules are written with |
+| `rules` | the table of each op's rule, and the rules of the ops without regions |
+| `control` | the rules of the ops with regions |
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import Rewriter
+
+from kina.dialects import kina as k
+from kina.transforms.batching.batcher import Batcher
+from kina.transforms.batching.rules import RULES
+from kina.transforms.editing import sources, values_within
+from kina.transforms.terms import Terms
+
+
+def expand_map(op: k.MapOp, unshared: Iterable[SSAValue] = ()) -> None:
+    """`unshared` are values that each row needs its own of, although they are equal."""
+    if op.length.data == 0:
+        _replace_by_scan(op)
+        return
+    body = op.body.block
+    batched = _dependent_values(op, [*body.args, *unshared])
+    batcher = Batcher(RULES, Terms(op, op.location), op.length.data, batched)
+    ends = batcher.block(body, op.items)
+    Rewriter.replace_op(op, [], [batcher.batched(end).value for end in ends])
+
+
+def _dependent_values(op: k.MapOp, roots: list[SSAValue]) -> set[SSAValue]:
+    users = defaultdict[SSAValue, list[SSAValue]](list)
+    for value in values_within(op):
+        for source in sources(value):
+            users[source].append(value)
+    found: set[SSAValue] = set()
+    while roots:
+        if (value := roots.pop()) not in found:
+            found.add(value)
+            roots.extend(users[value])
+    return found
+
+
+def _replace_by_scan(op: k.MapOp) -> None:
+    loop = k.ScanOp([], op.items, op.body.detach_block(0), op.length.data)
+    loop.location = op.location
+    Rewriter.replace_op(op, loop)
+
+
+@dataclass(frozen=True)
+class MapsToScansPass(ModulePass):
+    """Replaces each `kina.map` by the loop that it means, as the reference evaluator runs it."""
+
+    name = "kina-maps-to-scans"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for inner in list(op.walk()):
+            if isinstance(inner, k.MapOp):
+                _replace_by_scan(inner)

@@ -1,0 +1,19 @@
+"""Faults of a program that show only when it is differentiated."""
+
+from xdsl.dialects.builtin import FileLineColLoc
+from xdsl.ir import Operation
+
+from kina.errors import CompileError
+
+
+class TransformError(CompileError):
+    """An op cannot be transformed as the program asks. `docs/errors.md` explains each code."""
+
+    def __init__(self, op: Operation, code: str, message: str, help: str):
+        at = op.location
+        is_known = isinstance(at, FileLineColLoc)
+        where = f"{at.filename.data}:{at.line.data}:{at.column.data}: " if is_known else ""
+        super().__init__(f"{where}error: {message} [{code}]\nhelp: {help}")
+        self.code, self.message, self.help = code, message, help
+        self.labels = [(at, "")]
+        """Source locations with a remark on each. The first is the op's own."""
