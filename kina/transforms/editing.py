@@ -23,7 +23,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from kina.dialects import kina as k
 
-VIEWS = (k.BroadcastOp, k.ReshapeOp, k.TransposeOp, k.SliceOp)
+VIEWS = (k.BroadcastOp, k.ReshapeOp, k.TransposeOp, k.SliceOp, k.WindowsOp)
 """Ops that the back end folds into strides."""
 
 FREE_OPS = (*VIEWS, k.FullOp, k.ConstantOp, k.IotaOp)

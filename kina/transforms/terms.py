@@ -39,6 +39,9 @@ class Terms:
         """A constant start for a slice of `within`."""
         return self.full(k.Tensor(k.DType.I64, (), within.placement), number).value
 
+    def concat(self, parts: Sequence["Term"], axis: int) -> "Term":
+        return self(k.ConcatOp([part.value for part in parts], axis)) if parts[1:] else parts[0]
+
     def new_block(self, arguments: Sequence[k.Tensor] = ()) -> Block:
         """A block for a region, which yields nothing yet."""
         end = k.YieldOp()
@@ -144,6 +147,28 @@ class Term:
 
     def update_slice(self, axis: int, start: SSAValue, update: "Term") -> "Term":
         return self.emit(k.UpdateSliceOp(self.value, start, update.value, axis))
+
+    def merge_axes(self, axis: int) -> "Term":
+        """`axis` and the next become one."""
+        shape = self.type.shape
+        return self.reshape((*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
+
+    def pad(self, axis: int, before: int, after: int) -> "Term":
+        def zeros(size: int) -> list[Term]:
+            tensor = self.type.with_shape(k.with_size(self.type.shape, axis, size))
+            return [self.emit.full(tensor, 0)] if size else []
+
+        return self.emit.concat([*zeros(before), self, *zeros(after)], axis)
+
+    def flip(self, axis: int) -> "Term":
+        return self._view(k.FlipOp(self.value, axis)) if self.type.shape[axis] > 1 else self
+
+    def windows(
+        self, axis: int, start: int, sizes: tuple[int, int], steps: tuple[int, int]
+    ) -> "Term":
+        """`sizes` are the count and the size, and `steps` the stride and the dilation."""
+        rest = self.slice(axis, start, self.type.shape[axis] - start)
+        return self._view(k.WindowsOp(rest.value, axis, *sizes, *steps))
 
     def _view(self, op: k.TensorOp) -> "Term":
         # A seed of ones stays recognisable through views, so that nothing is multiplied by it.

@@ -21,7 +21,7 @@ from kina.transforms.terms import Term, where
 Unary = Callable[[Term, Term, Term], Term]
 Binary = Callable[[Term, Term, Term, Term], Term]
 
-FLAT = (k.FloorOp, k.CeilOp, k.SignOp, k.StopGradientOp)
+FLAT = (k.FloorOp, k.CeilOp, k.RoundOp, k.SignOp, k.StopGradientOp)
 """Ops whose derivative is 0 everywhere."""
 
 

@@ -72,6 +72,17 @@ def _take_along_axis(op: k.TakeAlongAxisOp, position: int, x: k.Tensor, t: Term)
     return Rows((x.size,), flat.value, t)
 
 
+def _windows(op: k.WindowsOp, position: int, x: k.Tensor, t: Term) -> Part:
+    axis = op.axis.data
+    return t.emit(k.OverlapAddOp(t.value, axis, x.shape[axis], op.stride.data, op.dilation.data))
+
+
+def _overlap_add(op: k.OverlapAddOp, position: int, x: k.Tensor, t: Term) -> Part:
+    axis = op.axis.data
+    sizes = x.shape[axis], x.shape[axis + 1]
+    return t.windows(axis, 0, sizes, (op.stride.data, op.dilation.data))
+
+
 TRANSPOSES: dict[type[Operation], Transpose] = {
     k.CastOp: lambda op, _, x, t: t.cast(x.dtype),
     k.ToOp: lambda op, _, x, t: t.emit(k.ToOp(t.value, x.placement)),
@@ -84,4 +95,8 @@ TRANSPOSES: dict[type[Operation], Transpose] = {
     k.GatherOp: lambda op, _, x, t: Rows(x.shape, op.index, t),
     k.ScatterAddOp: _scatter_add,
     k.TakeAlongAxisOp: _take_along_axis,
+    k.FlipOp: lambda op, _, x, t: t.flip(op.axis.data),
+    k.CumsumOp: lambda op, _, x, t: t.emit(k.CumsumOp(t.value, op.axis.data, op.reverse is None)),
+    k.WindowsOp: _windows,
+    k.OverlapAddOp: _overlap_add,
 }

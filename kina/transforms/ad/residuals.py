@@ -164,4 +164,10 @@ def _matmul_operands(block: Block) -> set[SSAValue]:
 
 
 def _needs_copy(view: Operation) -> bool:
-    return isinstance(view, k.ReshapeOp) and isinstance(view.x.owner, k.TransposeOp)
+    """A product reads windows in place, however they are arranged."""
+    if not isinstance(view, k.ReshapeOp) or not isinstance(moved := view.x.owner, k.TransposeOp):
+        return False
+    source = moved.x.owner
+    while isinstance(source, k.ReshapeOp):
+        source = source.x.owner
+    return not isinstance(source, k.WindowsOp)

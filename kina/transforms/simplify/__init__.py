@@ -9,7 +9,7 @@ from xdsl.passes import ModulePass
 from kina.dialects import kina as k
 from kina.transforms.editing import apply_patterns
 from kina.transforms.inline import CallGraph
-from kina.transforms.simplify import checks, control, elementwise, views
+from kina.transforms.simplify import checks, control, elementwise, sorting, views
 from kina.transforms.simplify.dead_code import remove_dead_code
 from kina.transforms.simplify.duplicates import merge_duplicates
 
@@ -29,7 +29,9 @@ class SimplifyPass(ModulePass):
                 continue
             differentiated = function in reached
             patterns = [*elementwise.patterns(differentiated), *control.patterns(differentiated)]
-            apply_patterns(function.body, (*views.PATTERNS, *patterns, *checks.PATTERNS))
+            apply_patterns(
+                function.body, (*views.PATTERNS, *sorting.PATTERNS, *patterns, *checks.PATTERNS)
+            )
             merge_duplicates(function.body.block, differentiated)
             remove_dead_code(function)
             checks.move_checks_early(function.body.block)

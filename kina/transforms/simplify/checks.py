@@ -22,6 +22,8 @@ def _is_below(index: SSAValue, limit: int) -> bool:
             return all(0 <= number < limit for number in maker.elements.numbers)
         case k.IotaOp():
             return maker.type.shape[maker.axis.data] <= min(limit, maker.type.dtype.integers.stop)
+        case k.ArgsortOp():
+            return k.Tensor.of(maker.x).shape[maker.axis.data] <= limit
         case k.CheckIndexOp():
             return maker.limit.data <= limit
         case _:
