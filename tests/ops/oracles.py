@@ -14,8 +14,10 @@ DTYPES = {
     "BF16": ml_dtypes.bfloat16,
     "F32": np.float32,
     "F64": np.float64,
+    "I8": np.int8,
     "I32": np.int32,
     "I64": np.int64,
+    "U8": np.uint8,
     "U32": np.uint32,
     "Bool": np.bool_,
 }
