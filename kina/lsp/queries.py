@@ -64,7 +64,8 @@ def hover(analysis: Analysis, offset: int) -> Description | None:
     *outer, node = analysis.path_to(offset)
     if not outer:
         return None
-    if isinstance(outer[-1], s.Member) and node is outer[-1].name:
+    is_member_name = isinstance(outer[-1], s.Member) and node is outer[-1].name
+    if is_member_name or isinstance(node, s.Slice | s.OtherAxes):
         node = outer[-1]
     variants = describe(analysis, analysis.values[node.span])
     return Description(node.span, variants) if variants else None

@@ -126,14 +126,19 @@ def _closed(server: Server, params: lsp.DidCloseTextDocumentParams) -> None:
     server.text_document_publish_diagnostics(lsp.PublishDiagnosticsParams(uri, []))
 
 
-def _markdown(description: queries.Description) -> lsp.MarkupContent:
-    lines = ["```kina", *description.variants, "```"]
-    return lsp.MarkupContent(lsp.MarkupKind.Markdown, "\n".join(lines))
+def _content(server: Server, description: queries.Description) -> lsp.MarkupContent:
+    """A client lists the formats that it takes, best first. With none, it takes plain text."""
+    documents = server.client_capabilities.text_document
+    formats = documents and documents.hover and documents.hover.content_format
+    text = "\n".join(description.variants)
+    if formats and formats[0] == lsp.MarkupKind.Markdown:
+        return lsp.MarkupContent(lsp.MarkupKind.Markdown, f"```kina\n{text}\n```")
+    return lsp.MarkupContent(lsp.MarkupKind.PlainText, text)
 
 
 def _hover(server: Server, params: lsp.HoverParams) -> lsp.Hover | None:
     found = queries.hover(*server.at(params.text_document.uri, params.position))
-    return lsp.Hover(_markdown(found), server.positions.range(found.span)) if found else None
+    return lsp.Hover(_content(server, found), server.positions.range(found.span)) if found else None
 
 
 def _hints(server: Server, params: lsp.InlayHintParams) -> list[lsp.InlayHint]:
@@ -145,7 +150,7 @@ def _hints(server: Server, params: lsp.InlayHintParams) -> list[lsp.InlayHint]:
         label = label if len(label) <= _HINT_WIDTH else f"{label[:_HINT_WIDTH]}..."
         position = server.positions.position(analysis.source, found.span.end)
         hints.append(
-            lsp.InlayHint(position, label, lsp.InlayHintKind.Type, tooltip=_markdown(found))
+            lsp.InlayHint(position, label, lsp.InlayHintKind.Type, tooltip=_content(server, found))
         )
     return hints
 

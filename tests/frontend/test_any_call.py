@@ -22,31 +22,57 @@ FUNCTIONS = ["sin", "maximum", "fn(a, b) { a }", "fn(a, b) { (a, b) }", "fn(a) {
 ANYTHING = [*TENSORS, *NUMBERS, *LISTS, *TREES, *FUNCTIONS, "true", "F32", "@host", '"a"', "P"]
 LIKELY = {
     **dict.fromkeys(("axis", "start", "size", "n"), NUMBERS),
+    **dict.fromkeys(("before", "after", "stride", "dilation", "value"), NUMBERS[:4]),
     **dict.fromkeys(("shape", "perm", "values", "list"), LISTS),
     "T": ["F32", "I32", "Bool", "BF16", "P"],
     "f": FUNCTIONS,
     "parts": TREES,
     "placement": ["@host", "@device"],
-    "keepdims": ["true"],
+    **dict.fromkeys(("keepdims", "descending", "condition"), ("true", "false")),
+    **dict.fromkeys(("name", "message"), ('"w"',)),
+    "spec": ['"i->"', '"ii->i"', '"...j->j..."', '"ij,j->i"', '"->"'],
 }
+LIKELY_FOR = {
+    "scatter_add": {"table": ["m", "v"], "i": ["i", "n", "0"], "updates": ["m", "v", "s"]},
+    "update_slice": {"x": ["m", "v"], "axis": ["0", "-1"], "start": ["0", "n"], "y": ["m", "v"]},
+    "take_along_axis": {"x": ["m", "v"], "i": ["i", "ones(I64, [2, 2])"]},
+    "where": {"c": ["c", "true"], "a": ["v", "i", "0.5"], "b": ["v", "i", "0"]},
+    "custom_jvp": {"rule": ["fn(x, y, t) { t }", "sin"]},
+    "custom_vjp": {"rule": ["fn(x, y, t) { t }", "sin"]},
+    "while_loop": {"condition": ["fn(a) { sum(a) < 1 }"], "step": ["sin", "sum"]},
+}
+
+
+def random_call(rng, name):
+    usual = rng.choice([TENSORS, TENSORS, NUMBERS])
+    likely = LIKELY | LIKELY_FOR.get(name, {})
+    arguments = [
+        rng.choice(likely.get(parameter, usual) if rng.random() < 0.85 else ANYTHING)
+        for parameter, is_required in BUILTINS[name].parameters.items()
+        if is_required or rng.random() < 0.5
+    ]
+    call = f"{name}({', '.join(arguments)})"
+    if rng.random() < 0.2:
+        call = f"handle {call} with {rng.choice(['reverseMode', 'forwardMode(1)'])}"
+    return call
+
+
+def is_accepted(emit, call):
+    try:
+        module = emit(f"{HEAD}let result = {call} in s")
+    except ProgramError as error:
+        assert str(error).startswith("test.kina:4:"), call
+        return False
+    assert module.ops.first.sym_name.data == "main"
+    return True
 
 
 @pytest.mark.parametrize("name", BUILTINS)
 def test_any_arguments(emit, name):
-    rng = random.Random(name)
-    for _ in range(25):
-        usual = rng.choice([TENSORS, TENSORS, NUMBERS])
-        arguments = [
-            rng.choice(LIKELY.get(parameter, usual) if rng.random() < 0.85 else ANYTHING)
-            for parameter, is_required in BUILTINS[name].parameters.items()
-            if is_required or rng.random() < 0.5
-        ]
-        call = f"{name}({', '.join(arguments)})"
-        if rng.random() < 0.2:
-            call = f"handle {call} with {rng.choice(['reverseMode', 'forwardMode(1)'])}"
-        try:
-            module = emit(f"{HEAD}let result = {call} in s")
-        except ProgramError as error:
-            assert str(error).startswith("test.kina:4:"), call
-        else:
-            assert module.ops.first.sym_name.data == "main"
+    """It goes on until some calls have been accepted, since only those reach the verifiers."""
+    rng, accepted = random.Random(name), 0
+    for tried in range(1, 501):
+        accepted += is_accepted(emit, random_call(rng, name))
+        if tried >= 20 and accepted >= 2:
+            return
+    pytest.fail(f"only {accepted} calls were accepted: add arguments that suit `{name}`")

@@ -11,7 +11,8 @@ let f = fn(a: tensor<F32, [4]>, (b, _): (tensor<F32, [4]>, tensor<I32, []>)) { a
 let g = fn(a) { let m = a.reshape([-n, 2]) in (m - maximum(m, -inf)).sum() } in
 let x = tensor<F32, [4], @host> in
 let (y, dy) = handle g(x) with forwardMode(x / 0x10) in
-if !(y > 0) || dy == 1e-3 then (y, (let z = x in z) + x) else (dy, y.broadcast([4]))
+let x = x[none, ..., ::-1][0, 1:][:n + 4][none:none:n] in
+if !(y > 0) || dy == 1e-3 then (y, (let z = x in z) + x) else (dy, y.broadcast([1]))
 """
 EXAMPLES = [(ROOT / f"examples/{name}.kina").read_text() for name in ("sgd_step", "ad_sgd_step")]
 
@@ -39,6 +40,9 @@ def test_the_shape_comes_first():
         ("(add x x x)", "K105"),
         ("(+ x x)", "K105"),
         ("(reshape [-1])", "K105"),
+        ("([] x)", "K105"),
+        ("([] x (: 0 1 1 1))", "K105"),
+        ("([] x (: 0 3))", "K406"),
         ("(sin x", "K105"),
         ("x))", "K105"),
     ],

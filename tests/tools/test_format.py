@@ -25,6 +25,7 @@ import "a \\"b\\".kina" as model in
 
 type Pair<T, s> = (tensor<T, [..s, 2 * n], @host>, {{a: model.P<1>, b: Q}}) in
 let (x, {{y, z}}, _): T = (-(0xFF + 1e-3), {{..r, y, z: !true}}, [][0]) in // a trailing comment
+let {{a: (b, {{c}}), d}} = x[0, ..., none][::-1, 1:, :n, i : i + 2, : n - 1 : 2][(a):] in
 let f = fn<n>(a: T = 1, b) -> T {{ if a < b then a.g(b, c = 2) else handle f(a) with h(1) }} in
 let long = fn(
   {A}, {B}, {C},
@@ -92,6 +93,7 @@ def test_only_comments_and_blank_lines_survive_of_the_layout():
         ("", ""),
         ("\n// only  \n\n", "// only\n"),
         ("let x:T<1>=f(a,b,)in x", "let x: T<1> = f(a, b) in\nx\n"),
+        ("x[ 1 , : : ,i+1:,]", "x[1, ::, i + 1 :]\n"),
         ("fn(){\n\nlet a=1 in a\n\n}", "fn() {\n  let a = 1 in\n  a\n}\n"),
         ("f(a // c\n,b)", "f(\n  a, // c\n  b,\n)\n"),
         ("f( // c\n)", "f( // c\n)\n"),

@@ -10,6 +10,7 @@ from pygments import token
 from pygments.lexers import get_lexer_for_filename
 
 from kina.frontend import Source, tokenize
+from kina.frontend.builtins import BUILTINS, PREDEFINED
 from kina.frontend.syntax.lexer import CONSTANTS, KEYWORDS
 
 EXTENSION = ROOT / "editors" / "vscode"
@@ -26,10 +27,12 @@ SCOPES = {
     token.Operator: "keyword.operator",
     token.Punctuation: "punctuation",
 }
-WORDS = sorted({*KEYWORDS, *CONSTANTS} - {"_"})
+VALUES = {*PREDEFINED} - {*BUILTINS}
+WORDS = sorted({*KEYWORDS, *CONSTANTS, *VALUES} - {"_"})
 TEXT = (
     " ".join(WORDS)
     + '\nletter inner x1 F32x _in 0xFF 1e-3 0.5 [..s] a->b != "// \\" in" f(x) reverseMode // "é\n'
+    + "x[..., ::2]\n"
     + (ROOT / "kina" / "stdlib" / "nn.kina").read_text("utf-8")
 )
 
@@ -45,7 +48,7 @@ def test_pygments_agrees_with_the_compiler(pieces):
     assert [text for text, _ in pieces] == [each.text for each in tokens]
     for each, (text, kind) in zip(tokens, pieces, strict=True):
         assert (kind in token.Keyword) == (text in WORDS), text
-        assert (kind in token.Name) == (each.kind in ("name", "_")), text
+        assert (kind in token.Name) == (each.kind in ("name", "_") and text not in VALUES), text
         assert (kind in token.Comment) == (each.kind == "comment"), text
     assert {kind for _, kind in pieces} == set(SCOPES)
 

@@ -3,6 +3,7 @@
 import asyncio
 import sysconfig
 from collections import defaultdict
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -29,7 +30,7 @@ def covered(text, at):
 class Editor:
     """Has one file open. In the text that it is given, `§` marks the cursor."""
 
-    def __init__(self, runner, folder):
+    def __init__(self, runner, folder, formats):
         self.runner, self.folder, self.version = runner, folder, 0
         self.file = lsp.TextDocumentIdentifier((folder / "main é.kina").as_uri())
         self.client, self.published = LanguageClient("test", "1"), defaultdict(asyncio.Queue)
@@ -39,7 +40,9 @@ class Editor:
             self.published[params.version].put_nowait(params.diagnostics)
 
         self.wait(self.client.start_io(f"{sysconfig.get_path('scripts')}/kina-lsp", "--stdio"))
-        self.ask(lsp.INITIALIZE, lsp.InitializeParams(lsp.ClientCapabilities()))
+        hover = lsp.HoverClientCapabilities(content_format=formats)
+        documents = lsp.TextDocumentClientCapabilities(hover=hover)
+        self.ask(lsp.INITIALIZE, lsp.InitializeParams(lsp.ClientCapabilities(None, documents)))
         self.tell(lsp.INITIALIZED, lsp.InitializedParams())
         item = lsp.TextDocumentItem(self.file.uri, "kina", 0, "")
         self.tell(lsp.TEXT_DOCUMENT_DID_OPEN, lsp.DidOpenTextDocumentParams(item))
@@ -90,18 +93,24 @@ class Editor:
         return list(self.ask(lsp.TEXT_DOCUMENT_FORMATTING, params))
 
 
-@pytest.fixture(scope="module")
-def editor(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("lsp")
-    (folder / "model.kina").write_text("let width = 2 in\nlet double = fn(x) { x * 2 } in\n")
-    (folder / "😀.kina").write_text("")
+@contextmanager
+def running(folder, formats):
     with asyncio.Runner() as runner:
-        editor = Editor(runner, folder)
+        editor = Editor(runner, folder, formats)
         yield editor
         editor.ask(lsp.SHUTDOWN, None)
         editor.tell(lsp.EXIT, None)
         editor.wait(editor.client.stop())
     assert editor.client._server.returncode == 0
+
+
+@pytest.fixture(scope="module")
+def editor(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lsp")
+    (folder / "model.kina").write_text("let width = 2 in\nlet double = fn(x) { x * 2 } in\n")
+    (folder / "😀.kina").write_text("")
+    with running(folder, [lsp.MarkupKind.Markdown, lsp.MarkupKind.PlainText]) as editor:
+        yield editor
 
 
 X = "let x = tensor<F32, [2, 3]> in\n"
@@ -116,6 +125,26 @@ def test_errors_come_and_go(editor):
     assert error.related_information and error.range.start.line == 1
     assert editor.type(X + "x + x").errors() == []
     assert editor.type(IMPORTS + X + "nn.linear(x, x, x)").errors()[0][0] == 2
+
+
+@pytest.mark.parametrize("formats", [[lsp.MarkupKind.PlainText], None])
+def test_a_client_that_takes_only_plain_text_gets_no_markdown(tmp_path, formats):
+    with running(tmp_path, formats) as editor:
+        cursor = editor.type(X + "§x").cursor
+        found = editor.ask(lsp.TEXT_DOCUMENT_HOVER, lsp.HoverParams(editor.file, cursor))
+    assert found.contents == lsp.MarkupContent(lsp.MarkupKind.PlainText, T23)
+
+
+def test_subscripts_and_renamed_fields(editor):
+    assert editor.type(X + "x[none, ..., 1:§]").hover()[1:] == ("tensor<F32, [1, 2, 2]>",)
+    assert editor.type(X + "let n = 1 in x[:§n]").definition() == ("main", 1, 4)
+    assert editor.type(X + P + "let {norm: {gain: g}} = p in §g").definition() == ("main", 2, 18)
+    assert editor.type(X + P + "let w = 1 in let {§w: v} = p in v").definition() is None
+    assert {"none", "I8", "einsum"} <= editor.type(X + "x[0, §").completions()
+    assert editor.type(X + "let a = x[0, 1: in\nlet b = nope in").errors() == [
+        (1, "in"),
+        (2, "nope"),
+    ]
 
 
 def test_a_half_written_file_gets_each_error_once(editor):

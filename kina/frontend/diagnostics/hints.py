@@ -107,7 +107,6 @@ _NAMES = {
     "masked_fill": "write `where(mask, value, x)`",
     "amax amin": "write `max(x, axis)` or `min(x, axis)`",
     "rint": "write `round(x)`",
-    "arctan2": "write `atan2(a, b)`",
     "cumulative_sum": "write `cumsum(x, axis)`",
     "topk": "write `nn.top_k(x, k)`, after `import nn in`",
     "arange": "write `iota(I32, [n], 0)` for a tensor, or `range(n)` for a list",

@@ -213,7 +213,7 @@ class Styler:
         space = " " if any(isinstance(part, s.Binary) for part in parts) else ""
         pieces = [self.node(node.start)] if node.start else []
         for before, part in pairwise(parts):
-            if self.tokens.next.kind == ":":
+            if self.tokens.next.span.start < node.span.end:  # the second colon may be left out
                 pieces.append(Row(space if before else "", self.take()))
             if part:
                 pieces.append(Row(space, self.node(part)))
