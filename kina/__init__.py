@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kina.compiler.cached import compile, compile_source
     from kina.compiler.jit import jit
     from kina.runtime.cuda.arrays import DeviceArray, to_device, to_host
+    from kina.runtime.cuda.driver import gpu_count
     from kina.runtime.function import Function
     from kina.runtime.library import Library, load, profile
     from kina.runtime.saving import load_tree, save_tree
@@ -32,6 +33,7 @@ __all__ = [
     "TensorType",
     "compile",
     "compile_source",
+    "gpu_count",
     "jit",
     "load",
     "load_tree",
@@ -48,6 +50,7 @@ _MODULES = {
     "compiler.jit": ("jit",),
     "notebook": ("load_ipython_extension",),
     "runtime.cuda.arrays": ("DeviceArray", "to_device", "to_host"),
+    "runtime.cuda.driver": ("gpu_count",),
     "runtime.function": ("Function",),
     "runtime.library": ("Library", "load", "profile"),
     "runtime.saving": ("load_tree", "save_tree"),

@@ -18,9 +18,9 @@ from kina.compiler.jit import Specialiser, require_unchanged
 from kina.compiler.request import Pullback, Request
 from kina.errors import ArgumentError, LoadError
 from kina.runtime.argument_keys import Key, dtype_key, plain_key, tensor_key
-from kina.runtime.arrays import Array, describe, numpy_dtype
+from kina.runtime.arrays import describe, numpy_dtype
 from kina.runtime.function import in_order
-from kina.runtime.trees import flatten, unflatten
+from kina.runtime.trees import flatten, map_leaves, unflatten
 from kina.signature import ELEMENTS, Export, TensorType
 from kina.specialisation import Call, Parameter
 
@@ -44,6 +44,7 @@ def function(
     """The function `name` of a file, as a callable on tensors that autograd can follow.
 
     One that is generic or lacks types is built for the arguments of each call, as by `kina.jit`.
+    Given CUDA tensors, it is built with `@device` as the placement of types that name none.
     """
     request = new_request(path_of(path, "function").absolute(), defines, [name])
     outline, files = load_outline(request)
@@ -95,10 +96,23 @@ class _ExportedFunction(TorchFunction):
             arguments = in_order(list(parameters), arguments, named)
         for value, (name, tree) in zip(arguments, parameters.items(), strict=True):
             flatten(_with_dicts(value), tree, name, leaves)
-        return self._program
+        return _placed(self._program, leaves)
 
     def __repr__(self) -> str:
         return f"<kina.torch function {self._program.export}>"
+
+
+def _placed(program: "_Program", leaves: Sequence[Any]) -> "_Program":
+    """`program`, or its build for the GPU if it is given a CUDA tensor that it cannot take."""
+    for value, (_, needed) in zip(leaves, program.leaves, strict=True):
+        if isinstance(value, torch.Tensor) and value.is_cuda and needed.placement == "host":
+            return getattr(_PROGRAMS, _key_on_device(program.key))
+    return program
+
+
+@torch.compiler.assume_constant_result
+def _key_on_device(key: str) -> str:
+    return _program(f"{key}/device").key
 
 
 class _SpecialisingFunction(TorchFunction):
@@ -106,7 +120,11 @@ class _SpecialisingFunction(TorchFunction):
         self, request: Request, files: Files, name: str, parameters: Sequence[Parameter]
     ) -> None:
         def build(call: Call) -> str:
-            return _registered(_Program(request._replace(call=call), files)).key
+            found: list[Any] = []
+            map_leaves(lambda leaf, _: found.append(leaf), call.arguments, "")
+            on_gpu = any(isinstance(x, TensorType) and x.placement == "device" for x in found)
+            placed = request._replace(call=call, placement="device" if on_gpu else "host")
+            return _registered(_Program(placed, files)).key
 
         super().__init__(request, name)
         self._key = _key_of_request(request, files)
@@ -142,7 +160,8 @@ def _key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
         if dtype is value:
             return dtype_key(_NAMES[dtype])
         leaves.append(value)
-        return tensor_key(_NAMES[dtype], tuple([_concrete(size) for size in value.shape]), "host")
+        shape = tuple([_concrete(size) for size in value.shape])
+        return tensor_key(_NAMES[dtype], shape, "device" if value.is_cuda else "host")
     if isinstance(value, _RECORDS):
         value = dict(value.items())
     elif isinstance(value, _TUPLES):
@@ -180,8 +199,9 @@ def _with_dicts(value: Any) -> Any:
 def _as_tensor(value: Any, name: str, needed: TensorType) -> Any:
     dtype = _DTYPES[needed.dtype]
     if isinstance(value, torch.Tensor):
-        if value.device.type != "cpu" or value.layout != torch.strided:
-            got = f"a {value.layout} tensor on {value.device}; it must be dense, and on the CPU"
+        kind, where = ("cpu", "the CPU") if needed.placement == "host" else ("cuda", "the GPU")
+        if value.device.type != kind or value.layout != torch.strided:
+            got = f"a {value.layout} tensor on {value.device}; it must be dense, and on {where}"
         elif value.dtype != dtype or tuple(value.shape) != needed.shape:
             got = f"a tensor of {value.dtype} with shape {list(value.shape)}"
         else:
@@ -226,15 +246,20 @@ class _Program:
         self.leaves = self.export.parameter_leaves
         self.parameters = tuple(self.export.parameters.values())
         self.results = [(t.shape, _DTYPES[t.dtype]) for _, t in self.export.result_leaves]
+        self._are_on_gpu = [t.placement == "device" for _, t in self.export.result_leaves]
 
-    def new_results(self) -> list[Any]:
-        return [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in self.results]
+    def new_results(self, tensors: Sequence[Any]) -> list[Any]:
+        gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), "cuda")
+        return [
+            torch.empty(shape, dtype=dtype, device=gpu if is_on_gpu else "cpu")
+            for (shape, dtype), is_on_gpu in zip(self.results, self._are_on_gpu, strict=True)
+        ]
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
-        results = self.new_results()
+        results = self.new_results(tensors)
         out = unflatten(self.export.result, map(_view, results))
         values = (
-            _view(tensor) if tensor.dtype == _DTYPES[needed.dtype] else tensor.item()
+            tensor.item() if _is_number(tensor, needed) else _view(tensor)
             for tensor, (_, needed) in zip(tensors, self.leaves, strict=True)
         )
         self.function(*unflatten(self.parameters, values), out=out)
@@ -262,19 +287,30 @@ def _backward_key(key: str, pullback: Pullback) -> str:
 def _program(key: str) -> _Program:
     """A backward pass is built on first use, for just the gradients that are needed."""
     if not hasattr(_PROGRAMS, key):
-        primal_key, _, pullback = key.rpartition("/")
+        primal_key, _, change = key.rpartition("/")
         if not primal_key:
             raise LoadError(
                 "this graph calls a Kina function: make it with `kina.torch.function` first"
             )
         primal = _program(primal_key)
-        pullbacks = (*primal.request.pullbacks, Pullback(*map(tuple, json.loads(pullback))))
-        _registered(_Program(primal.request._replace(pullbacks=pullbacks), primal.files, key))
+        if change == "device":
+            request = primal.request._replace(placement="device")
+        else:
+            pullback = Pullback(*map(tuple, json.loads(change)))
+            request = primal.request._replace(pullbacks=(*primal.request.pullbacks, pullback))
+        _registered(_Program(request, primal.files, key))
     return getattr(_PROGRAMS, key)
 
 
-def _view(tensor: Any) -> Array:
-    """The tensor's own memory."""
+def _is_number(tensor: Any, needed: TensorType) -> bool:
+    """Whether `_number_as_tensor` made it."""
+    return tensor.dtype != _DTYPES[needed.dtype] or tensor.is_cuda != (needed.placement == "device")
+
+
+def _view(tensor: Any) -> Any:
+    """The tensor's own memory. DLPack orders a call after the work on PyTorch's current stream."""
+    if tensor.is_cuda:
+        return tensor.detach().resolve_neg().contiguous()
     if tensor.dtype == torch.bfloat16:
         return tensor.resolve_neg().view(torch.int16).numpy().view(numpy_dtype("BF16"))
     return tensor.numpy(force=True)
@@ -284,8 +320,8 @@ def _run(tensors: Sequence[Any], key: str) -> list[Any]:
     return _program(key).run(tensors)
 
 
-def _describe_results(_: Sequence[Any], key: str) -> list[Any]:
-    return _program(key).new_results()
+def _describe_results(tensors: Sequence[Any], key: str) -> list[Any]:
+    return _program(key).new_results(tensors)
 
 
 def _save(ctx: Any, inputs: tuple[Sequence[Any], str], output: object) -> None:

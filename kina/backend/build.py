@@ -26,9 +26,10 @@ from kina.signature import (
     Type,
 )
 from kina.targets.cpu import gemm
+from kina.targets.cuda.description import find_gpu
 
 if TYPE_CHECKING:
-    from kina.targets.cuda.ptx import DeviceCode
+    from kina.targets.cuda.program import DeviceCode
 
 
 class BuiltLibrary(NamedTuple):
@@ -64,9 +65,9 @@ def _take_device_code(module: ModuleOp, native: NativeBuild) -> "DeviceCode | No
     """Leaves a lowered module with only its host code."""
     if not any(op.name == "gpu.module" for op in module.ops):
         return None
-    from kina.targets.cuda.ptx import DeviceCode
+    from kina.targets.cuda.program import DeviceCode
 
-    return DeviceCode(module, native.gpu_arch)
+    return DeviceCode(module, find_gpu(native.gpu_arch))
 
 
 def emit_lowered(module: ModuleOp, native: NativeBuild, stage: str) -> str:

@@ -20,7 +20,7 @@ from kina.targets.cpu import gemm, processors
 from kina.targets.cuda.description import DEFAULT_ARCHITECTURE
 
 if TYPE_CHECKING:
-    from kina.targets.cuda.ptx import DeviceCode
+    from kina.targets.cuda.program import DeviceCode
 
 _PACKAGE = Path(__file__).parents[1]
 C_FILES = {path.name: path for path in sorted(_PACKAGE.rglob("*.[ch]"))}
@@ -46,6 +46,7 @@ _LINK_SHARED = ("-shared", "-pthread", "-static-libgcc", "-Wl,-z,defs,-z,noexecs
 
 # These run before the processor has been checked, or as the library is loaded or closed.
 _BASELINE_SOURCES = ("entry", "workspace", "python", "pool")
+_DEVICE_SOURCES = ("device", "device_context", "device_queue")
 _TUNED_SOURCES = ("launch",)
 
 
@@ -53,7 +54,11 @@ class NativeBuild:
     """One build's files, in `folder`. Support code is made on `executor` while Python works."""
 
     def __init__(
-        self, cpu: str, folder: Path, executor: Executor, gpu_arch: str = DEFAULT_ARCHITECTURE
+        self,
+        cpu: str,
+        folder: Path,
+        executor: Executor,
+        gpu_arch: str | None = DEFAULT_ARCHITECTURE,
     ) -> None:
         architecture = processors.architecture_of(cpu)
         self._toolchain = find_toolchain()
@@ -88,7 +93,7 @@ class NativeBuild:
         return self._llvm("llc", *_LLC, *self._llvm_flags, "program.opt", "-o", "-")
 
     def ptx(self, device: "DeviceCode") -> str:
-        return device.write_ptx(self._toolchain, self._folder).read_text("utf-8")
+        return device.ptx(self._toolchain, self._folder)
 
     def library(
         self,
@@ -105,8 +110,9 @@ class NativeBuild:
         """Links the program, the C of its `table`, and the support code."""
         names = self.start_support(product_types, profile)
         if device:
-            names += ["device", "device_program"]
-            self._objects["device"] = self._executor.submit(self._support, "device", "device")
+            names += [*_DEVICE_SOURCES, "device_program"]
+            for source in _DEVICE_SOURCES:
+                self._objects[source] = self._executor.submit(self._support, source, source)
             self._objects["device_program"] = self._executor.submit(self._device_program, device)
         (self._folder / "table.c").write_text(table, "utf-8")
         self._objects["table"] = self._executor.submit(self._table, "table.c")
@@ -154,7 +160,9 @@ class NativeBuild:
         flags = [
             *_CC,
             "-O2",
-            *processors.c_flags(self.target, baseline=source in (*_BASELINE_SOURCES, "device")),
+            *processors.c_flags(
+                self.target, baseline=source in _BASELINE_SOURCES + _DEVICE_SOURCES
+            ),
             *(f"-D{macro}={value}" for macro, value in defines.items()),
             *extra_flags,
         ]

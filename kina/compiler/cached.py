@@ -16,8 +16,10 @@ from kina.compiler.request import Request
 from kina.errors import ArgumentError, CompileError
 from kina.runtime.library import Library
 from kina.runtime.native import NativeLibrary
+from kina.signature import DEVICE_SYMBOLS
 from kina.specialisation import Declaration, Outline, Parameter
 from kina.targets.cpu.processors import host_identity
+from kina.targets.cuda.description import find_gpu, triton_release
 from kina.targets.cuda.libdevice import find_libdevice
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ Files: TypeAlias = dict[str, str] | None
 """The state of each file that a build read, or None if one changed meanwhile."""
 
 _PACKAGE = Path(__file__).parents[1]
+_DEPENDS_ON_THE_GPU = b"see the entry for the GPU"
 
 
 def compile(
@@ -83,7 +86,7 @@ def new_request(
     given = {name: _number(name, value) for name, value in (defines or {}).items()}
     values = {name: given[name] for name in sorted(_names("defines", given))}
     wanted = None if exports is None else _names("exports", exports)
-    return Request(source, values, wanted, placement, profile=bool(profile))
+    return Request(source, values, wanted, placement, profile=bool(profile), gpu_arch=None)
 
 
 def _names(parameter: str, names: object) -> tuple[str, ...]:
@@ -125,7 +128,10 @@ def _remembered(
     request: Request, kind: str, make: Callable[["Compilation"], bytes]
 ) -> tuple[bytes, Files]:
     key = _key(request, kind)
-    if found := key and _still_valid(cache.read(key)):
+    stored = cache.read(key) if key else None
+    if key and stored == _DEPENDS_ON_THE_GPU:
+        stored = cache.read(_key_for_this_gpu(key, request))
+    if found := _still_valid(stored):
         return found
     from kina.compiler.stages import compiling
 
@@ -135,6 +141,9 @@ def _remembered(
         files = {str(path): _state(path) for path in [*entry, *compilation.routes]}
         if not compilation.files_are_unchanged():
             return product, None
+    if key and DEVICE_SYMBOLS[0].encode() in product:
+        cache.write(key, _DEPENDS_ON_THE_GPU)
+        key = _key_for_this_gpu(key, request)
     if key:
         cache.write(key, json.dumps(files).encode() + b"\n" + product)
     return product, files
@@ -152,6 +161,11 @@ def _key(request: Request, kind: str) -> str | None:
     source = request.source
     entry = None if isinstance(source, str) else (source.absolute(), _state(source))
     return cache.key_of(kind, request, entry, _compiler_identity(), tools, host_identity())
+
+
+def _key_for_this_gpu(key: str, request: Request) -> str:
+    """Finding the GPU takes a process, which a program for the host should not wait for."""
+    return cache.key_of(key, find_gpu(request.gpu_arch), triton_release())
 
 
 def _still_valid(entry: bytes | None) -> tuple[bytes, dict[str, str]] | None:

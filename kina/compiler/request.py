@@ -25,7 +25,8 @@ class Request(NamedTuple):
     placement: str = "host"
     cpu: str = "native"
     profile: bool = False
-    gpu_arch: str = DEFAULT_ARCHITECTURE
+    gpu_arch: str | None = DEFAULT_ARCHITECTURE
+    """None is `native` where there is a GPU."""
     pullbacks: tuple[Pullback, ...] = ()
     """Each in turn takes the place of the one export."""
     call: Call | None = None

@@ -18,7 +18,7 @@ from kina.files import write_all_atomically
 from kina.runtime.arrays import Array
 from kina.runtime.trees import flatten, unflatten
 from kina.targets.cpu.processors import CPUS
-from kina.targets.cuda.description import ARCHITECTURES, DEFAULT_ARCHITECTURE
+from kina.targets.cuda.description import ARCHITECTURES, DEFAULT_ARCHITECTURE, NATIVE
 from kina.tools import data_files
 from kina.tools.command import STANDARD_INPUT, parse_number, read_source, run_command
 
@@ -90,9 +90,9 @@ def _argument_parser() -> argparse.ArgumentParser:
     add("--cpu", choices=CPUS, default="native", help="what to build for (default: native)")
     add(
         "--gpu-arch",
-        choices=ARCHITECTURES,
+        choices=[*ARCHITECTURES, NATIVE],
         default=DEFAULT_ARCHITECTURE,
-        help=f"the oldest GPU to build for (default: {DEFAULT_ARCHITECTURE})",
+        help="the oldest GPU to build for; with an a, the only one (default: %(default)s)",
     )
     add("--profile", action="store_true", help="time each kernel, and report as the program ends")
     add("-MF", dest="dependencies", type=Path, metavar="FILE", help="write a rule for make")

@@ -1,15 +1,15 @@
-"""NVIDIA's `ptxas` and `cuda.h`, where they are installed."""
+"""NVIDIA's `ptxas` and `cuda.h`, which come with Triton."""
 
-import os
+import importlib.util
 import re
-import shutil
 from pathlib import Path
 
 from kit import command
 
-TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-PTXAS = shutil.which("ptxas") or shutil.which("ptxas", path=TOOLKIT / "bin")
-HEADER = TOOLKIT / "include/cuda.h"
+_TRITON = importlib.util.find_spec("triton")
+assert _TRITON, "these tests need Triton, which scripts/setup installs"
+TOOLKIT = Path(_TRITON.origin).parent / "backends/nvidia"
+PTXAS, HEADER = TOOLKIT / "bin/ptxas", TOOLKIT / "include/cuda.h"
 
 
 def assemble(ptx, architecture, folder, level=3):

@@ -1,7 +1,7 @@
 """Builds `@device` programs so that the stand-in driver can run them.
 
 The library is the real one, with its real PTX. Beside it, the LLVM IR that the PTX was made from is
-built for the CPU, with a call before each load and store.
+built for the CPU, with a call before each load and store. Tile kernels go to `interpreter.py`.
 """
 
 import ctypes
@@ -9,8 +9,9 @@ import itertools
 import os
 import re
 import tempfile
+import traceback
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -19,17 +20,21 @@ from kit import command
 
 import kina
 from gpu import recording
+from gpu.interpreter import Fault, Interpreter
 from kina.backend.native import INCLUDES
 from kina.backend.toolchain import find_c_compiler
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
 from kina.runtime.native import NativeLibrary
 from kina.targets.cpu.expand_math import LIBM
+from kina.targets.cuda import program
+from kina.targets.cuda.description import TILES_VARIABLE
 from kina.targets.cuda.libdevice import find_libdevice
-from kina.targets.cuda.ptx import DeviceCode
+from kina.targets.cuda.tile.compile import CompiledKernel
 
 CC = find_c_compiler(os.uname().machine)
 _NUMBERS = itertools.count()
+_INTERPRET = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
 _HOOKS = (
     "-sanitizer-coverage-level=1",
     "-sanitizer-coverage-trace-loads",
@@ -55,6 +60,19 @@ class StandIn:
         )
         command(*CC, *flags, *INCLUDES, *sources, "-ldl", "-o", self.path)
         self._library = ctypes.CDLL(self.path)
+        self.tile_kernels = []
+        self._callback = _INTERPRET(self._interpret)
+        hook = ctypes.c_void_p.in_dll(self._library, "stand_in_interpret")
+        hook.value = ctypes.cast(self._callback, ctypes.c_void_p).value
+
+    def _interpret(self, number, parameters):
+        try:
+            self.tile_kernels[number].run(parameters)
+        except Exception as error:
+            text = str(error) if isinstance(error, Fault) else traceback.format_exc()
+            self._fault.value = text.encode()[-len(self._fault) + 1 :]
+            return 0
+        return 1
 
     def __getitem__(self, name):
         return ctypes.c_int.in_dll(self._library, f"stand_in_{name}").value
@@ -69,8 +87,12 @@ class StandIn:
             variable.value = old
 
     @property
+    def _fault(self):
+        return (ctypes.c_char * 256).in_dll(self._library, "stand_in_fault")
+
+    @property
     def fault(self):
-        return (ctypes.c_char * 256).in_dll(self._library, "stand_in_fault").value.decode()
+        return self._fault.value.decode()
 
 
 stand_in = cache(StandIn)
@@ -140,41 +162,68 @@ def _toolkit():
     return {"CUDA_HOME": str(home)}
 
 
+class Builds:
+    """What was built for the stand-in: the PTX of each program's SIMT kernels, and tile kernels."""
+
+    def __init__(self):
+        self.ptx, self.tiles = [], []
+
+
+def _emulated_ptx(builds, write_ptx, kernels, gpu, toolchain, folder):
+    ptx, tools = write_ptx(kernels, gpu, toolchain, folder), toolchain.tools
+    sources = ((folder / f"device.{suffix}").read_text() for suffix in ("mlir", "ll"))
+    (folder / "cpu.ll").write_text(_for_the_cpu(*sources))
+    triple = f"-mtriple={os.uname().machine}-linux-gnu"
+    passes = "-passes=function(instsimplify,adce),sancov-module"
+    command(tools["opt"], triple, passes, *_HOOKS, "cpu.ll", "-o=cpu.bc", cwd=folder)
+    command(tools["llc"], "-O0", "-relocation-model=pic", "-filetype=obj", "cpu.bc", cwd=folder)
+    library = stand_in().folder / f"kernels_{next(_NUMBERS)}.so"
+    command(*CC, "-shared", "cpu.o", stand_in().path, "-lm", "-o", library, cwd=folder)
+    builds.ptx.append(ptx)
+    return f"// stand-in: {library}\n{ptx}"
+
+
+def _emulated_tiles(builds, compile_kernels, kernels, gpu, folder):
+    """Triton takes a second for each, so it runs only for a library that a real GPU will get."""
+    builds.tiles += kernels
+    blank = [CompiledKernel(0, 0, "", b"")] * len(kernels)
+    compiled = compile_kernels(kernels, gpu, folder) if recording.is_on() else blank
+    results = []
+    for kernel, code in zip(kernels, compiled, strict=True):
+        interpreter = Interpreter(kernel)
+        fields = [len(stand_in().tile_kernels), 32 * kernel.warps.value.data, interpreter.blocks]
+        fields += [len(interpreter.sizes), *interpreter.sizes]
+        stand_in().tile_kernels.append(interpreter)
+        text = f"// tile: {' '.join(map(str, fields))}\n{code.ptx}"
+        results.append(code._replace(ptx=text, cubin=text.encode()))  # the driver takes PTX too
+    return results
+
+
 @contextmanager
-def emulating():
-    """The builds within also serve the stand-in. Yields a list that gets the PTX of each."""
-    write_ptx, texts = DeviceCode.write_ptx, []
-
-    def write_both(self, toolchain, folder):
-        ptx, tools = write_ptx(self, toolchain, folder), toolchain.tools
-        sources = ((folder / f"device.{suffix}").read_text() for suffix in ("mlir", "ll"))
-        (folder / "cpu.ll").write_text(_for_the_cpu(*sources))
-        triple = f"-mtriple={os.uname().machine}-linux-gnu"
-        passes = "-passes=function(instsimplify,adce),sancov-module"
-        command(tools["opt"], triple, passes, *_HOOKS, "cpu.ll", "-o=cpu.bc", cwd=folder)
-        command(tools["llc"], "-O0", "-relocation-model=pic", "-filetype=obj", "cpu.bc", cwd=folder)
-        kernels = stand_in().folder / f"kernels_{next(_NUMBERS)}.so"
-        command(*CC, "-shared", "cpu.o", stand_in().path, "-lm", "-o", kernels, cwd=folder)
-        texts.append(ptx.read_text())
-        ptx.write_text(f"{texts[-1]}\n// stand-in: {kernels}")
-        return ptx
-
+def emulating(tiles=True):
+    """The builds within also serve the stand-in. Without `tiles`, all their kernels are SIMT."""
+    builds = Builds()
     stand_in()
     with (
-        mock.patch.object(DeviceCode, "write_ptx", write_both),
-        mock.patch.dict(os.environ, _toolkit()),
+        mock.patch.object(program, "write_ptx", partial(_emulated_ptx, builds, program.write_ptx)),
+        mock.patch.object(
+            program, "compile_kernels", partial(_emulated_tiles, builds, program.compile_kernels)
+        ),
+        mock.patch.dict(os.environ, _toolkit() | {TILES_VARIABLE: str(int(tiles))}),
     ):
-        yield texts
+        yield builds
 
 
 class Program:
     """Built with `@device` as the default placement. `call` takes and gives NumPy arrays."""
 
-    def __init__(self, source, defines=None, exports=None):
-        request = Request(source, defines or {}, exports, placement="device", cpu=recording.cpu())
-        with emulating() as texts, compiling(request) as compilation:
+    def __init__(self, source, defines=None, exports=None, tiles=True, gpu_arch="sm_80"):
+        options = {"placement": "device", "cpu": recording.cpu(), "gpu_arch": gpu_arch}
+        request = Request(source, defines or {}, exports, **options)
+        with emulating(tiles) as builds, compiling(request) as compilation:
             built = compilation.build("shared", "test")
-        self.binary, self.header, (self.ptx,) = built.binary, built.header, texts
+        self.binary, self.header = built.binary, built.header
+        self.ptx, self.tiles = "".join(builds.ptx), builds.tiles
         self.library = self.load()
 
     def load(self):

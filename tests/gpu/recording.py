@@ -14,9 +14,13 @@ FORMAT = 1
 PORTABLE_CPU = "x86-64-v3" if os.uname().machine == "x86_64" else "native"
 
 
+def is_on():
+    return FOLDER_VARIABLE in os.environ
+
+
 def cpu():
     """A library that is kept will run on another machine."""
-    return PORTABLE_CPU if FOLDER_VARIABLE in os.environ else "native"
+    return PORTABLE_CPU if is_on() else "native"
 
 
 def leaves(tree):

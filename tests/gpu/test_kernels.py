@@ -9,7 +9,7 @@ import pytest
 from kit import f32, i32, same
 
 import kina
-from gpu.assembler import PTXAS, assemble
+from gpu.assembler import assemble
 from gpu.emulator import Program, checked_call, same_bits, stand_in
 from kina.runtime.arrays import numpy_dtype
 
@@ -47,7 +47,7 @@ def test_kernels_may_count_in_64_bits(monkeypatch):
 
 def test_a_long_list_of_parameters_asks_for_newer_ptx(monkeypatch):
     """A kernel that truly has over 512 is too slow to build here."""
-    monkeypatch.setattr("kina.targets.cuda.ptx._USUAL_PARAMETERS", 3)
+    monkeypatch.setattr("kina.targets.cuda.simt.ptx._USUAL_PARAMETERS", 3)
     assert ".version 8.1" in Program(SOURCE, exports=("broadcasts",)).ptx
     assert ".version 7.0" in device().ptx
 
@@ -148,7 +148,6 @@ def test_an_access_out_of_bounds_is_caught(monkeypatch):
         Program("let f = fn(x: tensor<F32, [300]>) { -x } in").call("f", np.zeros(300, np.float32))
 
 
-@pytest.mark.skipif(not PTXAS, reason="ptxas is not installed")
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_every_kernel_assembles_with_no_spills(architecture, tmp_path):
     assert not any(assemble(device().ptx, architecture, tmp_path).values())

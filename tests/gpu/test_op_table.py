@@ -7,7 +7,7 @@ from ops.oracles import assert_near
 from ops.table import OPS
 
 from gpu import recording
-from gpu.assembler import PTXAS, assemble
+from gpu.assembler import assemble
 from gpu.emulator import Program
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, at the edge values
@@ -52,6 +52,5 @@ def test_gradients(program, name):
         assert_near(got, want, host.TOLERANCE["F32"])
 
 
-@pytest.mark.skipif(not PTXAS, reason="ptxas is not installed")
 def test_every_kernel_assembles(program, tmp_path):
     assert len(assemble(program.ptx, "sm_80", tmp_path, level=0)) > len(OPS)

@@ -9,7 +9,7 @@ from kit import ROOT, f32, normal, same
 
 import kina
 from gpu import recording
-from gpu.assembler import PTXAS, assemble
+from gpu.assembler import assemble
 from gpu.emulator import Program, checked_call, emulating, same_bits, stand_in
 from kina.runtime.arrays import numpy_dtype
 
@@ -99,8 +99,7 @@ def test_three_training_steps_of_storylm_match_the_host(tmp_path):
         tree[0]["blocks"]["qkv"]["b"][:, TINY["width"] : 2 * TINY["width"]] = 0
     same(got[0], want[0], 0, 2e-5)
     assert abs(got[0]["tokens"] - params["tokens"]).max() > 1e-2
-    if PTXAS:
-        assert not any(assemble(program.ptx, "sm_90", tmp_path).values())
+    assert not any(assemble(program.ptx, "sm_90", tmp_path).values())
 
 
 def test_random_programs(monkeypatch, tmp_path):
@@ -124,11 +123,11 @@ def test_random_programs(monkeypatch, tmp_path):
     monkeypatch.setattr(differential, "build", keep_binary)
     monkeypatch.setattr(differential, "_call", call)
     counts = Counter()
-    with emulating() as texts:
+    with emulating() as builds:
         failures = differential.check(
             differential.generate(SEED, TRIES), counts, placement="device", cpu=recording.cpu()
         )
     assert not failures, "\n\n".join(map(str, failures))
     assert counts["programs run in place"] and counts["results exact"] > counts["programs"] / 2
-    if PTXAS:
-        assemble(*texts, "sm_80", tmp_path, level=0)
+    for ptx in builds.ptx:
+        assemble(ptx, "sm_80", tmp_path, level=0)

@@ -18,10 +18,9 @@ from kit import command, f32, i32, normal, same
 
 import kina
 from gpu import recording
-from gpu.assembler import HEADER, PTXAS, assemble
+from gpu.assembler import HEADER, assemble
 from gpu.emulator import CC, Program, emulating, stand_in
 from kina.backend.native import C_FILES, INCLUDES
-from kina.runtime.cuda import driver as device_driver
 
 SOURCE = """
 type X = tensor<F32, [2, 3]> in
@@ -36,7 +35,7 @@ let huge = fn(x: tensor<F32, []>) {
   sum(matmul(y, y))
 } in
 """
-program = cache(lambda: Program(SOURCE))
+program = cache(lambda: Program(SOURCE, tiles=False))
 
 
 @pytest.fixture
@@ -63,7 +62,7 @@ def test_trees_move_both_ways(m):
     for back in kina.to_host(moved), kina.to_host(copy.deepcopy(moved)):
         same({**back, "a": back["a"][:2]}, {**tree, "a": tree["a"][:2], "d": i32([0, 1, 2])})
     for bad, words in (
-        ({"w": np.ones(2, np.int8)}, "`tree.w`.*no such dtype"),
+        ({"w": np.ones(2, np.int16)}, "`tree.w`.*no such dtype"),
         (("x",), "`tree.0`.*str"),
     ):
         with pytest.raises(kina.ArgumentError, match=words):
@@ -130,9 +129,33 @@ class Foreign:
         return capsule
 
 
-@pytest.mark.parametrize("is_old", [False, True])
-def test_a_foreign_tensor_is_used_in_place_and_told_the_stream(m, x, is_old):
-    theirs = Foreign(kina.to_device(x), is_old)
+def test_a_tensor_that_cannot_say_that_it_is_writable_is_only_read(m, x):
+    old = Foreign(kina.to_device(x), is_old=True)
+    same(kina.to_host(m.axpy(2, old, old)), 2 * x + x)
+    with pytest.raises(kina.ArgumentError, match=r"`out` cannot be written .* before 1\.0"):
+        m.axpy(2, old, old, out=old)
+
+
+def test_a_result_is_never_written_to_a_copy(m, x):
+    class Copying(Foreign):
+        def __dlpack__(self, **options):
+            assert options["copy"] is False
+            return super().__dlpack__(**options | {"copy": True})
+
+    y = kina.to_device(x)
+    with pytest.raises(kina.ArgumentError, match="gave a copy"):
+        m.axpy(2, y, y, out=Copying(y))
+
+
+def test_dlpack_copies_to_the_cpu_when_asked(m, x):
+    y = kina.to_device(x)
+    same(np.from_dlpack(y, device="cpu"), x)
+    with pytest.raises(BufferError, match="on the GPU"):
+        np.from_dlpack(y, device="cpu", copy=False)
+
+
+def test_a_foreign_tensor_is_used_in_place_and_told_the_stream(m, x):
+    theirs = Foreign(kina.to_device(x))
     assert m.axpy(2, theirs, theirs, out=theirs) is theirs
     assert theirs.streams == [1, 1, 1]  # the legacy default stream
     same(kina.to_host(theirs.array), 2 * x + x)
@@ -142,6 +165,10 @@ def test_a_foreign_tensor_may_start_at_an_offset_and_must_be_dense(m, x):
     shape, strides = (np.array(numbers, np.int64) for numbers in ([2, 3], [1, 2]))
     wider = kina.to_device(np.concatenate([x, -x]))
     same(kina.to_host(Foreign(wider, shape=shape.ctypes.data, offset=24)), -x)
+    # It is aligned only to its elements, as a parameter and as a result.
+    half = Foreign(wider, shape=shape.ctypes.data, offset=24)
+    m.axpy(2, half, half, out=half)
+    same(kina.to_host(wider), np.concatenate([x, -2 * x - x]))
     for changes, words in [
         ({"strides": strides.ctypes.data}, r"\.contiguous\(\)"),
         ({"device": (2, 1)}, "on GPU 1"),
@@ -187,24 +214,104 @@ def test_every_driver_call_is_checked_and_a_failure_does_no_lasting_harm(x):
     y, i, failed = *kina.to_device((x, i32(1))), set()
     out = (np.zeros(3, np.float32), kina.to_device(0 * x))
     for calls in itertools.count():
-        function = program().load().every_call
+        library = program().load()
         gc.collect(0)
         try:
             with stand_in().having("calls_until_failure", calls):
-                function(x, y, i, out=out)
+                library.every_call(x, y, i, out=out)
+                for _ in range(3):
+                    library.axpy(2, y, y, out=out[1])
                 assert stand_in()["calls_until_failure"] >= 0, "a failure went unnoticed"
             break
         except kina.RunError as error:
             failed.add(re.search(r"(cu\w+) gave CUDA_ERROR_UNKNOWN", str(error))[1])
-        same(kina.to_host(function(x, y, i)), (x[1] * f32([1, 2, 3]), x))
+        same(kina.to_host(library.every_call(x, y, i)), (x[1] * f32([1, 2, 3]), x))
+        for _ in range(3):
+            same(kina.to_host(library.axpy(3, y, y, out=out[1])), 3 * x + x)
         assert stand_in()["pushes"] == 0
-    declared = set(re.findall(r"F\((cu\w+)", (C_FILES["device_driver.h"]).read_text()))
-    assert declared - failed == {
-        "cuGetErrorName",
-        "cuDevicePrimaryCtxRelease_v2",
-        "cuModuleUnload",
-        "cuMemFree_v2",
-    }
+    declared = set(re.findall(r"F\((cu\w+)", C_FILES["device_driver.h"].read_text()))
+    for_giving_back = {name for name in declared if re.search("Free|Unload|Release|Destroy", name)}
+    elsewhere = {"cuGetErrorName", "cuCtxSynchronize", "cuMemcpyDtoD_v2", "cuFuncSetAttribute"}
+    assert declared - failed - for_giving_back == elsewhere
+
+
+def test_a_repeated_call_is_one_graph_whatever_its_numbers(x):
+    library, (y, out) = program().load(), kina.to_device((x, x))
+    submissions = []
+    for number in range(4):
+        before = stand_in()["submissions"], stand_in()["waits"]
+        library.axpy(number, y, y, out=out)
+        submissions.append(stand_in()["submissions"] - before[0])
+        assert stand_in()["waits"] - before[1] == 1
+        same(kina.to_host(out), number * x + x)
+    assert submissions == [2, 1, 1, 1]
+
+
+def test_graphs_are_kept_for_a_bounded_number_of_addresses(x):
+    gc.collect()
+    library, before = program().load(), stand_in()["graphs"]
+    arrays = [kina.to_device(x + n) for n in range(50)]
+    for y in arrays:
+        for _ in range(3):
+            library.axpy(1, y, y, out=y)
+    assert stand_in()["graphs"] - before == 32
+    same(kina.to_host(tuple(arrays)), tuple(8 * (x + n) for n in range(50)))
+    del library
+    gc.collect()
+    assert stand_in()["graphs"] == before
+
+
+def in_a_new_process(tmp_path, script, **environment):
+    (tmp_path / "lib.so").write_bytes(program().binary)
+    start = "import ctypes, os, numpy as np, kina\nx = np.ones((2, 3), 'f')\nif True:"
+    environment["LD_LIBRARY_PATH"] = str(stand_in().folder)
+    done = command(sys.executable, "-c", start + script, cwd=tmp_path, env=environment)
+    return done.stdout.splitlines()
+
+
+def test_a_library_starts_again_after_the_gpu_is_reset(tmp_path):
+    script = """
+        m, old = kina.load("lib.so"), kina.to_device(x)
+        for _ in range(3): m.axpy(2, old, old, out=old)
+        ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxReset_v2(0)
+        for _ in range(3): print(kina.to_host(m.axpy(2, *kina.to_device((x, x)))).sum())
+        for use in kina.to_host, m.pair:
+            try: use(old)
+            except kina.ArgumentError as error: print(error)"""
+    *sums, first, second = in_a_new_process(tmp_path, script)
+    assert sums == ["18.0"] * 3 and "GPU was reset" in first and "GPU was reset" in second
+
+
+def test_a_process_picks_its_gpu_and_refuses_memory_of_another(tmp_path):
+    script = """
+        y = kina.to_device(x)
+        total = kina.to_host(kina.load("lib.so").pair(y))[0].sum()
+        print(kina.gpu_count(), y.__dlpack_device__(), total)
+        for os.environ["KINA_GPU"] in "0", "2", "-1", "one":
+            try: kina.load("lib.so").pair(y)
+            except kina.RunError as error: print(error)"""
+    first, other, *wrong = in_a_new_process(tmp_path, script, KINA_GPU="1")
+    assert first == "2 (2, 1) 12.0" and "on GPU 1, and this process uses GPU 0" in other
+    assert len(wrong) == 3 and all("must be a number below 2" in line for line in wrong)
+
+
+def test_native_asks_another_process_for_the_gpu(tmp_path):
+    script = """
+        from kina.targets.cuda.description import find_gpu
+        print(find_gpu("native").architecture, "libcuda" in open("/proc/self/maps").read())
+        os.environ["KINA_GPU"] = "7"
+        print(find_gpu(None).architecture)
+        try: find_gpu("native")
+        except kina.CompileError as error: print(error)"""
+    found, default, error, _ = in_a_new_process(tmp_path, script)
+    assert (found, default) == ("sm_90a False", "sm_80") and "found no GPU" in error
+
+
+def test_code_for_one_gpu_is_refused_by_a_later_one(x):
+    library = Program(SOURCE, exports=("pair",), gpu_arch="sm_90a").library
+    with stand_in().having("architecture", 100), pytest.raises(kina.RunError, match="sm_90a"):
+        library.pair(kina.to_device(x))
+    same(kina.to_host(library.pair(kina.to_device(x))), (x + 1, x + 2))
 
 
 def test_a_library_keeps_one_arena_and_gives_everything_back(x):
@@ -219,11 +326,11 @@ def test_a_library_keeps_one_arena_and_gives_everything_back(x):
     for _ in range(3):
         library.every_call(x, y, i, out=(np.zeros(3, np.float32), out))
         library.axpy(kina.to_device(f32(2)), y, y, out=out)
-    assert np.subtract(held(), before).tolist() in ([2, 1, 1], [3, 1, 1])  # the scalar may be new
+    assert np.subtract(held(), before).tolist() in ([4, 1, 1], [5, 1, 1])  # the scalar may be new
     allocations = stand_in()["allocations"]
     del library
     gc.collect()
-    assert held() == [allocations - 2, *before[1:]]
+    assert held() == [allocations - 4, *before[1:]]
 
 
 def test_running_out_of_memory(m, x):
@@ -325,11 +432,9 @@ def test_recorded_calls_replay_and_a_wrong_result_is_reported(x, tmp_path, monke
     assert (agreed, skipped, len(failures)) == (2, 0, 1)
 
 
-@pytest.mark.skipif(not HEADER.exists(), reason="cuda.h is not installed")
 def test_the_driver_interface_agrees_with_nvidias_header(tmp_path):
     """Each name is the one that `cuda.h` maps its plain name to, and has the same type."""
-    ours = re.findall(r"F\((cu\w+)", (C_FILES["device_driver.h"]).read_text())
-    names = sorted({*ours, *device_driver.PARAMETERS})
+    names = re.findall(r"F\((cu\w+)", (C_FILES["device_driver.h"]).read_text())
     checks = f"""
         #include <cuda.h>
         #include "device_driver.h"
@@ -343,16 +448,7 @@ def test_the_driver_interface_agrees_with_nvidias_header(tmp_path):
     command(*compile_it, "-fsyntax-only")
     expanded = command(*compile_it, "-E", "-P").stdout
     assert re.findall(r"cu\w+", expanded.rpartition("plain[]")[2]) == names
-    for name, types in device_driver.PARAMETERS.items():
-        parameters = re.search(rf"CUresult\s+{name}\((.*?)\);", expanded)[1].split(",")
-        wide = [
-            bool(re.search(r"\*|size_t|CUdeviceptr|CUcontext|CUstream", p))
-            for p in parameters
-            if p != "void"
-        ]
-        assert [ctypes.sizeof(type) == 8 for type in types] == wide, name
 
 
-@pytest.mark.skipif(not PTXAS, reason="ptxas is not installed")
 def test_kernels_with_wide_indices_assemble(tmp_path):
     assert not any(assemble(program().ptx, "sm_80", tmp_path).values())

@@ -1,7 +1,8 @@
 """Tensors in the GPU's memory, and the way there and back."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn, cast
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,17 +16,25 @@ from kina.runtime.arrays import (
     is_on_gpu,
     numpy_dtype,
 )
-from kina.runtime.cuda.dlpack import Borrowed, new_capsule
-from kina.runtime.cuda.driver import Allocation, driver
+from kina.runtime.cuda.dlpack import Borrowed, host_capsule, new_capsule
+from kina.runtime.cuda.driver import Allocation, Driver, driver
+from kina.runtime.trees import map_leaves
 from kina.signature import TensorType
 
 _NO_STREAM = -1
+_ON_THE_CPU = (1, 0)
+
+
+@cache
+def type_key(type: TensorType, owner: Driver) -> object:
+    """One object for each, so that a call checks its leaves by identity alone."""
+    return object()
 
 
 class DeviceArray:
     """A dense tensor on the GPU. `kina.to_host` copies it back, and DLPack shares it."""
 
-    __slots__ = ("__weakref__", "_memory", "_type")
+    __slots__ = ("__weakref__", "_address", "_key", "_memory", "_type")
 
     def __init__(self, type: TensorType) -> None:
         """Its elements are unspecified, so it serves as an `out=`."""
@@ -33,6 +42,7 @@ class DeviceArray:
             type if type.placement == "device" else TensorType(type.dtype, type.shape, "device")
         )
         self._memory = Allocation(type.nbytes)
+        self._key, self._address = type_key(self._type, self._memory.driver), self._memory.address
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -53,7 +63,7 @@ class DeviceArray:
         return to_device, (to_host(self),)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_CUDA, 0
+        return DLPACK_CUDA, self._memory.driver.ordinal
 
     def __dlpack__(
         self,
@@ -63,8 +73,11 @@ class DeviceArray:
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
+        if dl_device == _ON_THE_CPU and copy is not False:
+            return host_capsule(to_host(self), self._type, max_version)
         if dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("this tensor is on the GPU; `kina.to_host` copies it from there")
+        _require_alive(self._memory, "this tensor")
         source = DeviceArray(self._type) if copy else self
         if copy and self._type.nbytes:
             driver().call(
@@ -73,19 +86,29 @@ class DeviceArray:
         if stream != _NO_STREAM:  # a copy may be under way, and no stream need wait once it is done
             driver().call("cuStreamSynchronize", None)
         source._memory.is_shared = True
-        return new_capsule(source._memory.address, self._type, source._memory, max_version)
+        return new_capsule(source._memory, self._type, max_version, is_copy=bool(copy))
 
 
-def memory_of(value: object, name: str) -> tuple[TensorType, Allocation | Borrowed] | None:
+def _require_alive(memory: Allocation, what: str) -> None:
+    if memory.driver.was_reset:
+        raise ArgumentError(f"{what} lost its memory when the GPU was reset")
+
+
+def memory_of(
+    value: object, name: str, to_write: bool = False
+) -> tuple[TensorType, Allocation | Borrowed] | None:
     """The type and memory of a tensor on the GPU, or None for anything else."""
     if type(value) is DeviceArray:
-        return value._type, value._memory  # pyright: ignore[reportPrivateUsage]
+        type_and_memory = value._type, value._memory  # pyright: ignore[reportPrivateUsage]
+        _require_alive(type_and_memory[1], f"`{name}`")
+        return type_and_memory
     if not is_on_gpu(value):
         return None
     try:
-        borrowed = Borrowed(value)
+        borrowed = Borrowed(value, to_write)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
-        raise ArgumentError(f"`{name}` cannot be read through DLPack: {error}") from None
+        use = "written to" if to_write else "read"
+        raise ArgumentError(f"`{name}` cannot be {use} through DLPack: {error}") from None
     return borrowed.type, borrowed
 
 
@@ -101,15 +124,12 @@ def upload(array: Array, name: str) -> DeviceArray:
     return result
 
 
-def _map_leaves(change: Callable[[Any, str], Any], tree: object, path: str) -> Any:
-    if isinstance(tree, Mapping):
-        fields = cast(Mapping[object, object], tree).items()
-        return {key: _map_leaves(change, child, f"{path}.{key}") for key, child in fields}
-    if isinstance(tree, tuple | list):
-        parts = enumerate(cast(Sequence[object], tree))
-        return tuple(_map_leaves(change, child, f"{path}.{key}") for key, child in parts)
-    is_number = isinstance(tree, int | float) and not hasattr(tree, "dtype")
-    return tree if is_number else change(tree, path)
+def _map_tensors(change: Callable[[Any, str], Any], tree: object) -> Any:
+    def unless_a_number(leaf: object, name: str) -> object:
+        is_number = isinstance(leaf, int | float) and not hasattr(leaf, "dtype")
+        return leaf if is_number else change(leaf, name)
+
+    return map_leaves(unless_a_number, tree, "tree")
 
 
 def _on_host(value: object, name: str) -> Array:
@@ -120,10 +140,8 @@ def _on_host(value: object, name: str) -> Array:
 
 def to_device(tree: Any) -> Any:
     """The tree with a copy on the GPU of each tensor that is not there. Numbers stay numbers."""
-    return _map_leaves(
-        lambda leaf, name: leaf if is_on_gpu(leaf) else upload(_on_host(leaf, name), name),
-        tree,
-        "tree",
+    return _map_tensors(
+        lambda leaf, name: leaf if is_on_gpu(leaf) else upload(_on_host(leaf, name), name), tree
     )
 
 
@@ -139,4 +157,4 @@ def to_host(tree: Any) -> Any:
             driver().call("cuMemcpyDtoH_v2", array.ctypes.data, memory.address, array.nbytes)
         return array
 
-    return _map_leaves(download, tree, "tree")
+    return _map_tensors(download, tree)

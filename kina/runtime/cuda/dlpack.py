@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from kina.runtime.arrays import DLPACK_CUDA, require_plain_memory
+from kina.runtime.arrays import DLPACK_CUDA, Array, require_plain_memory
+from kina.runtime.cuda.driver import GPU_VARIABLE, Allocation, driver
 from kina.signature import ELEMENTS, TensorType
 
 LEGACY_STREAM = 1
 VERSION = (1, 0)
 
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 _CODES = {"I": 0, "U": 1, "F": 2, "BF": 4, "Bool": 6}
 _DTYPES = {name: (_CODES[name.rstrip("123468")], 8 * e.itemsize, 1) for name, e in ELEMENTS.items()}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
@@ -52,35 +53,48 @@ class _Versioned(ctypes.Structure):
     )
 
 
-def _open(capsule: object) -> tuple[_Tensor, bool]:
-    """What a capsule holds, and whether it may be written."""
+def _open(capsule: object) -> tuple[_Tensor, _Versioned | None]:
+    """What a capsule holds. Only a versioned one has flags."""
     name = _capsule_name(capsule)
     if name == b"dltensor":
-        return _Tensor.from_address(_capsule_pointer(capsule, name)), True
+        return _Tensor.from_address(_capsule_pointer(capsule, name)), None
     managed = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
     if managed.major != VERSION[0]:
         raise BufferError(f"it is of DLPack version {managed.major}")
-    return managed.tensor, not managed.flags & _READ_ONLY
+    return managed.tensor, managed
+
+
+def _require_writable(managed: _Versioned | None) -> None:
+    if managed is None:
+        raise BufferError("its library is of a DLPack before 1.0, which cannot allow writing")
+    if managed.flags & _READ_ONLY:
+        raise BufferError("it is read-only")
+    if managed.flags & _IS_COPIED:
+        raise BufferError("its library gave a copy")
 
 
 class Borrowed:
     """Another library's tensor. The capsule is left unconsumed, so it frees that when it goes."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, to_write: bool) -> None:
         require_plain_memory(value)
+        options = {"max_version": VERSION, "copy": False if to_write else None}
         # The producer makes this stream wait for its own, on which the values may be unfinished.
         try:
-            self._capsule = value.__dlpack__(stream=LEGACY_STREAM, max_version=VERSION)
+            self._capsule = value.__dlpack__(stream=LEGACY_STREAM, **options)
         except TypeError:
             self._capsule = value.__dlpack__(stream=LEGACY_STREAM)
-        tensor, self.is_writable = _open(self._capsule)
+        tensor, managed = _open(self._capsule)
+        if to_write:
+            _require_writable(managed)
         if (dtype := _NAMES.get((tensor.code, tensor.bits, tensor.lanes))) is None:
             raise BufferError(f"Kina has no dtype like {getattr(value, 'dtype', 'its')}")
         self.type = TensorType(dtype, tuple(tensor.shape[: tensor.rank]), "device")
         self.address: int = tensor.data + tensor.byte_offset
-        if tensor.device_id:
+        if tensor.device_id != (ordinal := driver().ordinal):
             raise BufferError(
-                f"it is on GPU {tensor.device_id}, and Kina uses GPU 0; see CUDA_VISIBLE_DEVICES"
+                f"it is on GPU {tensor.device_id}, and this process uses GPU {ordinal}; "
+                f"see {GPU_VARIABLE}"
             )
         if (
             tensor.strides
@@ -99,23 +113,37 @@ def _is_dense(shape: tuple[int, ...], strides: list[int]) -> bool:
     return True
 
 
-def new_capsule(
-    address: int, type: TensorType, owner: object, max_version: tuple[int, int] | None
+def _capsule(
+    bits: Array, type: TensorType, max_version: tuple[int, int] | None, is_copy: bool
 ) -> object:
-    """NumPy makes the capsule, for an array that it never reads, and this corrects its fields.
+    """NumPy makes the capsule, for unsigned integers of the same size, and this corrects it.
 
-    So the deleter is NumPy's, which any thread may call, and which lets go of `owner`.
+    So the deleter is NumPy's, which any thread may call, and which lets go of the array.
     """
+    capsule = bits.__dlpack__(max_version=max_version)
+    tensor, managed = _open(capsule)
+    tensor.code, tensor.bits, tensor.lanes = _DTYPES[type.dtype]
+    if managed and is_copy:
+        managed.flags |= _IS_COPIED
+    return capsule
+
+
+def host_capsule(copy: Array, type: TensorType, max_version: tuple[int, int] | None) -> object:
+    return _capsule(copy.view(f"u{copy.itemsize}"), type, max_version, is_copy=True)
+
+
+def new_capsule(
+    memory: Allocation, type: TensorType, max_version: tuple[int, int] | None, is_copy: bool
+) -> object:
     interface = {
         "version": 3,
         "shape": type.shape,
         "typestr": f"u{ELEMENTS[type.dtype].itemsize}",
-        "data": (address or id(owner), False),  # NumPy refuses a null pointer, even if empty
+        "data": (memory.address or id(memory), False),  # NumPy refuses null, even if empty
     }
-    array = np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
-    capsule = array.__dlpack__(max_version=max_version)
+    never_read = np.asarray(SimpleNamespace(__array_interface__=interface, owner=memory))
+    capsule = _capsule(never_read, type, max_version, is_copy)
     tensor, _ = _open(capsule)
-    tensor.data, tensor.byte_offset = address, 0
-    tensor.device_type, tensor.device_id = DLPACK_CUDA, 0
-    tensor.code, tensor.bits, tensor.lanes = _DTYPES[type.dtype]
+    tensor.data, tensor.byte_offset = memory.address, 0
+    tensor.device_type, tensor.device_id = DLPACK_CUDA, memory.driver.ordinal
     return capsule

@@ -1,38 +1,32 @@
 """The GPU's memory, through the CUDA driver, which is opened on first use.
 
-Like a built library, this works on the legacy default stream of the first GPU's primary context.
+Like a built library, this works on the legacy default stream of one GPU's primary context.
 """
 
 import ctypes
+import os
+import re
 import threading
 from collections import defaultdict
 from contextlib import suppress
-from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from kina.errors import RunError
 from kina.runtime.failures import failure_text
 from kina.signature import Status
 
-PARAMETERS: dict[str, tuple[Any, ...]] = {
-    "cuInit": (c_uint,),
-    "cuGetErrorName": (c_uint, POINTER(c_char_p)),
-    "cuDeviceGet": (POINTER(c_int), c_int),
-    "cuDevicePrimaryCtxRetain": (POINTER(c_void_p), c_int),
-    "cuCtxPushCurrent_v2": (c_void_p,),
-    "cuCtxPopCurrent_v2": (POINTER(c_void_p),),
-    "cuCtxSynchronize": (),
-    "cuStreamSynchronize": (c_void_p,),
-    "cuMemAlloc_v2": (POINTER(c_ulonglong), c_size_t),
-    "cuMemFree_v2": (c_ulonglong,),
-    "cuMemcpyHtoD_v2": (c_ulonglong, c_void_p, c_size_t),
-    "cuMemcpyDtoH_v2": (c_void_p, c_ulonglong, c_size_t),
-    "cuMemcpyDtoD_v2": (c_ulonglong, c_ulonglong, c_size_t),
-}
-"""The driver's functions, under the names that it exports."""
+GPU_VARIABLE = "KINA_GPU"
 
-_CUDA_ERROR_OUT_OF_MEMORY = 2
+_C_TYPES = {
+    "int": c_int,
+    "unsigned": c_uint,
+    "unsigned long long": c_ulonglong,
+    "device_address": c_ulonglong,
+    "size_t": c_size_t,
+}
 _MOST_IDLE_BYTES = 256 << 20
 """Freed memory that is kept for later results, since the driver is slow to give and take it."""
 
@@ -41,42 +35,110 @@ def _failure(status: Status, cause: str) -> RunError:
     return RunError(failure_text(status, cause), int(status))
 
 
-class Driver:
+class _Interface:
+    """The functions and constants that `device_driver.h` lists."""
+
     def __init__(self) -> None:
+        header = Path(__file__).with_name("device_driver.h").read_text().replace("\\\n", "")
+        self.constants = {name: int(n) for name, n in re.findall(r"C\((CU\w+), (\d+)\)", header)}
+        lost = ("CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_CONTEXT_IS_DESTROYED")
+        self.answers_for_lost_memory = {self.constants[name] for name in lost}
+        self.functions: dict[str, Any] = {}
         try:
             library = ctypes.CDLL("libcuda.so.1")
-            self._functions = {
-                name: ctypes.CFUNCTYPE(c_uint, *types)((name, library))
-                for name, types in PARAMETERS.items()
-            }
+            for name, parameters in re.findall(r"F\((cu\w+),(.*?)\)", header):
+                spelled = [each.strip() for each in parameters.split(",") if each != " void"]
+                types = [c_void_p if "*" in each else _C_TYPES[each] for each in spelled]
+                self.functions[name] = ctypes.CFUNCTYPE(c_uint, *types)((name, library))
         except OSError as error:
-            raise _failure(
-                Status.NO_DEVICE, f"the NVIDIA driver is not installed ({error})"
-            ) from None
+            cause = f"the NVIDIA driver is not installed ({error})"
+            raise _failure(Status.NO_DEVICE, cause) from None
         except AttributeError as error:
             raise _failure(Status.NO_DEVICE, f"the NVIDIA driver is too old ({error})") from None
-        device, self._context = c_int(), c_void_p()
-        self._check("cuInit", 0, status=Status.NO_DEVICE)
-        self._check("cuDeviceGet", byref(device), 0, status=Status.NO_DEVICE)
-        self._check("cuDevicePrimaryCtxRetain", byref(self._context), device)
+        self.call("cuInit", 0, status=Status.NO_DEVICE)
+
+    def call(self, name: str, *arguments: object, status: Status = Status.DEVICE_FAILED) -> None:
+        self.check(name, self.functions[name](*arguments), status)
+
+    def check(self, name: str, result: int, status: Status = Status.DEVICE_FAILED) -> None:
+        if result:
+            text = c_char_p()
+            self.functions["cuGetErrorName"](result, byref(text))
+            if result == self.constants["CUDA_ERROR_OUT_OF_MEMORY"]:
+                status = Status.OUT_OF_MEMORY
+            raise _failure(status, f"{name} gave {(text.value or b'an unknown error').decode()}")
+
+    def integer(self, name: str, *arguments: object) -> int:
+        self.call(name, byref(result := c_int()), *arguments)
+        return result.value
+
+    def chosen_ordinal(self) -> int:
+        choice, count = os.environ.get(GPU_VARIABLE) or "0", self.integer("cuDeviceGetCount")
+        if not (choice.isascii() and choice.isdecimal() and int(choice) < count):
+            cause = f"{GPU_VARIABLE} is `{choice}`, and must be a number below {count}"
+            raise _failure(Status.NO_DEVICE, cause)
+        return int(choice)
+
+
+_interface = cache(_Interface)
+
+
+def gpu_count() -> int:
+    """How many GPUs this process can see. The environment variable `KINA_GPU` picks one."""
+    try:
+        return _interface().integer("cuDeviceGetCount")
+    except RunError:
+        return 0
+
+
+def compute_capability() -> int:
+    """That of the chosen GPU, such as 90."""
+    cuda = _interface()
+    device = cuda.integer("cuDeviceGet", cuda.chosen_ordinal())
+    names = (f"CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_{part}" for part in ("MAJOR", "MINOR"))
+    major, minor = (cuda.integer("cuDeviceGetAttribute", cuda.constants[n], device) for n in names)
+    return 10 * major + minor
+
+
+class Driver:
+    """One life of a primary context, which `cudaDeviceReset` ends."""
+
+    def __init__(self) -> None:
+        self._cuda = cuda = _interface()
+        self.ordinal = cuda.chosen_ordinal()
+        self._context = c_void_p()
+        device = cuda.integer("cuDeviceGet", self.ordinal)
+        cuda.call("cuDevicePrimaryCtxRetain", byref(self._context), device)
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._idle_bytes = 0
         self._lock = threading.RLock()  # the collector may free memory while it is held
+        self._witness = self.allocate(1)
+        self._witness_id = self._id_of_witness()
 
-    def _check(self, name: str, *arguments: object, status: Status = Status.DEVICE_FAILED) -> None:
-        if result := self._functions[name](*arguments):
-            text = c_char_p()
-            self._functions["cuGetErrorName"](result, byref(text))
-            status = Status.OUT_OF_MEMORY if result == _CUDA_ERROR_OUT_OF_MEMORY else status
-            raise _failure(status, f"{name} gave {(text.value or b'an unknown error').decode()}")
+    def _id_of_witness(self) -> int:
+        """0 once it is gone."""
+        constants, id = self._cuda.constants, c_ulonglong()
+        arguments = byref(id), constants["CU_POINTER_ATTRIBUTE_BUFFER_ID"], self._witness
+        result = self._cuda.functions["cuPointerGetAttribute"](*arguments)
+        if result == constants["CUDA_ERROR_INVALID_CONTEXT"]:
+            with suppress(RunError):
+                self.call("cuPointerGetAttribute", *arguments)
+        elif result and result not in self._cuda.answers_for_lost_memory:
+            self._cuda.check("cuPointerGetAttribute", result)
+        return id.value
+
+    @property
+    def was_reset(self) -> bool:
+        """A reset frees all memory, and the driver never gives a buffer's id again."""
+        return self._id_of_witness() != self._witness_id
 
     def call(self, name: str, *arguments: object) -> None:
         """Calls a function of the driver, and leaves the thread with the context that it had."""
-        self._check("cuCtxPushCurrent_v2", self._context)
+        self._cuda.call("cuCtxPushCurrent_v2", self._context)
         try:
-            self._check(name, *arguments)
+            self._cuda.call(name, *arguments)
         finally:
-            self._check("cuCtxPopCurrent_v2", byref(c_void_p()))
+            self._cuda.call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
     def allocate(self, size: int) -> int:
         with self._lock:
@@ -84,13 +146,16 @@ class Driver:
                 self._idle_bytes -= size
                 return idle.pop()
         address = c_ulonglong()
+        with suppress(RunError):
+            self.call("cuMemAlloc_v2", byref(address), size)
+            return address.value
+        self._free_idle()
         try:
             self.call("cuMemAlloc_v2", byref(address), size)
         except RunError as error:
             if error.code != Status.OUT_OF_MEMORY:
                 raise
-            self._free_idle()
-            self.call("cuMemAlloc_v2", byref(address), size)
+            raise _failure(Status.OUT_OF_MEMORY, f"the GPU has no room for {size} bytes") from None
         return address.value
 
     def release(self, address: int, size: int, was_shared: bool) -> None:
@@ -100,7 +165,8 @@ class Driver:
             if self._idle_bytes + size <= _MOST_IDLE_BYTES:
                 self._idle_bytes += size
                 return self._idle[size].append(address)
-        self.call("cuMemFree_v2", address)
+        if not self.was_reset:
+            self.call("cuMemFree_v2", address)
 
     def _free_idle(self) -> None:
         with self._lock:
@@ -109,9 +175,13 @@ class Driver:
             self.call("cuMemFree_v2", address)
 
 
-@cache
+_latest = cache(Driver)
+
+
 def driver() -> Driver:
-    return Driver()
+    if _latest().was_reset:
+        _latest.cache_clear()
+    return _latest()
 
 
 class Allocation:
@@ -121,11 +191,11 @@ class Allocation:
     is_shared = False
 
     def __init__(self, size: int) -> None:
-        self._driver, self._size = driver(), size
+        self.driver, self._size = driver(), size
         if size:
-            self.address = self._driver.allocate(size)
+            self.address = self.driver.allocate(size)
 
     def __del__(self) -> None:
         if self.address:
             with suppress(RunError):  # the driver has gone, and the memory with it
-                self._driver.release(self.address, self._size, self.is_shared)
+                self.driver.release(self.address, self._size, self.is_shared)

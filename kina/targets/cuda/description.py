@@ -1,4 +1,13 @@
-"""From a `gpu.module` to PTX, and into a library."""
+"""The GPU that a library is built for."""
+
+import importlib.metadata
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+
+from kina.errors import CompileError
 
 ARCHITECTURES = {
     "sm_75": 63,
@@ -6,9 +15,99 @@ ARCHITECTURES = {
     "sm_86": 71,
     "sm_89": 78,
     "sm_90": 78,
+    "sm_90a": 78,
     "sm_100": 86,
+    "sm_100a": 86,
     "sm_120": 87,
+    "sm_120a": 87,
 }
-"""What `--gpu-arch` takes, and the oldest version of PTX for each. Newer GPUs run older code."""
+"""Each, with its oldest version of PTX. Later GPUs run the code too, unless the name ends in a."""
 
+NATIVE = "native"
 DEFAULT_ARCHITECTURE = "sm_80"
+TILES_VARIABLE = "KINA_GPU_TILES"
+TRITON_RELEASES = ((3, 6), (3, 9))
+"""The oldest and the newest whose text Kina is known to write."""
+
+_OLDEST_FOR_TILES = 80
+_ASK_THE_DRIVER = "from kina.runtime.cuda import driver; print(driver.compute_capability())"
+
+
+@dataclass(frozen=True)
+class Gpu:
+    architecture: str = DEFAULT_ARCHITECTURE
+    has_tiles: bool = True
+    """Whether the tile generator may be used."""
+
+    @property
+    def capability(self) -> int:
+        return int(self.architecture.removeprefix("sm_").removesuffix("a"))
+
+    @property
+    def is_specific(self) -> bool:
+        return self.architecture.endswith("a")
+
+    @property
+    def tile_capability(self) -> int:
+        """From sm_90 on, Triton's code suits only one GPU, so portable code is that of sm_80."""
+        return self.capability if self.is_specific else _OLDEST_FOR_TILES
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is sure to have 227 KB of shared memory for a block, and to gain by TMA."""
+        return self.architecture in ("sm_90a", "sm_100a")
+
+    @property
+    def shared_bytes(self) -> int:
+        """The most that a block may take, on every GPU that runs the code."""
+        return (227 if self.is_large else 99) << 10
+
+    @property
+    def multiprocessors(self) -> int:
+        """Of the usual GPU of this kind. Only speed depends on it being right."""
+        return {80: 108, 100: 148, 120: 170}.get(self.capability, 132)
+
+
+@cache
+def triton_release() -> tuple[int, int] | None:
+    """That of the installed Triton, if Kina supports it."""
+    try:
+        major, minor, *_ = importlib.metadata.version("triton").split(".")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    oldest, newest = TRITON_RELEASES
+    return release if oldest <= (release := (int(major), int(minor))) <= newest else None
+
+
+def wants_tiles(architecture: str) -> bool:
+    is_off = os.environ.get(TILES_VARIABLE) == "0"
+    return not is_off and Gpu(architecture).capability >= _OLDEST_FOR_TILES
+
+
+def find_gpu(architecture: str | None) -> Gpu:
+    """`architecture` is a value of `--gpu-arch`. None is `native` where there is a GPU."""
+    if architecture in (None, NATIVE):
+        found = _native_architecture(*map(os.environ.get, ("KINA_GPU", "CUDA_VISIBLE_DEVICES")))
+        if not found and architecture == NATIVE:
+            raise CompileError(
+                "error: `--gpu-arch native` found no GPU of sm_75 or later on this machine\n"
+                "help: name the GPU that will run the library, as in `--gpu-arch sm_90a`"
+            )
+        architecture = found or DEFAULT_ARCHITECTURE
+    assert architecture is not None
+    return Gpu(architecture, wants_tiles(architecture) and triton_release() is not None)
+
+
+@cache
+def _native_architecture(*_choice_of_gpu: str | None) -> str | None:
+    """Another process asks, since one that has opened the driver cannot fork and use the GPU."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-c", _ASK_THE_DRIVER]
+    answer = subprocess.run(command, env=environment, capture_output=True, stdin=subprocess.DEVNULL)
+    if answer.returncode:
+        return None
+    capability = int(answer.stdout.split()[-1])
+    if f"sm_{capability}a" in ARCHITECTURES:
+        return f"sm_{capability}a"
+    portable = [name for name in ARCHITECTURES if not Gpu(name).is_specific]
+    return next((name for name in reversed(portable) if Gpu(name).capability <= capability), None)

@@ -14,8 +14,11 @@ typedef struct {
 
 // Its regions are its parameters, of which only the sizes are known, and then its shared buffers.
 typedef struct {
-  void (*enter)(char **parameters);
-  int64_t has_barrier, threads, blocks, parameter_count, region_count;
+  void (*enter)(char **parameters);  // NULL for a tile kernel
+  union {
+    int64_t has_barrier, tile_number;
+  };
+  int64_t threads, blocks, parameter_count, region_count;
   region regions[];
 } kernel;
 

@@ -1,46 +1,26 @@
-// Runs bodies that use the GPU. The driver is opened on first use, so the library loads without it.
-// All work goes to the legacy default stream of the first GPU's primary context, and a call returns
-// when it is done. The tables come from `kina/targets/cuda/calls.py`.
-#include "device.h"
-
-#include <dlfcn.h>
+// Runs bodies that use the GPU. All work goes to the legacy default stream of one GPU's primary
+// context, and a call returns when it is done.
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
-#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
-#include "device_driver.h"
+#include "device_state.h"
 
-#define AS_ENUMERATOR(name, value) name = value,
-enum { DRIVER_CONSTANTS(AS_ENUMERATOR) ALIGNMENT = 256 };
+enum { ARENA_ALIGNMENT = 256 };
+// The slots that follow the host's arena.
+enum { ARENA_SLOT = 1, CONSTANTS_SLOT, FLAG_SLOT, MAILBOX_SLOT };
 
-#define AS_FIELD(name, ...) unsigned (*name)(__VA_ARGS__);
-static struct {
-  DRIVER_FUNCTIONS(AS_FIELD)
-} driver;
-
-// One call at a time has all of this, since there is one arena.
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static struct {
-  int has_driver, device;
-  struct CUctx_st *context;
-  struct CUmod_st *module;
-  struct CUfunc_st **kernels;
-  device_address constants, arena;
-  size_t arena_bytes;
-  int is_ready;
-  int32_t status;  // of the first failure in this call
-} gpu;
-
-static atomic_int owner;  // the process that opened the driver
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;  // since there is one arena
+static atomic_int owner;                                  // the process that opened the driver
 static _Thread_local char failure[256];
+static _Thread_local const int64_t *numbers;  // see `kina_device_call_with_numbers`
 
-// Keeps the first failure of a call, and gives 0.
-__attribute__((format(printf, 2, 3))) static int fail(int32_t status, const char *format, ...) {
-  if (gpu.status) return 0;
-  gpu.status = status;
+int kina_device_fail(int32_t status, const char *format, ...) {
+  if (kina_gpu.status) return 0;
+  kina_gpu.status = status;
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(failure, sizeof failure, format, arguments);
@@ -48,203 +28,161 @@ __attribute__((format(printf, 2, 3))) static int fail(int32_t status, const char
   return 0;
 }
 
-static int succeeded(unsigned result, const char *function, int32_t status) {
+int kina_device_succeeded(unsigned result, const char *function, int32_t status) {
   if (!result) return 1;
   const char *name;
-  if (driver.cuGetErrorName(result, &name)) name = "an unknown error";
+  if (kina_driver.cuGetErrorName(result, &name)) name = "an unknown error";
   if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
-    return fail(KINA_NO_DEVICE, "the NVIDIA driver is too old for these kernels (%s)", name);
+    return kina_device_fail(KINA_NO_DEVICE, "the NVIDIA driver is too old for these kernels (%s)",
+                            name);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) status = KINA_OUT_OF_MEMORY;
-  return fail(status, "%s gave %s", function, name);
+  return kina_device_fail(status, "%s gave %s", function, name);
 }
 
-#define TRY_OR(status, function, ...) succeeded(driver.function(__VA_ARGS__), #function, status)
-#define TRY(...) TRY_OR(KINA_DEVICE_FAILED, __VA_ARGS__)
-
-// The driver is never closed: its threads outlive any library.
-static int open_driver(void) {
-  if (gpu.has_driver) return 1;
-  void *library = dlopen("libcuda.so.1", RTLD_NOW);
-  if (!library) return fail(KINA_NO_DEVICE, "the NVIDIA driver is not installed (%s)", dlerror());
-#define FIND(name, ...)                       \
-  if (!(driver.name = dlsym(library, #name))) \
-    return fail(KINA_NO_DEVICE, "the NVIDIA driver is too old: it lacks " #name);
-  DRIVER_FUNCTIONS(FIND)
-  return gpu.has_driver = 1;
+static int32_t leaf_count(const kina_export *function) {
+  return function->parameter_count + function->result_count;
 }
 
-static int join_context(void) {
-  if (gpu.context) return 1;
-  int major, minor;
-  if (!open_driver() || !TRY_OR(KINA_NO_DEVICE, cuInit, 0) ||
-      !TRY_OR(KINA_NO_DEVICE, cuDeviceGet, &gpu.device, 0) ||
-      !TRY(cuDeviceGetAttribute, &major, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-           gpu.device) ||
-      !TRY(cuDeviceGetAttribute, &minor, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu.device))
+static int is_number(char **slots, int32_t index) {
+  return numbers && slots[index] == (const char *)&numbers[index];
+}
+
+static int is_in_device_memory(const kina_export *function, char **slots, int32_t index) {
+  const kina_leaf *leaf = &function->leaves[index];
+  return leaf->on_device && leaf->bytes && !is_number(slots, index);
+}
+
+// A kernel that touched other memory would ruin the context for the whole process.
+static int check_leaf(int32_t index, char *address) {
+  if (address == kina_gpu.checked_leaves[index]) return 1;
+  unsigned type = 0;
+  int ordinal;
+  const unsigned result = kina_driver.cuPointerGetAttribute(
+      &type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (device_address)address);
+  if (result && result != CUDA_ERROR_INVALID_VALUE)
+    return kina_device_succeeded(result, "cuPointerGetAttribute", KINA_DEVICE_FAILED);
+  if (type != CU_MEMORYTYPE_DEVICE)
+    return kina_device_fail(KINA_BAD_DESCRIPTOR, "leaf %d is not in the GPU's memory", index);
+  if (!TRY(cuPointerGetAttribute, &ordinal, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+           (device_address)address))
     return 0;
-  if (10 * major + minor < kina_device_architecture)
-    return fail(KINA_NO_DEVICE,
-                "the GPU is sm_%d%d, and this library was built with --gpu-arch sm_%d", major,
-                minor, kina_device_architecture);
-  struct CUctx_st *context;
-  if (!TRY(cuDevicePrimaryCtxRetain, &context, gpu.device)) return 0;
-  gpu.context = context;
+  if (ordinal != kina_gpu.ordinal)
+    return kina_device_fail(KINA_BAD_DESCRIPTOR,
+                            "leaf %d is on GPU %d, and this process uses GPU %d; see KINA_GPU",
+                            index, ordinal, kina_gpu.ordinal);
+  kina_gpu.checked_leaves[index] = address;
   return 1;
 }
 
-static int allocate(device_address *memory, size_t bytes) {
-  device_address fresh;
-  if (!TRY(cuMemAlloc_v2, &fresh, bytes)) return 0;
-  *memory = fresh;
-  return 1;
-}
-
-// After a failure, the next call goes on from where this one stopped.
-static int load_program(void) {
-  if (gpu.is_ready) return 1;
-  if (!gpu.module) {
-    struct CUmod_st *module;
-    if (!TRY(cuModuleLoadData, &module, kina_device_ptx)) return 0;
-    gpu.module = module;
+// All of a call's numbers go up in one copy, which is part of its graph.
+static int send_numbers(const kina_export *function, char **slots) {
+  int32_t first = -1, last = -1;
+  const device_address landing = kina_gpu.control + offsetof(kina_mailbox, numbers);
+  for (int32_t index = 0; numbers && index < function->parameter_count; index++) {
+    if (!is_number(slots, index)) continue;
+    memcpy(kina_gpu.mailbox->numbers[index], &numbers[index], sizeof *numbers);
+    slots[index] = (char *)(landing + index * KERNEL_ALIGNMENT);
+    first = first < 0 ? index : first, last = index;
   }
-  if (!gpu.kernels && !(gpu.kernels = calloc(kina_device_kernel_count + 1, sizeof *gpu.kernels)))
-    return fail(KINA_OUT_OF_MEMORY, "the host has no memory left");
-  for (int64_t number = 0; number < kina_device_kernel_count; number++) {
-    char name[32];
-    snprintf(name, sizeof name, "kernel_%lld", (long long)number);
-    if (!TRY(cuModuleGetFunction, &gpu.kernels[number], gpu.module, name)) return 0;
-  }
-  const size_t bytes = kina_device_constant_bytes;
-  if (bytes && !gpu.constants && !allocate(&gpu.constants, bytes)) return 0;
-  if (bytes && !TRY(cuMemcpyHtoD_v2, gpu.constants, kina_device_constants, bytes)) return 0;
-  return gpu.is_ready = 1;
+  return first < 0 ||
+         kina_device_queue_upload(landing + first * KERNEL_ALIGNMENT,
+                                  kina_gpu.mailbox->numbers[first],
+                                  (last + 1 - first) * KERNEL_ALIGNMENT);
 }
 
-static int reserve_arena(size_t bytes) {
-  if (bytes <= gpu.arena_bytes) return 1;
-  const device_address old = gpu.arena;
-  gpu.arena = gpu.arena_bytes = 0;
-  if ((old && !TRY(cuMemFree_v2, old)) || !allocate(&gpu.arena, bytes)) return 0;
-  gpu.arena_bytes = bytes;
-  return 1;
-}
+static size_t aligned(size_t bytes) { return bytes + -bytes % ARENA_ALIGNMENT; }
 
-// A kernel that touched host memory would ruin the context for the whole process.
-static int leaves_are_on_device(const kina_export *function, char **slots) {
-  for (int32_t index = 0; index < function->parameter_count + function->result_count; index++) {
-    if (!function->leaves[index].on_device || !function->leaves[index].bytes) continue;
-    unsigned type = 0;
-    const unsigned result = driver.cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
-                                                         (device_address)slots[index]);
-    if (result && result != CUDA_ERROR_INVALID_VALUE)
-      return succeeded(result, "cuPointerGetAttribute", KINA_DEVICE_FAILED);
-    if (type != CU_MEMORYTYPE_DEVICE)
-      return fail(KINA_BAD_DESCRIPTOR, "leaf %d is not in the GPU's memory", index);
-  }
-  return 1;
-}
-
-static size_t aligned(size_t bytes) { return bytes + -bytes % ALIGNMENT; }
-
-// Parameters that results would overwrite too early are copied to the end of the arena.
-static int prepare(const kina_export *function, char **slots, const int32_t *copied,
-                   int32_t count) {
+// Some leaves have a stand-in at the end of the arena: a parameter that a result would overwrite
+// too early, and any leaf that is too little aligned for wide loads. `moved` gets their addresses.
+static int move_leaves(const kina_export *function, char **slots, const int32_t *copied,
+                       int32_t copy_count, char **moved) {
   size_t used = aligned(function->device_arena_bytes), needed = used;
-  for (int32_t i = 0; i < count; i++)
-    if (function->leaves[copied[i]].on_device) needed += aligned(function->leaves[copied[i]].bytes);
-  if (!leaves_are_on_device(function, slots) || !load_program() || !reserve_arena(needed)) return 0;
-  for (int32_t i = 0; i < count; i++) {
-    const kina_leaf *leaf = &function->leaves[copied[i]];
-    if (!leaf->on_device) continue;
-    if (!TRY(cuMemcpyDtoD_v2, gpu.arena + used, (device_address)slots[copied[i]], leaf->bytes))
-      return 0;
-    slots[copied[i]] = (char *)(gpu.arena + used);
-    used += aligned(leaf->bytes);
+  for (int32_t index = 0; index < leaf_count(function); index++) {
+    const int is_copied = copy_count && *copied == index;  // they are listed in order
+    copied += is_copied, copy_count -= is_copied;
+    moved[index] = NULL;
+    if (!is_in_device_memory(function, slots, index)) continue;
+    if (!check_leaf(index, slots[index])) return 0;
+    if (!is_copied && (uintptr_t)slots[index] % KERNEL_ALIGNMENT == 0) continue;
+    moved[index] = slots[index];
+    needed += aligned(function->leaves[index].bytes);
   }
-  char **after_leaves = slots + function->parameter_count + function->result_count;
-  after_leaves[1] = (char *)gpu.arena;
-  after_leaves[2] = (char *)gpu.constants;
+  if (!kina_device_reserve_arena(needed)) return 0;
+  for (int32_t index = 0; used < needed; index++) {
+    if (!moved[index]) continue;
+    const size_t bytes = function->leaves[index].bytes;
+    slots[index] = (char *)(kina_gpu.arena + used);
+    if (index < function->parameter_count &&
+        !kina_device_queue_copy(kina_gpu.arena + used, (device_address)moved[index], bytes))
+      return 0;
+    used += aligned(bytes);
+  }
   return 1;
+}
+
+static int finish(void) {
+  return kina_device_submit() && TRY(cuStreamSynchronize, NULL) && !kina_gpu.mailbox->failed_check;
+}
+
+// A copy cannot see the flag, so these wait until the checks are known to have passed.
+static int return_results(const kina_export *function, char **slots, char **moved) {
+  int is_finished = 1;
+  for (int32_t index = function->parameter_count; index < leaf_count(function); index++) {
+    if (!moved[index]) continue;
+    if (!kina_device_queue_copy((device_address)moved[index], (device_address)slots[index],
+                                function->leaves[index].bytes))
+      return 0;
+    is_finished = 0;
+  }
+  return is_finished || finish();
+}
+
+static int clear_flag(void) {
+  if (kina_gpu.is_flag_clear) return 1;
+  kina_gpu.mailbox->failed_check = 0;
+  return kina_gpu.is_flag_clear = TRY(cuMemcpyHtoD_v2, kina_gpu.control, kina_gpu.mailbox,
+                                      sizeof kina_gpu.mailbox->failed_check);
+}
+
+static int32_t run_in_context(const kina_export *function, kina_call *call, char **slots,
+                              const int32_t *copied, int32_t copy_count, kina_runner *run) {
+  char *moved[leaf_count(function) + 1];
+  if (!kina_device_load_program() || !clear_flag() ||
+      !move_leaves(function, slots, copied, copy_count, moved) || !send_numbers(function, slots))
+    return kina_device_discard_queue(), kina_gpu.status;
+  char **after_leaves = slots + leaf_count(function);
+  after_leaves[ARENA_SLOT] = (char *)kina_gpu.arena;
+  after_leaves[CONSTANTS_SLOT] = (char *)kina_gpu.constants;
+  after_leaves[FLAG_SLOT] = (char *)kina_gpu.control;
+  after_leaves[MAILBOX_SLOT] = (char *)kina_gpu.mailbox_on_device;
+  const int32_t status = run(function->body, call, slots);
+  if (!status && finish() && return_results(function, slots, moved)) return KINA_OK;
+  kina_device_discard_queue();
+  TRY(cuStreamSynchronize, NULL);  // since the caller may free its buffers
+  kina_gpu.is_flag_clear = 0;
+  return kina_gpu.mailbox->failed_check ? KINA_INDEX_OUT_OF_RANGE : status;
 }
 
 int32_t kina_run_on_device(const kina_export *function, kina_call *call, char **slots,
                            const int32_t *copied, int32_t copy_count, kina_runner *run) {
+  const int self = getpid();
   int first = 0;
-  if (!atomic_compare_exchange_strong(&owner, &first, getpid()) && first != getpid()) {
+  if (!atomic_compare_exchange_strong(&owner, &first, self) && first != self) {
     snprintf(failure, sizeof failure,
              "a child of fork cannot use the GPU that its parent has used");
     return KINA_NO_DEVICE;  // and the lock may be held for ever
   }
   pthread_mutex_lock(&lock);
-  int32_t status = gpu.status = KINA_OK;
+  int32_t status = kina_gpu.status = KINA_OK;
   failure[0] = 0;
-  if (join_context() && TRY(cuCtxPushCurrent_v2, gpu.context)) {
-    if (prepare(function, slots, copied, copy_count)) status = run(function->body, call, slots);
+  if (kina_device_push_context()) {
     struct CUctx_st *popped;
-    TRY(cuStreamSynchronize, NULL);  // after an error too, since the caller may free its buffers
+    if (!kina_gpu.status) status = run_in_context(function, call, slots, copied, copy_count, run);
     TRY(cuCtxPopCurrent_v2, &popped);
   }
-  if (gpu.status) status = gpu.status;
+  if (kina_gpu.status) status = kina_gpu.status;
   pthread_mutex_unlock(&lock);
   return status;
-}
-
-// The steps of a body. One that fails leaves by the way of an index error, with `gpu.status` set.
-
-typedef struct {
-  int64_t slot, offset;
-} place;
-
-typedef struct {
-  int64_t bytes;
-  place source, target;
-} copy_table;
-
-typedef struct {
-  int64_t kernel, blocks, threads, operands;
-  place places[];
-} launch_table;
-
-static char *on_host(char **slots, place at) { return slots[at.slot] + at.offset; }
-
-static device_address on_device(char **slots, place at) {
-  return (device_address)slots[at.slot] + at.offset;
-}
-
-void kina_device_launch(kina_call *call, char **slots, const launch_table *table) {
-  device_address addresses[table->operands];
-  void *parameters[table->operands];
-  for (int64_t i = 0; i < table->operands; i++) {
-    addresses[i] = on_device(slots, table->places[i]);
-    parameters[i] = &addresses[i];
-  }
-  if (!TRY(cuLaunchKernel, gpu.kernels[table->kernel], table->blocks, 1, 1, table->threads, 1, 1, 0,
-           NULL, parameters, NULL))
-    kina_index_error(call);
-}
-
-void kina_device_upload(kina_call *call, char **slots, const copy_table *table) {
-  if (!TRY(cuMemcpyHtoD_v2, on_device(slots, table->target), on_host(slots, table->source),
-           table->bytes))
-    kina_index_error(call);
-}
-
-void kina_device_download(kina_call *call, char **slots, const copy_table *table) {
-  if (!TRY(cuMemcpyDtoH_v2, on_host(slots, table->target), on_device(slots, table->source),
-           table->bytes))
-    kina_index_error(call);
-}
-
-void kina_device_copy(kina_call *call, char **slots, const copy_table *table) {
-  const device_address source = on_device(slots, table->source),
-                       target = on_device(slots, table->target);
-  if (source == target) return;  // the caller passed a parameter as its own result
-  if (!TRY(cuMemcpyDtoD_v2, target, source, table->bytes)) kina_index_error(call);
-}
-
-void kina_device_wait(kina_call *call, char **slots) {
-  (void)slots;
-  if (!TRY(cuStreamSynchronize, NULL)) kina_index_error(call);
 }
 
 // For `kina/runtime/cuda/function.py`, which has checked the types of the leaves.
@@ -252,28 +190,29 @@ void kina_device_wait(kina_call *call, char **slots) {
 static int locate_address(const void *addresses, int32_t index, const kina_leaf *leaf,
                           char **data) {
   *data = ((char *const *)addresses)[index];
+  if (!*data && numbers && leaf->on_device && !leaf->rank) *data = (char *)&numbers[index];
   return !leaf->bytes || (*data && !((uintptr_t)*data & (leaf->itemsize - 1)));
 }
 
-int32_t kina_device_call(int64_t export_index, void *addresses) {
+// A parameter of rank 0 whose address is null has its bytes at its place in `values`.
+int32_t kina_device_call_with_numbers(int64_t export_index, void *addresses,
+                                      const int64_t *values) {
   failure[0] = 0;
-  return kina_enter(&kina_exports[export_index], locate_address, NULL, addresses);
+  numbers = values;
+  const int32_t status = kina_enter(&kina_exports[export_index], locate_address, NULL, addresses);
+  numbers = NULL;
+  return status;
+}
+
+int32_t kina_device_call(int64_t export_index, void *addresses) {
+  return kina_device_call_with_numbers(export_index, addresses, NULL);
 }
 
 // Why this thread's last call failed, if the device had to do with it.
 const char *kina_device_failure(void) { return failure; }
 
-// Nobody is left to tell of a failure, and at exit the driver may have gone first.
 __attribute__((destructor)) static void leave_context(void) {
   if (atomic_load(&owner) != getpid() || pthread_mutex_trylock(&lock)) return;
-  if (gpu.context && TRY(cuCtxPushCurrent_v2, gpu.context)) {
-    if (gpu.arena) TRY(cuMemFree_v2, gpu.arena);
-    if (gpu.constants) TRY(cuMemFree_v2, gpu.constants);
-    if (gpu.module) TRY(cuModuleUnload, gpu.module);
-    TRY(cuCtxPopCurrent_v2, &gpu.context);
-    TRY(cuDevicePrimaryCtxRelease_v2, gpu.device);
-  }
-  free(gpu.kernels);
-  gpu = (__typeof__(gpu)){0};
+  kina_device_unload();
   pthread_mutex_unlock(&lock);
 }
