@@ -6,6 +6,7 @@ result for each leaf. Functions and calls are those of the `func` dialect.
 
 from xdsl.ir import Dialect
 
+from kina.dialects.kina.attention import AttentionGradientOp, AttentionOp, ScoredOp
 from kina.dialects.kina.axes import (
     ArgsortOp,
     AxisOp,
@@ -187,6 +188,8 @@ Kina = Dialect(
         MinOp,
         ArgmaxOp,
         MatmulOp,
+        AttentionOp,
+        AttentionGradientOp,
         BroadcastOp,
         ReshapeOp,
         TransposeOp,
@@ -207,6 +210,8 @@ __all__ = [
     "ArgmaxOp",
     "ArgsortOp",
     "Atan2Op",
+    "AttentionGradientOp",
+    "AttentionOp",
     "AxisOp",
     "BinaryOp",
     "BitAndOp",
@@ -275,6 +280,7 @@ __all__ = [
     "RsqrtOp",
     "ScanOp",
     "ScatterAddOp",
+    "ScoredOp",
     "Shape",
     "ShiftLeftOp",
     "ShiftRightOp",

@@ -8,6 +8,7 @@
 | `linear` | the transpose of each linear op |
 | `forward`, `reverse` | the rules of the ops without regions |
 | `regions`, `loops`, `branches`, `checkpoints` | the rules of the ops with regions |
+| `attention` | the rules of attention and of its gradient |
 | `residuals` | what the forward pass of a loop or a branch saves |
 | `custom`, `linearity` | the rules that a program gives, and whether one can be transposed |
 | `activity` | which values need a derivative at all |

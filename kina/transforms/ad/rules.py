@@ -3,7 +3,16 @@
 from xdsl.ir import Operation
 
 from kina.dialects import kina as k
-from kina.transforms.ad import branches, checkpoints, custom, forward, loops, regions, reverse
+from kina.transforms.ad import (
+    attention,
+    branches,
+    checkpoints,
+    custom,
+    forward,
+    loops,
+    regions,
+    reverse,
+)
 from kina.transforms.ad.derivatives import BINARY, UNARY
 from kina.transforms.ad.linear import TRANSPOSES
 from kina.transforms.ad.sweeps import Rule
@@ -15,6 +24,8 @@ RULES: dict[type[Operation], Rule] = {
     k.MatmulOp: Rule(forward.matmul, reverse.matmul),
     k.MaxOp: Rule(forward.extreme, reverse.extreme),
     k.MinOp: Rule(forward.extreme, reverse.extreme),
+    k.AttentionOp: Rule(attention.forward_decomposed, attention.reverse_attention),
+    k.AttentionGradientOp: Rule(attention.forward_decomposed, attention.reverse_decomposed),
     k.ScanOp: Rule(loops.forward_scan, loops.reverse_scan),
     k.WhileOp: Rule(loops.forward_while, loops.reverse_while),
     k.IfOp: Rule(regions.forward, branches.reverse_if),

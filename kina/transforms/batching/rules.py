@@ -4,6 +4,7 @@ from xdsl.ir import Operation
 
 from kina.dialects import kina as k
 from kina.transforms.batching import control
+from kina.transforms.batching.attention import batch_attention
 from kina.transforms.batching.batcher import Batcher, Rule
 from kina.transforms.terms import Term, where
 
@@ -127,6 +128,8 @@ RULES: dict[type[Operation], Rule] = {
     k.ReshapeOp: lambda op, b: b.copy(op.x).reshape(b.shape(op.result)),
     k.TransposeOp: _transpose,
     k.MatmulOp: _matmul,
+    k.AttentionOp: batch_attention,
+    k.AttentionGradientOp: batch_attention,
     k.CheckIndexOp: _check_index,
     k.GatherOp: _gather,
     k.ScatterAddOp: _scatter_add,

@@ -12,7 +12,7 @@ from kina.transforms.editing import set_results, sources, terminator
 T = TypeVar("T")
 
 _PURE = (
-    *(k.TensorOp, k.DestructureOp, k.YieldOp),
+    *(k.TensorOp, k.ScoredOp, k.DestructureOp, k.YieldOp),
     *(k.ScanOp, k.WhileOp, k.IfOp, k.MapOp, k.CheckpointOp, k.CustomOp),
 )
 """Ops with no effect of their own. A check has one, and a call or a handler may hold a check."""

@@ -1,0 +1,88 @@
+"""The rules of attention. A first reverse derivative is one op; any other decomposes it."""
+
+from dataclasses import replace
+
+from xdsl.ir import Block, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from kina.dialects import kina as k
+from kina.dialects.kina.attention import FIRST_INPUT
+from kina.transforms.ad.activity import active_values
+from kina.transforms.ad.cotangents import Cotangents
+from kina.transforms.ad.derivatives import FLAT
+from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep, Sweep
+from kina.transforms.attention.decompose import decomposition, summed_to
+from kina.transforms.editing import terminator
+from kina.transforms.terms import Terms
+
+
+def _decomposed(op: k.ScoredOp, sweep: Sweep) -> tuple[Block, list[SSAValue]]:
+    """A block of plain ops that give the results of `op`, with their activity noted."""
+    block = Block([end := k.YieldOp()])
+    results = decomposition(op, Terms(end, op.location))
+    for new in block.ops:
+        if not isinstance(new, FLAT) and not sweep.active.isdisjoint(new.operands):
+            sweep.active.update(x for x in new.results if k.Tensor.of(x).dtype.is_float)
+    return block, results
+
+
+def _supersede(op: k.ScoredOp, block: Block, results: list[SSAValue]) -> None:
+    """`op` stays, as dead code, since the rule of a loop around it may still hold its results."""
+    block.erase_op(terminator(block))
+    Rewriter.inline_block(block, InsertPoint.before(op))
+    for old, new in zip(op.results, results, strict=True):
+        old.replace_all_uses_with(new)
+
+
+def forward_decomposed(op: k.ScoredOp, sweep: ForwardSweep) -> None:
+    block, results = _decomposed(op, sweep)
+    sweep.block(block)
+    with sweep.emit.at(terminator(block)):
+        for old, new in zip(op.results, results, strict=True):
+            if old in sweep.active:
+                sweep.tangents[old] = sweep.tangents[new] = sweep.tangent_or_zeros(new)
+                sweep.active.add(new)
+    _supersede(op, block, results)
+
+
+def reverse_decomposed(op: k.ScoredOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
+    block, results = _decomposed(op, sweep)
+    for old, new in zip(op.results, results, strict=True):
+        if (cotangent := cotangents.take(old)) is not None:
+            cotangents.add(new, cotangent)
+    sweep.block(block, cotangents)
+    _supersede(op, block, results)
+
+
+def _pullback(op: k.AttentionOp, sweep: ReverseSweep) -> tuple[Block, list[int]]:
+    """The second region of the gradient, and the inputs that it gives cotangents for."""
+    region = op.scores.clone()
+    block = region.detach_block(region.block)
+    product, inputs, end = block.args[0], block.args[FIRST_INPUT:], terminator(block)
+    varying = [x for x, outside in zip(inputs, op.inputs, strict=True) if outside in sweep.active]
+    active = active_values([product, *varying], end.operands)
+    inner = replace(sweep, emit=Terms(end, op.location), active=active)
+    cotangents = inner.new_cotangents()
+    cotangents.add(
+        end.operands[0], inner.emit.term(block.insert_arg(product.type, len(block.args)))
+    )
+    inner.block(block, cotangents)
+    wrt = [position for position, x in enumerate(inputs) if x in active]
+    wanted = (product, *(inputs[position] for position in wrt))
+    end.operands = [cotangents.take_or_zeros(x, k.Tensor.of(product)).value for x in wanted]
+    for unused in list(block.ops)[-2::-1]:
+        if not unused.results[0].first_use:
+            block.erase_op(unused)
+    return block, wrt
+
+
+def reverse_attention(op: k.AttentionOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
+    if op.peak in cotangents or op.total in cotangents:  # only a gradient reads them
+        reverse_decomposed(op, sweep, cotangents)
+        return
+    pullback, wrt = _pullback(op, sweep)
+    gradient = k.AttentionGradientOp(op, cotangents.take_or_zeros(op.result).value, pullback, wrt)
+    sweep.emit.insert(gradient)
+    operands = (op.q, op.k, op.v, *(op.inputs[position] for position in wrt))
+    for operand, part in zip(operands, gradient.results, strict=True):
+        cotangents.add(operand, summed_to(sweep.emit.term(part), k.Tensor.of(operand)))

@@ -1,0 +1,57 @@
+"""Attention as one op, so that a target can run it without storing the scores.
+
+| Module | Holds |
+|---|---|
+| `recognise` | the pattern: a product, elementwise work, a softmax and a second product |
+| `softmax`, `scores` | the spellings of a softmax, and the region of work on the scores |
+| `axes` | how those look through broadcasts, transposes and reshapes |
+| `decompose` | the way back to plain ops |
+
+The derivative is in `ad/attention.py`, and what a mask hides is worked out in `plan/masks.py`.
+"""
+
+from dataclasses import dataclass
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriteWalker
+
+from kina.dialects import kina as k
+from kina.transforms.attention.decompose import decompose
+from kina.transforms.attention.recognise import HasKernel, RecogniseAttention
+from kina.transforms.simplify.dead_code import remove_dead_code
+
+
+def recognise_attention(module: ModuleOp, has_kernel: HasKernel) -> None:
+    """What no kernel would run is left as it was written, so that its gradient redoes no work."""
+    walker = PatternRewriteWalker(RecogniseAttention(has_kernel), apply_recursively=False)
+    for function in module.ops:
+        if isinstance(function, FuncOp) and walker.rewrite_region(function.body):
+            remove_dead_code(function)
+
+
+def decompose_attention(module: ModuleOp, has_kernel: HasKernel) -> None:
+    for op in [op for op in module.walk() if isinstance(op, k.ScoredOp) and not has_kernel(op)]:
+        decompose(op)
+
+
+@dataclass(frozen=True)
+class RecogniseAttentionPass(ModulePass):
+    """Make one op of a product, elementwise work, a softmax and a second product."""
+
+    name = "kina-recognise-attention"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        recognise_attention(op, lambda _: True)
+
+
+@dataclass(frozen=True)
+class DecomposeAttentionPass(ModulePass):
+    """Write attention and its gradient in plain ops."""
+
+    name = "kina-decompose-attention"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        decompose_attention(op, lambda _: False)

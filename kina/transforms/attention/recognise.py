@@ -1,0 +1,163 @@
+"""The pattern that finds a product, a softmax and a second product, and makes them one op."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+
+from kina.dialects import kina as k
+from kina.transforms.attention import softmax
+from kina.transforms.attention.axes import (
+    Axis,
+    Digit,
+    Placed,
+    Role,
+    batch_axes,
+    common_batch,
+    reshape,
+    whole,
+)
+from kina.transforms.attention.scores import MOST_OPS, ScoreRegion, products_behind, smallest
+
+HasKernel = Callable[[k.ScoredOp], bool]
+"""Whether the target runs this op whole, and gains by it."""
+
+_VIEWS = (k.BroadcastOp, k.ReshapeOp, k.TransposeOp)
+
+
+class _Weighing(NamedTuple):
+    """A softmax and the product after it. `result` is that product, or its quotient."""
+
+    softmax: softmax.Softmax
+    product: k.MatmulOp
+    v: Placed
+    result: Placed
+    sizes: dict[Role, int]
+
+
+def _weighings(product: k.MatmulOp) -> Iterator[_Weighing]:
+    """The weights are the left operand, or else the right one, transposed."""
+    *leading, rows, columns = product.type.shape
+    batch, n = batch_axes(tuple(leading)), k.Tensor.of(product.lhs).shape[-1]
+    for order, (t, e) in (1, (rows, columns)), (-1, (columns, rows)):
+        sizes = {Role.QUERY: t, Role.KEY: n, Role.FEATURE: e}
+        query, key, feature = (whole(*pair) for pair in sizes.items())
+        left, right = (product.lhs, product.rhs)[::order]
+        weights = Placed(left, (*batch, *(query, key)[::order]))
+        v = Placed(right, (*batch, *(key, feature)[::order]))
+        result = Placed(product.result, (*batch, *(query, feature)[::order]))
+        if found := softmax.of_weights(weights):
+            yield _Weighing(found, product, v, result, sizes)
+        elif (divided := _divided(result)) and (found := softmax.of_quotient(weights, divided[1])):
+            yield _Weighing(found, product, v, divided[0], sizes)
+
+
+def _divided(placed: Placed) -> tuple[Placed, Placed] | None:
+    """The quotient that is the only use of `placed`, perhaps after a cast, and its divisor."""
+    user = placed.value.get_user_of_unique_use()
+    if isinstance(user, k.CastOp):
+        user = user.result.get_user_of_unique_use()
+    if not isinstance(user, k.MulOp | k.DivOp):
+        return None
+    parts = softmax.quotient(result := placed.beside(user.result))
+    return (result, parts[1]) if parts and parts[0] == placed else None
+
+
+def _ops_between(first: Operation, second: k.MatmulOp, last: Operation) -> set[Operation] | None:
+    """The ops that depend on `first`, up to `last`. None if the scores are needed elsewhere."""
+    found, pending = {first, last}, [first]
+    while pending:
+        for user in {use.operation for use in pending.pop().results[0].uses} - found:
+            fuses = user is second or isinstance(user, (*_VIEWS, k.ElementwiseOp, k.ReduceOp))
+            if not fuses or user.parent is not last.parent or len(found) > 2 * MOST_OPS:
+                return None
+            found.add(user)
+            pending.append(user)
+    return found
+
+
+def _q_and_k(product: Placed, sizes: dict[Role, int]) -> tuple[Placed, Placed] | None:
+    op = product.value.owner
+    assert isinstance(op, k.MatmulOp)
+    *batch, rows, columns = product.axes
+    feature = whole(Role.FEATURE, k.Tensor.of(op.lhs).shape[-1])
+    sides = Placed(op.lhs, (*batch, rows, feature)), Placed(op.rhs, (*batch, feature, columns))
+    positions: list[Axis] = [whole(role, sizes[role]) for role in (Role.QUERY, Role.KEY)]
+    if [rows, columns] == positions:
+        return sides
+    return (sides[1], sides[0]) if [columns, rows] == positions else None
+
+
+def _fused(found: _Weighing, product: Placed) -> list[Operation] | None:
+    """The ops that take the place of `found.result`. The last one gives it."""
+    first, last, scores = product.value.owner, found.result.value.owner, found.softmax.scores
+    assert isinstance(first, k.MatmulOp) and isinstance(last, k.TensorOp)
+    on_path, sides = _ops_between(first, found.product, last), _q_and_k(product, found.sizes)
+    types = [first.type, last.type, k.Tensor.of(scores.value)]
+    if not on_path or not sides or len({x.dtype is k.DType.F64 for x in types}) > 1:
+        return None
+    if first.type.size * found.sizes[Role.FEATURE] != last.type.size * found.sizes[Role.KEY]:
+        return None  # the product is broadcast, and would be worked out many times
+    region = ScoreRegion(scores, product, on_path)
+    q, keys, v = (side.behind_casts(rounding=False) for side in (*sides, found.v))
+    operands = [q, keys, v, *region.inputs]
+    batch = common_batch([*operands, found.result])
+    if batch is None or any(operand.value.owner in on_path for operand in operands):
+        return None
+
+    ops: list[Operation] = []
+
+    def emit(op: k.TensorOp) -> SSAValue:
+        ops.append(op)
+        return op.result
+
+    def filled(value: SSAValue, shape: list[int]) -> SSAValue:
+        fits = k.Tensor.of(value).shape == tuple(shape)
+        return value if fits else emit(k.BroadcastOp(value, shape))
+
+    query, key, e = (Digit(*pair) for pair in found.sizes.items())
+    d = Digit(Role.FEATURE, k.Tensor.of(first.lhs).shape[-1])
+    queries = filled(q.arranged([*batch, query, d], emit), [x.size for x in (*batch, query, d)])
+    cache = keys.arranged([*batch, key, d], emit), v.arranged([*batch, key, e], emit)
+    heads = list(map(max, *(k.Tensor.of(x).shape[:-2] for x in cache)))
+    values = [filled(x, [*heads, key.size, y.size]) for x, y in zip(cache, (d, e), strict=True)]
+    inputs = [smallest(x, emit).arranged([*batch, query, key], emit) for x in region.inputs]
+    zeros = found.softmax.zero_if_masked
+    ops.append(
+        op := k.AttentionOp([queries, *values, *inputs], region.block, last.type.dtype, zeros)
+    )
+    result = op.result
+    if found.result.axes[-2:] != (whole(*query[:2]), whole(*e[:2])):
+        result = emit(k.TransposeOp(result, [*range(len(batch)), len(batch) + 1, len(batch)]))
+    reshape(result, last.type.shape, emit)
+    return ops
+
+
+@dataclass
+class RecogniseAttention(RewritePattern):
+    """The ops that it replaces are left for dead code elimination."""
+
+    has_kernel: HasKernel
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: k.MatmulOp, rewriter: PatternRewriter, /) -> None:
+        if not op.type.dtype.is_float or any(k.Tensor.of(x).size == 0 for x in op.operands):
+            return
+        for found in _weighings(op):
+            for product in products_behind(found.softmax.scores):
+                if (ops := _fused(found, product)) and self._replace(found.result, ops, rewriter):
+                    return
+
+    def _replace(self, result: Placed, ops: list[Operation], rewriter: PatternRewriter) -> bool:
+        last = result.value.owner
+        assert isinstance(last, Operation)
+        if not all(self.has_kernel(op) for op in ops if isinstance(op, k.ScoredOp)):
+            for op in reversed(ops):
+                op.erase()
+            return False
+        for op in (inner for outer in ops for inner in outer.walk()):
+            op.location = last.location
+        rewriter.replace(last, ops, ops[-1].results[:1])
+        return True
