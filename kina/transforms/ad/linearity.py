@@ -66,6 +66,8 @@ class _Analysis:
         if isinstance(op, k.CustomOp):
             assert isinstance(value, OpResult)
             return self.terms(k.yielded(op.body.block)[value.index])
+        if isinstance(op, k.AttentionOp | k.AttentionGradientOp):
+            return self._attention(op, value)
         varies = any(_Terms.LINEAR in self.terms(x) for x in inputs)
         floats = [self.terms(x) for x in inputs if k.Tensor.of(x).dtype.is_float]
         steers = any(self.terms(x) is _Terms.NONLINEAR for x in inputs)
@@ -79,6 +81,14 @@ class _Analysis:
         if varies:
             return _Terms.NONLINEAR
         return _Terms.ZERO if k.number_of(value) == 0 else _Terms.CONSTANT
+
+    def _attention(self, op: k.AttentionOp | k.AttentionGradientOp, value: SSAValue) -> _Terms:
+        """Its result is linear in the values, and its gradients in the cotangent."""
+        others = list(op.operands)
+        others.remove(factor := op.v if isinstance(op, k.AttentionOp) else op.cotangent)
+        if any(_Terms.LINEAR in self.terms(x) for x in others):
+            return _Terms.NONLINEAR
+        return _Terms.CONSTANT if value in (op.peak, op.total) else self.terms(factor)
 
 
 def _product(a: _Terms, b: _Terms) -> _Terms:

@@ -153,10 +153,10 @@ class _Planner:
 
 
 def _matmul_operands(block: Block) -> set[SSAValue]:
-    """The values in memory that the matmuls of `block` read."""
+    """The values in memory that the products of `block` read."""
     found: set[SSAValue] = set()
     for op in block.ops:
-        for value in op.operands if isinstance(op, k.MatmulOp) else ():
+        for value in op.operands if isinstance(op, k.MatmulOp | k.ScoredOp) else ():
             while isinstance(view := value.owner, VIEWS) and not _needs_copy(view):
                 value = view.x
             found.add(value)
