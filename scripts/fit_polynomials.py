@@ -62,12 +62,12 @@ def erf_far(limit, terms, format):
     return fit(lambda x: mp.log(erfc(x)), 0, limit - 1, terms, format, erfc)
 
 
-def of_square(function, limit, terms, weight=lambda z: z):
-    return fit(lambda z: function(mp.sqrt(z)), 0, limit**2, terms, "F64", weight)
-
-
-def atanh(s):
-    return (2 * mp.atanh(s) - 2 * s - 2 * s**3 / 3) / s**5
+def of_square(function, limit, terms, power):
+    """For each format, a polynomial in x^2 whose error counts in proportion to x^(2 power)."""
+    return {
+        format: fit(lambda z: function(mp.sqrt(z)), 0, limit**2, n, format, lambda z: z**power)
+        for format, n in zip(ROUND, terms, strict=True)
+    }
 
 
 def tables():
@@ -104,22 +104,22 @@ def tables():
     yield (
         "ATANH",
         "(2 atanh(s) - 2s - 2s^3 / 3) / s^5 as a polynomial in s^2, for s up to 3 - sqrt(8).",
-        of_square(atanh, 0.1716, 7, lambda z: z * z),
+        of_square(lambda s: (2 * mp.atanh(s) - 2 * s - 2 * s**3 / 3) / s**5, 0.1716, (3, 7), 2),
     )
     yield (
         "SIN",
         "(sin(r) - r) / r^3 as a polynomial in r^2, for r up to pi / 4.",
-        of_square(lambda r: (mp.sin(r) - r) / r**3, 0.786, 6),
+        of_square(lambda r: (mp.sin(r) - r) / r**3, 0.786, (3, 6), 1),
     )
     yield (
         "COS",
         "(cos(r) - 1 + r^2 / 2) / r^4 as a polynomial in r^2, for r up to pi / 4.",
-        of_square(lambda r: (mp.cos(r) - 1 + r**2 / 2) / r**4, 0.786, 6, lambda z: z * z),
+        of_square(lambda r: (mp.cos(r) - 1 + r**2 / 2) / r**4, 0.786, (3, 6), 2),
     )
     yield (
         "ATAN",
         "(atan(t) - t) / t^3 as a polynomial in t^2, for t up to 1.",
-        of_square(lambda t: (mp.atan(t) - t) / t**3, 1, 20),
+        of_square(lambda t: (mp.atan(t) - t) / t**3, 1, (9, 20), 1),
     )
 
 

@@ -42,7 +42,7 @@ FUNCTIONS = {
     "math.erf": MathFunction("erf", exponential.erf, (f32, f64)),
     "math.log": MathFunction("log", logarithm.log, (f32, f64)),
     "math.log1p": MathFunction("log1p", logarithm.log1p, (f32, f64)),
-    "math.powf": MathFunction("pow", logarithm.power, (f32,)),
+    "math.powf": MathFunction("pow", logarithm.power),
     "math.sin": MathFunction("sin", trigonometry.sin),
     "math.cos": MathFunction("cos", trigonometry.cos),
     "math.tan": MathFunction("tan", trigonometry.tan),

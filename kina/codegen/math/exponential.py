@@ -12,14 +12,14 @@ from kina.codegen.math.notation import (
     power_of_two,
     where,
 )
+from kina.codegen.math.pairs import Pair, exact_sum, ordered_sum
 
 
-def _split(x: Lanes, low: Lanes | None = None) -> tuple[Lanes, Lanes]:
-    """The integer `n` and the small `p` for which `exp(x + low) = 2^n (1 + p)`."""
+def _split(x: Lanes) -> tuple[Lanes, Lanes]:
+    """The integer `n` and the small `p` for which `exp(x) = 2^n (1 + p)`."""
     whole, n = nearest_integer(x, 1 / math.log(2))
     ln2_high, ln2_low = coefficients.LN2[x.format]
     r = fma(whole, -ln2_low, fma(whole, -ln2_high, x))
-    r = r if low is None else r + low
     return n, fma(polynomial(coefficients.EXP[x.format], r), r * r, r)
 
 
@@ -32,14 +32,38 @@ def _saturates_at(x: Lanes) -> float:
     return math.ceil((x.format.fraction_bits + 3) * math.log(2))
 
 
-def exp(x: Lanes, low: Lanes | None = None) -> Lanes:
-    """`low` extends the precision of `x`."""
-    # Two factors reach both the subnormals and infinity. At the lower bound both are 0, so a
-    # masked score makes no subnormal on its way, which would cost a hundred cycles.
-    n, p = _split(x.at_most(_overflows_at(x)).at_least(-2 * x.format.bias * math.log(2)), low)
+def _clamped(x: Lanes) -> Lanes:
+    return x.at_most(_overflows_at(x)).at_least(-2 * x.format.bias * math.log(2))
+
+
+def _two_factors(n: Lanes) -> tuple[Lanes, Lanes]:
+    """`2^n`, as a product that reaches both the subnormals and infinity.
+
+    At the lower bound of `_clamped` both factors are 0, so a masked score makes no subnormal on
+    its way, which would cost a hundred cycles.
+    """
     half = n >> 1
-    scale = power_of_two(half)
-    return fma(p, scale, scale) * power_of_two(n - half)
+    return power_of_two(half), power_of_two(n - half)
+
+
+def exp(x: Lanes) -> Lanes:
+    n, p = _split(_clamped(x))
+    first, second = _two_factors(n)
+    return fma(p, first, first) * second
+
+
+def precise_exp(x: Pair) -> Lanes:
+    """Close enough before its one rounding that a result which is a float comes out exactly."""
+    high = _clamped(x.high)
+    whole, n = nearest_integer(high, 1 / math.log(2))
+    ln2_high, ln2_low = coefficients.LN2[high.format]
+    low = where(high.equals(x.high), x.low, 0)
+    r = exact_sum(fma(whole, -ln2_high, high), fma(whole, -ln2_low, low))
+    line = ordered_sum(high.like(1), r.high)
+    curve = polynomial(coefficients.EXP[high.format], r.high)
+    rest = fma(curve, r.high * r.high, fma(r.low, line.high, line.low))
+    first, second = _two_factors(n)
+    return (line.high + rest) * first * second
 
 
 def expm1(x: Lanes) -> Lanes:

@@ -5,7 +5,7 @@ import math
 from xdsl.dialects.builtin import i32
 
 from kina.codegen.math import coefficients
-from kina.codegen.math.exponential import exp
+from kina.codegen.math.exponential import precise_exp
 from kina.codegen.math.notation import F32, F64, Lanes, fma, narrowed, polynomial, where, widened
 from kina.codegen.math.pairs import Pair, exact_product, ordered_sum
 
@@ -37,7 +37,7 @@ def log(x: Lanes) -> Lanes:
         # log(1 + m) = 2 atanh(s), whose series is much shorter, and 2s = m - sm.
         s = m / (m + 2)
         square = s * s
-        series = fma(polynomial(coefficients.ATANH, square), square, 2 / 3)
+        series = fma(polynomial(coefficients.ATANH[F64], square), square, 2 / 3)
         small = fma(s, fma(series, square, -m), n * ln2_low)
     return _with_special_values(x, fma(n, ln2_high, m + small))
 
@@ -50,14 +50,22 @@ def log1p(x: Lanes) -> Lanes:
     return where(rounded.equals(1), x, where(lost.equals(lost), y + lost, y))
 
 
-def _precise_log(x: Lanes) -> Pair:
-    """The logarithm of a positive F64 to 64 bits, which a power needs: it magnifies the error."""
+def _precise_log_of_f32(x: Lanes) -> Pair:
+    n, m = map(widened, _split(x))
+    s = m / (m + 2)
+    series = polynomial((*coefficients.ATANH[F32], 2 / 3, 2), s * s)
+    total = fma(n, math.log(2), s * series)
+    high = narrowed(total, F32)
+    return Pair(high, narrowed(total - widened(high), F32))
+
+
+def _precise_log_of_f64(x: Lanes) -> Pair:
     n, m = _split(x)
     high = m / (m + 2)
     left_over = fma(-high, m, fma(high, -2, m))
     s = Pair(high, left_over * fma(high, -0.5, 0.5))
     square = s * s
-    tail = polynomial(coefficients.ATANH, square.high) * square.high
+    tail = polynomial(coefficients.ATANH[F64], square.high) * square.high
     series = Pair.constant(coefficients.TWO_THIRDS, x).plus_smaller(Pair(tail, x.like(0)))
     of_fraction = Pair(s.high * 2, s.low * 2).plus_smaller(s * square * series)
     ln2_high, ln2_low = coefficients.LN2[F64]
@@ -66,12 +74,10 @@ def _precise_log(x: Lanes) -> Pair:
 
 
 def _power_of_magnitude(size: Lanes, y: Lanes) -> Lanes:
-    if size.format is F32:
-        return narrowed(exp(widened(y) * log(widened(size))), F32)
-    logarithm = _precise_log(size)
+    # The exponential magnifies the error of the logarithm, so that needs about 11 more bits.
+    logarithm = _precise_log_of_f32(size) if size.format is F32 else _precise_log_of_f64(size)
     product = exact_product(_with_special_values(size, logarithm.high), y)
-    low = fma(logarithm.low, y, product.low)
-    return exp(product.high, where(abs(product.high) < 1000, low, 0))
+    return precise_exp(Pair(product.high, fma(logarithm.low, y, product.low)))
 
 
 def power(x: Lanes, y: Lanes) -> Lanes:

@@ -161,6 +161,23 @@ def narrowed(x: Lanes, format: Format) -> Lanes:
     return x if x.format is format else x.convert("truncf", format.type)
 
 
+def rarely(
+    condition: Lanes,
+    compute: Callable[[Lanes], Sequence[Lanes]],
+    x: Lanes,
+    otherwise: Sequence[Lanes],
+) -> list[Lanes]:
+    """`compute(x)` where `condition` holds. It is skipped when that is nowhere."""
+    outer = x.builder
+
+    def body(e: Builder) -> list[SSAValue]:
+        pairs = zip(compute(Lanes(x.value, e)), otherwise, strict=True)
+        return [e.select(condition.value, new.value, old.value) for new, old in pairs]
+
+    results = outer.when(outer.any_lane(condition.value), body, [old.value for old in otherwise])
+    return [Lanes(result, outer) for result in results]
+
+
 def repeat(
     condition: Callable[..., Lanes], step: Callable[..., Sequence[Lanes]], *initial: Lanes
 ) -> list[Lanes]:

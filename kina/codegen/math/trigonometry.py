@@ -1,14 +1,17 @@
-"""`sin`, `cos`, `tan` and `atan2`. An F32 is worked out in F64, and rounded."""
+"""`sin`, `cos`, `tan` and `atan2`. For the first three, an F32 is worked out in F64."""
 
 import math
 
 from kina.codegen.math import coefficients
 from kina.codegen.math.notation import (
+    F32,
+    F64,
     Lanes,
     fma,
     narrowed,
     nearest_integer,
     polynomial,
+    rarely,
     repeat,
     where,
     widened,
@@ -27,8 +30,8 @@ def _add_turns(whole: Lanes, rest: Pair, part: Lanes) -> tuple[Lanes, Pair]:
     return whole + carry, exact_sum(total.high - carry, total.low + rest.low)
 
 
-def _reduce_large(x: Lanes) -> tuple[Lanes, Pair]:
-    """`x` in quarter turns, whole and left over, where it is large, and 0 elsewhere.
+def _reduce_large(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """What `_reduce` gives, for an F64 of any size.
 
     It is multiplied by 2 / pi exactly, one piece in each iteration, and whole turns are dropped.
     """
@@ -46,41 +49,52 @@ def _reduce_large(x: Lanes) -> tuple[Lanes, Pair]:
     def unfinished(index: Lanes, *_: Lanes) -> Lanes:
         return index < len(pieces)
 
-    zero = x.like(0)
-    first = where(abs(x) > _LARGE, zero, len(pieces))
-    scaled = where(abs(x) > _LARGE, x, zero) * 2.0**-coefficients.TWO_OVER_PI_SHIFT
-    *_, whole, high, low = repeat(unfinished, step, first, scaled, zero, zero, zero)
-    return whole, Pair(high, low)
+    zero, scaled = x.like(0), x * 2.0**-coefficients.TWO_OVER_PI_SHIFT
+    *_, whole, high, low = repeat(unfinished, step, zero, scaled, zero, zero, zero)
+    r = Pair(high, low) * Pair.constant(coefficients.HALF_PI, x)
+    return whole, r.high, r.low
 
 
 def _reduce(x: Lanes) -> tuple[Lanes, Pair]:
-    """The integer `n` and the `r` within pi / 4 for which `x = n pi / 2 + r`, modulo 2 pi."""
+    """The whole `n` and the `r` within pi / 4 for which `x = n pi / 2 + r`, modulo 2 pi, in F64."""
     first, second, third = coefficients.HALF_PI
-    whole = (x * (2 / math.pi)).rounded()
-    middle = exact_product(whole, -second)
-    near = exact_sum(fma(whole, -first, x), middle.high)
-    near = Pair(near.high, fma(whole, -third, near.low + middle.low))
-
-    large_whole, turns = _reduce_large(x)
-    is_large = abs(x) > _LARGE
-    _, n = nearest_integer(where(is_large, large_whole, whole), 1)
-    return n, (turns * Pair.constant(coefficients.HALF_PI, x)).where(is_large, near)
+    wide = widened(x)
+    whole = (wide * (2 / math.pi)).rounded()
+    rough = fma(whole, -first, wide)
+    if x.format is F32:
+        high, low = fma(whole, -second, rough), wide.like(0)
+    else:
+        middle = exact_product(whole, -second)
+        r = exact_sum(rough, middle.high)
+        high, low = r.high, fma(whole, -third, r.low + middle.low)
+    whole, high, low = rarely(abs(x) > _LARGE, _reduce_large, wide, (whole, high, low))
+    return whole, Pair(high, low)
 
 
 def _sine_and_cosine(r: Pair) -> tuple[Pair, Pair]:
     """Of an angle within pi / 4."""
     square = r.high * r.high
     parabola = ordered_sum(r.high.like(1), square * -0.5)
-    sine = fma(polynomial(coefficients.SIN, square), square * r.high, r.low * parabola.high)
-    cosine = fma(polynomial(coefficients.COS, square), square * square, parabola.low)
+    sine = fma(polynomial(coefficients.SIN[F64], square), square * r.high, r.low * parabola.high)
+    cosine = fma(polynomial(coefficients.COS[F64], square), square * square, parabola.low)
     return ordered_sum(r.high, sine), ordered_sum(parabola.high, fma(-r.high, r.low, cosine))
 
 
+def _rough_sine_and_cosine(r: Lanes) -> tuple[Lanes, Lanes]:
+    """The same, to only a few more bits than an F32 has."""
+    square = r * r
+    sine = polynomial((*coefficients.SIN[F32], 1), square) * r
+    return sine, polynomial((*coefficients.COS[F32], -0.5, 1), square)
+
+
 def _sine_after(x: Lanes, quarter_turns: int) -> Lanes:
-    n, r = _reduce(widened(x))
-    n += quarter_turns
-    sine, cosine = _sine_and_cosine(r)
-    y = where((n & 1).equals(0), sine.high, cosine.high)
+    whole, r = _reduce(x)
+    _, n = nearest_integer(whole + quarter_turns, 1)
+    if x.format is F32:
+        sine, cosine = _rough_sine_and_cosine(r.high)
+    else:
+        sine, cosine = (each.high for each in _sine_and_cosine(r))
+    y = where((n & 1).equals(0), sine, cosine)
     return narrowed(where((n & 2).equals(0), y, -y), x.format)
 
 
@@ -93,22 +107,26 @@ def cos(x: Lanes) -> Lanes:
 
 
 def tan(x: Lanes) -> Lanes:
-    n, r = _reduce(widened(x))
-    sine, cosine = _sine_and_cosine(r)
-    is_even = (n & 1).equals(0)
-    y = sine.where(is_even, -cosine).over(cosine.where(is_even, sine))
+    whole, r = _reduce(x)
+    is_even = (nearest_integer(whole, 1)[1] & 1).equals(0)
+    if x.format is F32:
+        s, c = _rough_sine_and_cosine(r.high)
+        y = where(is_even, s, -c) / where(is_even, c, s)
+    else:
+        sine, cosine = _sine_and_cosine(r)
+        y = sine.where(is_even, -cosine).over(cosine.where(is_even, sine))
     return where(x.equals(0), x, narrowed(y, x.format))
 
 
 def atan2(y: Lanes, x: Lanes) -> Lanes:
     """The special cases are those of C's `atan2`."""
-    up, across = abs(widened(y)), abs(widened(x))
+    up, across = abs(y), abs(x)
     is_steep = up > across
     ratio = where(is_steep, across, up) / where(is_steep, up, across)
     # Two zeros or two infinities have no quotient.
     ratio = where(up.equals(across), where(up.equals(0), up, 1), ratio)
     square = ratio * ratio
-    angle = fma(polynomial(coefficients.ATAN, square), square * ratio, ratio)
+    angle = fma(polynomial(coefficients.ATAN[x.format], square), square * ratio, ratio)
     angle = where(is_steep, math.pi / 2 - angle, angle)
-    angle = where(widened(x).bits() < 0, math.pi - angle, angle)
-    return narrowed(angle, x.format).with_sign_of(y)
+    angle = where(x.bits() < 0, math.pi - angle, angle)
+    return angle.with_sign_of(y)
