@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from kina.dialects import kina as k
@@ -12,6 +13,7 @@ from kina.transforms.inline import CallGraph
 from kina.transforms.simplify import checks, control, elementwise, sorting, views
 from kina.transforms.simplify.dead_code import remove_dead_code
 from kina.transforms.simplify.duplicates import merge_duplicates
+from kina.transforms.simplify.seeds import keeping_computed_seeds
 
 
 @dataclass(frozen=True)
@@ -27,11 +29,13 @@ class SimplifyPass(ModulePass):
         for function in graph.callees_first:
             if function.is_declaration:
                 continue
-            differentiated = function in reached
-            patterns = [*elementwise.patterns(differentiated), *control.patterns(differentiated)]
-            apply_patterns(
-                function.body, (*views.PATTERNS, *sorting.PATTERNS, *patterns, *checks.PATTERNS)
-            )
-            merge_duplicates(function.body.block, differentiated)
-            remove_dead_code(function)
-            checks.move_checks_early(function.body.block)
+            with keeping_computed_seeds(function):
+                _simplify(function, differentiated=function in reached)
+
+
+def _simplify(function: FuncOp, differentiated: bool) -> None:
+    patterns = [*elementwise.patterns(differentiated), *control.patterns(differentiated)]
+    apply_patterns(function.body, (*views.PATTERNS, *sorting.PATTERNS, *patterns, *checks.PATTERNS))
+    merge_duplicates(function.body.block, differentiated)
+    remove_dead_code(function)
+    checks.move_checks_early(function.body.block)
