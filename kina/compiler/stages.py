@@ -18,6 +18,7 @@ from kina.backend.build import (
 )
 from kina.backend.native import LibraryKind, NativeBuild
 from kina.backend.toolchain import check_c_compiler
+from kina.compiler.explain import with_source
 from kina.compiler.reproducer import internal_error
 from kina.compiler.request import Request
 from kina.dialects.context import new_context
@@ -26,6 +27,7 @@ from kina.errors import CompileError, KinaError
 from kina.runtime.arrays import Array
 from kina.signature import Export
 from kina.targets.cpu.processors import architecture_of
+from kina.transforms.errors import TransformError
 from kina.transforms.pullback import replace_by_pullback
 
 _BACKGROUND_TOOLS = 4
@@ -43,6 +45,8 @@ def compiling(request: Request) -> Generator["Compilation"]:
         compilation = Compilation(request, cleanup)
         try:
             yield compilation
+        except TransformError as error:
+            raise with_source(error, compilation.files) from None
         except (KinaError, MemoryError, OSError):
             raise
         except Exception as error:
@@ -103,12 +107,13 @@ class Compilation:
     def interpret(self, name: str, leaves: Sequence[Array], *, trap_nan: bool) -> list[Array]:
         from kina.interpreter import evaluate
         from kina.transforms.ad import ReverseADPass
+        from kina.transforms.batching import MapsToScansPass
         from kina.transforms.destructure import DestructurePass
         from kina.transforms.inline import InlinePass
 
         module, context = self.check().module, new_context()
         # Inlining gives the ops of a library function the line of the user's call.
-        for module_pass in InlinePass(), ReverseADPass(), DestructurePass():
+        for module_pass in InlinePass(), DestructurePass(), MapsToScansPass(), ReverseADPass():
             module_pass.apply(context, module)
         return list(evaluate(module, name, leaves, trap_nan=trap_nan))
 

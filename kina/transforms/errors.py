@@ -1,6 +1,6 @@
 """Faults of a program that show only when it is differentiated."""
 
-from xdsl.dialects.builtin import FileLineColLoc
+from xdsl.dialects.builtin import FileLineColLoc, LocationAttr
 from xdsl.ir import Operation
 
 from kina.errors import CompileError
@@ -15,5 +15,7 @@ class TransformError(CompileError):
         where = f"{at.filename.data}:{at.line.data}:{at.column.data}: " if is_known else ""
         super().__init__(f"{where}error: {message} [{code}]\nhelp: {help}")
         self.code, self.message, self.help = code, message, help
-        self.labels = [(at, "")]
-        """Source locations with a remark on each. The first is the op's own."""
+        self.places: list[tuple[LocationAttr, str]] = [(at, "")]
+        """Source locations, each with a remark. The first is the op's own."""
+        self.handler: LocationAttr | None = None
+        """Where the derivative was asked for."""

@@ -3,11 +3,10 @@
 import re
 
 import pytest
-from kit import ROOT
+from kit import ROOT, rejected
 from xdsl.context import Context
 
-from kina import CompileError
-from kina.frontend import Source, emit_module
+from kina.frontend import Source
 from kina.frontend.builtins import BUILTINS
 from kina.frontend.diagnostics import Code
 from kina.transforms.ad import ReverseADPass
@@ -18,10 +17,6 @@ PAGES = {
 }
 MARK = re.compile(r"// error: (K\d+)")
 FOUND_BY_A_BUILD = ("K505", "K506", "K507", "K508")
-
-
-def differentiate(text):
-    ReverseADPass().apply(Context(), emit_module(Source("test.kina", text)).module)
 
 
 def blocks(page):
@@ -43,9 +38,9 @@ def test_snippet(emit, refuse, page, source):
         return
     lines, (line, _) = source.text.splitlines(True), source.position(mark.start())
     if mark[1] in FOUND_BY_A_BUILD:
-        differentiate("".join(lines[: line - 1] + lines[line:]))
-        with pytest.raises(CompileError, match=rf"(?s)error: .*\[{mark[1]}\]"):
-            differentiate("".join(lines[:line]))
+        fixed = emit("".join(lines[: line - 1] + lines[line:]))
+        ReverseADPass().apply(Context(), fixed)
+        rejected("".join(lines[:line]), line, mark[1])
         return
     if page == "errors":
         emit("".join(lines[: line - 1] + lines[line:]))

@@ -85,5 +85,5 @@ def _not_linear(op: k.CustomJvpOp, culprit: Operation) -> TransformError:
     message = "the rule of this `custom_jvp` is not linear in `dx`, so reverse mode cannot use it"
     help = "only scale, add, select and move the elements of `dx`; or write a `custom_vjp` rule"
     error = TransformError(op, "K508", message, help)
-    error.labels.append((culprit.location, "this is not linear in `dx`"))
+    error.places.append((culprit.location, "this is not linear in `dx`"))
     return error

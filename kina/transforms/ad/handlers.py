@@ -39,7 +39,7 @@ def expand_handler(op: k.HandleOp, graph: CallGraph) -> None:
     try:
         end.operands = [*end.operands, *differentiate(op, body, outputs, Terms(end, op.location))]
     except TransformError as error:
-        error.labels.append((op.location, "the derivative is asked for here"))
+        error.handler = op.location
         raise
     Rewriter.replace_op(op, [], inline_region(body, op, varying))
 
