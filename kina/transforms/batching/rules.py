@@ -120,7 +120,10 @@ def _update_slice(op: k.UpdateSliceOp, b: Batcher) -> Term:
 
 
 _ELEMENTWISE = [op for op in k.Kina.operations if issubclass(op, k.ElementwiseOp)]
-_ALONG_AXES = [k.SumOp, k.MaxOp, k.MinOp, k.ArgmaxOp, k.ConcatOp, k.TakeAlongAxisOp]
+_ALONG_AXES = [
+    *(k.SumOp, k.MaxOp, k.MinOp, k.ArgmaxOp, k.ConcatOp, k.TakeAlongAxisOp),
+    *(op for op in k.Kina.operations if issubclass(op, k.AxisOp)),
+]
 
 RULES: dict[type[Operation], Rule] = {
     **dict.fromkeys((*_ELEMENTWISE, k.ToOp, *_ALONG_AXES), _on_every_row),
