@@ -3,24 +3,20 @@
 import math
 
 from kina.codegen.math import coefficients
-from kina.codegen.math.notation import (
-    F32,
-    Lanes,
-    fma,
-    nearest_integer,
-    polynomial,
-    power_of_two,
-    where,
-)
+from kina.codegen.math.notation import F32, Lanes, fma, nearest_integer, polynomial, where
 from kina.codegen.math.pairs import Pair, exact_sum, ordered_sum
 
 
-def _split(x: Lanes) -> tuple[Lanes, Lanes]:
-    """The integer `n` and the small `p` for which `exp(x) = 2^n (1 + p)`."""
-    whole, n = nearest_integer(x, 1 / math.log(2))
+def _split(x: Lanes, offset: int) -> tuple[Lanes, Lanes]:
+    """For `exp(x) = 2^n (1 + p)`: `n + offset` in the low bits of an integer, and the small `p`."""
+    whole, n = nearest_integer(x, 1 / math.log(2), offset)
     ln2_high, ln2_low = coefficients.LN2[x.format]
     r = fma(whole, -ln2_low, fma(whole, -ln2_high, x))
     return n, fma(polynomial(coefficients.EXP[x.format], r), r * r, r)
+
+
+def _power_of_two(biased: Lanes) -> Lanes:
+    return (biased << biased.format.fraction_bits).as_float()
 
 
 def _overflows_at(x: Lanes) -> float:
@@ -36,18 +32,18 @@ def _clamped(x: Lanes) -> Lanes:
     return x.at_most(_overflows_at(x)).at_least(-2 * x.format.bias * math.log(2))
 
 
-def _two_factors(n: Lanes) -> tuple[Lanes, Lanes]:
-    """`2^n`, as a product that reaches both the subnormals and infinity.
+def _two_factors(twice_biased: Lanes) -> tuple[Lanes, Lanes]:
+    """A power of two, as a product that reaches both the subnormals and infinity.
 
     At the lower bound of `_clamped` both factors are 0, so a masked score makes no subnormal on
     its way, which would cost a hundred cycles.
     """
-    half = n >> 1
-    return power_of_two(half), power_of_two(n - half)
+    half = twice_biased >> 1
+    return _power_of_two(half), _power_of_two(twice_biased - half)
 
 
 def exp(x: Lanes) -> Lanes:
-    n, p = _split(_clamped(x))
+    n, p = _split(_clamped(x), 2 * x.format.bias)
     first, second = _two_factors(n)
     return fma(p, first, first) * second
 
@@ -55,7 +51,7 @@ def exp(x: Lanes) -> Lanes:
 def precise_exp(x: Pair) -> Lanes:
     """Close enough before its one rounding that a result which is a float comes out exactly."""
     high = _clamped(x.high)
-    whole, n = nearest_integer(high, 1 / math.log(2))
+    whole, n = nearest_integer(high, 1 / math.log(2), 2 * high.format.bias)
     ln2_high, ln2_low = coefficients.LN2[high.format]
     low = where(high.equals(x.high), x.low, 0)
     r = exact_sum(fma(whole, -ln2_high, high), fma(whole, -ln2_low, low))
@@ -68,16 +64,16 @@ def precise_exp(x: Pair) -> Lanes:
 
 def expm1(x: Lanes) -> Lanes:
     # Half of the result is worked out, because the last 2^n before overflow is not a float.
-    n, p = _split(x.at_most(_overflows_at(x)).at_least(-_saturates_at(x)))
-    scale = power_of_two(n - 1)
+    n, p = _split(x.at_most(_overflows_at(x)).at_least(-_saturates_at(x)), x.format.bias - 1)
+    scale = _power_of_two(n)
     half = fma(p, scale, scale - 0.5)
     return where(abs(x) < 2.0 ** -(x.format.fraction_bits + 2), x, half + half)
 
 
 def tanh(x: Lanes) -> Lanes:
     size = abs(x).at_most(_saturates_at(x) / 2)
-    n, p = _split(size + size)
-    scale = power_of_two(n)
+    n, p = _split(size + size, x.format.bias)
+    scale = _power_of_two(n)
     grown = fma(p, scale, scale - 1)
     return (grown / (grown + 2)).with_sign_of(x)
 
@@ -85,6 +81,6 @@ def tanh(x: Lanes) -> Lanes:
 def erf(x: Lanes) -> Lanes:
     size = abs(x).at_most(4 if x.format is F32 else 6)
     near = fma(polynomial(coefficients.ERF_NEAR[x.format], size * size), size, size)
-    n, p = _split(polynomial(coefficients.ERF_FAR[x.format], size - 1))
-    scale = power_of_two(n)
+    n, p = _split(polynomial(coefficients.ERF_FAR[x.format], size - 1), x.format.bias)
+    scale = _power_of_two(n)
     return where(size > 1, 1 - fma(p, scale, scale), near).with_sign_of(x)

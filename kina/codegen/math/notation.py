@@ -140,17 +140,12 @@ def polynomial(coefficients: Sequence[float], x: Lanes) -> Lanes:
     return total
 
 
-def nearest_integer(x: Lanes, factor: float) -> tuple[Lanes, Lanes]:
-    """`x * factor` rounded, as a float and as an integer. It must be small enough to be exact."""
-    # Adding this leaves no room for a fraction, so the integer stands in the low bits of the sum.
-    rounder = x.like(1.5 * 2**x.format.fraction_bits)
+def nearest_integer(x: Lanes, factor: float, offset: int = 0) -> tuple[Lanes, Lanes]:
+    """`x * factor` rounded, and an integer whose low bits are those of that plus `offset`."""
+    # Adding this leaves no room for a fraction, as long as the product is small.
+    rounder = 1.5 * 2**x.format.fraction_bits + offset
     shifted = fma(x, factor, rounder)
-    return shifted - rounder, shifted.bits() - rounder.bits()
-
-
-def power_of_two(exponent: Lanes) -> Lanes:
-    """For the exponent of a normal number. The one below those gives 0."""
-    return ((exponent + exponent.format.bias) << exponent.format.fraction_bits).as_float()
+    return shifted - rounder, shifted.bits()
 
 
 def widened(x: Lanes) -> Lanes:

@@ -89,7 +89,7 @@ def _rough_sine_and_cosine(r: Lanes) -> tuple[Lanes, Lanes]:
 
 def _sine_after(x: Lanes, quarter_turns: int) -> Lanes:
     whole, r = _reduce(x)
-    _, n = nearest_integer(whole + quarter_turns, 1)
+    _, n = nearest_integer(whole, 1, quarter_turns)
     if x.format is F32:
         sine, cosine = _rough_sine_and_cosine(r.high)
     else:
