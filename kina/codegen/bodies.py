@@ -26,17 +26,17 @@ class CompiledBody(NamedTuple):
     slot_count: int
     """The length of its `slots` array, leaves and arena included."""
     arena_bytes: int
-    scratch_bytes: int
-    """What its kernels need for each thread, besides the scratch of a matrix product."""
-    product_types: frozenset[str]
-    """Which of `f32` and `f64` it needs a GEMM for."""
-    is_parallel: bool
-    """Whether any of its work is large enough for more than one thread."""
     steps: tuple[Step, ...]
     shareable: frozenset[tuple[int, int]]
     """The (parameter leaf, result leaf) pairs that may be the very same buffer.
 
     Any other overlap of a result with a parameter needs a copy of the parameter first.
     """
+    scratch_bytes: int = 0
+    """What its kernels need for each thread, besides the scratch of a matrix product."""
+    product_types: frozenset[str] = frozenset()
+    """Which of `f32` and `f64` it needs a GEMM for."""
+    is_parallel: bool = False
+    """Whether any of its work is large enough for more than one thread."""
     device_arena_bytes: int | None = None
     """None if it does not use the device."""

@@ -1,6 +1,7 @@
-"""The passes, and the order in which `kinac` runs them."""
+"""The order in which `kinac` runs the passes, and the list of them for `kina-opt`."""
 
-from typing import Protocol
+import os
+from collections.abc import Iterable, Mapping
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -8,35 +9,27 @@ from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
 from kina.codegen.bodies import CompiledBody
+from kina.codegen.host_calls import lower_to_calls
+from kina.codegen.target import Target
 from kina.dialects.kina import Placement, Tensor
-from kina.targets.cpu.calls import ConvertPlanToCallsPass, lower_to_calls
-from kina.targets.cpu.expand_math import ExpandMathPass
-from kina.targets.cpu.outline import OutlineKernelsPass
-from kina.targets.cpu.vectorize import VectorizePass
+from kina.targets.cpu.costs import CpuCosts
+from kina.targets.cpu.description import Target as Processor
+from kina.targets.cpu.pipeline import cpu_target
+from kina.targets.cpu.select import SelectKernelsPass
+from kina.targets.cuda.costs import CudaCosts
 from kina.transforms.ad import ReverseADPass
+from kina.transforms.batching import MapsToScansPass
 from kina.transforms.destructure import DestructurePass
 from kina.transforms.inline import InlinePass
-from kina.transforms.plan.arena import PlanBuffersPass
 from kina.transforms.plan.bufferize import BufferizePass
-from kina.transforms.plan.elide_copies import ElideCopiesPass
-from kina.transforms.plan.fuse import FusePass
+from kina.transforms.plan.fusion import fuse
+from kina.transforms.plan.memory.arena import PlanArenaPass
+from kina.transforms.plan.memory.elide_copies import ElideCopiesPass
 from kina.transforms.simplify import SimplifyPass
-from kina.transforms.split_reductions import SplitReductionsPass
+from kina.transforms.split_reductions import split_reductions
 from kina.transforms.to_linalg import ConvertKinaToLinalgPass
 
 DIFFERENTIATE = (InlinePass, DestructurePass, SimplifyPass, ReverseADPass, InlinePass, SimplifyPass)
-PLAN = (
-    SplitReductionsPass,
-    ConvertKinaToLinalgPass,
-    BufferizePass,
-    FusePass,
-    ElideCopiesPass,
-    PlanBuffersPass,
-    OutlineKernelsPass,
-)
-PASSES: tuple[type[ModulePass], ...] = tuple(
-    dict.fromkeys((*DIFFERENTIATE, *PLAN, ConvertPlanToCallsPass, VectorizePass, ExpandMathPass))
-)
 
 TO_LLVM = (
     "builtin.module(convert-linalg-to-loops,convert-scf-to-cf,convert-vector-to-llvm,"
@@ -44,14 +37,48 @@ TO_LLVM = (
 )
 """What upstream `mlir-opt` does with the result of `lower`."""
 
+VERIFY_VARIABLE = "KINA_VERIFY_PASSES"
+"""If it is 1, a build verifies the IR after each pass, as `kina-opt` does."""
 
-class Vectors(Protocol):
-    """What the passes need to know of a target."""
+_COSTS = {Placement.HOST: CpuCosts(), Placement.DEVICE: CudaCosts()}
 
-    @property
-    def vector_bytes(self) -> int: ...
-    @property
-    def has_fma(self) -> bool: ...
+Targets = Mapping[Placement, Target]
+
+
+def lower(
+    module: ModuleOp, processor: Processor, stop_at_linalg: bool = False, profile: bool = False
+) -> list[CompiledBody]:
+    """Takes the frontend's module, in place, to one that holds only upstream dialects."""
+    _run(module, (kind() for kind in DIFFERENTIATE))
+    targets = _targets(processor, _uses_device(module))
+    _run(module, plan_passes(targets))
+    bodies = lower_to_calls(module, {place: t.calls for place, t in targets.items()}, profile)
+    if not stop_at_linalg:
+        for each in (each for target in targets.values() for each in target.finish):
+            each.apply(Context(), module)
+    return bodies
+
+
+def plan_passes(targets: Targets) -> list[ModulePass]:
+    """From the differentiated `kina` dialect to launches of outlined kernels."""
+    return [
+        *(each for target in targets.values() for each in target.prepare),
+        SplitReductionsPass(),
+        ConvertKinaToLinalgPass(definitions=False),
+        BufferizePass(),
+        FusePass(),
+        ElideCopiesPass(),
+        *(each for target in targets.values() for each in target.select),
+        PlanArenaPass(),
+        *(each for target in targets.values() for each in target.outline),
+    ]
+
+
+def _run(module: ModuleOp, passes: Iterable[ModulePass]) -> None:
+    for each in passes:
+        each.apply(Context(), module)
+        if os.environ.get(VERIFY_VARIABLE) == "1":
+            module.verify()
 
 
 def _uses_device(module: ModuleOp) -> bool:
@@ -61,23 +88,60 @@ def _uses_device(module: ModuleOp) -> bool:
     return any(Tensor.of(value).placement is Placement.DEVICE for value in values)
 
 
-def lower(
-    module: ModuleOp, target: Vectors, stop_at_linalg: bool = False, profile: bool = False
-) -> list[CompiledBody]:
-    """Takes the frontend's module, in place, to one that holds only upstream dialects."""
-    context = Context()
-    for kind in DIFFERENTIATE:
-        kind().apply(context, module)
-    passes, to_calls = PLAN, lower_to_calls
-    if _uses_device(module):
-        from kina.targets.cuda.calls import lower_to_device_calls
-        from kina.targets.cuda.pipeline import with_device_passes
+def _targets(processor: Processor, with_device: bool) -> Targets:
+    targets = {Placement.HOST: cpu_target(processor)}
+    if with_device:  # a program without it is spared the import
+        from kina.targets.cuda.pipeline import cuda_target
 
-        passes, to_calls = with_device_passes(PLAN), lower_to_device_calls
-    for kind in passes:
-        kind().apply(context, module)
-    bodies = to_calls(module, profile)
-    if not stop_at_linalg:
-        VectorizePass(lanes=target.vector_bytes // 4).apply(context, module)
-        ExpandMathPass(fma=target.has_fma).apply(context, module)
-    return bodies
+        targets[Placement.DEVICE] = cuda_target()
+    return targets
+
+
+def _all_targets() -> Targets:
+    """For passes that are run by name, which take the details of a processor as options."""
+    return _targets(Processor("", "", frozenset()), with_device=True)
+
+
+class SplitReductionsPass(ModulePass):
+    """Take long reductions in blocks, for accuracy and for threads."""
+
+    name = "kina-split-reductions"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        split_reductions(op, _COSTS)
+
+
+class FusePass(ModulePass):
+    """Fuse elementwise work with row reductions, and into the contractions beside it."""
+
+    name = "kina-fuse"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        fuse(op, _COSTS)
+
+
+class PlanBuffersPass(ModulePass):
+    """Run kina-select-kernels, and then kina-plan-arena."""
+
+    name = "kina-plan-buffers"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        _run(op, [SelectKernelsPass(), PlanArenaPass()])
+
+
+class ConvertPlanToCallsPass(ModulePass):
+    """Lower planned functions to calls into the support code of their targets."""
+
+    name = "convert-plan-to-calls"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        lower_to_calls(op, {place: target.calls for place, target in _all_targets().items()})
+
+
+def all_passes() -> list[type[ModulePass]]:
+    """In the order in which they first run."""
+    targets = _all_targets()
+    finish = (type(each) for target in targets.values() for each in target.finish)
+    planning = map(type, plan_passes(targets))
+    last = MapsToScansPass, PlanBuffersPass, ConvertPlanToCallsPass, *finish
+    return list(dict.fromkeys((*DIFFERENTIATE, *planning, *last)))

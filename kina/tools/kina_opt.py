@@ -16,16 +16,15 @@ from xdsl.passes import ModulePass, PassPipeline
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
-from kina.compiler.pipeline import PASSES
+from kina.compiler.pipeline import all_passes
 from kina.dialects.context import new_context
 from kina.dialects.kina.module import FORMAT_VERSION, VERSION_ATTRIBUTE
 from kina.errors import KinaError
 from kina.files import write_all_atomically
-from kina.targets.cuda.pipeline import DEVICE_PASSES
 from kina.tools.command import run_command
 
 SEPARATOR = "// -----"
-_PASSES = (*PASSES, *DEVICE_PASSES)
+_PASSES = all_passes()
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

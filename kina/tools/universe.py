@@ -2,12 +2,11 @@
 
 from xdsl.universe import Universe
 
-from kina.compiler.pipeline import PASSES
+from kina.compiler.pipeline import all_passes
 from kina.dialects.kina import Kina
 from kina.dialects.plan import Plan
-from kina.targets.cuda.pipeline import DEVICE_PASSES
 
 UNIVERSE = Universe(
     all_dialects={each.name: lambda each=each: each for each in (Kina, Plan)},
-    all_passes={each.name: lambda each=each: each for each in (*PASSES, *DEVICE_PASSES)},
+    all_passes={each.name: lambda each=each: each for each in all_passes()},
 )

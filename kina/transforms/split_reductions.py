@@ -1,41 +1,31 @@
 """Takes a long reduction in blocks, so that a sum does not stall and threads can share it."""
 
 import math
+from dataclasses import dataclass
 
-from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import (
-    GreedyRewritePatternApplier,
     PatternRewriter,
-    PatternRewriteWalker,
     RewritePattern,
 )
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Tensor
-from kina.transforms.to_linalg.expand import EXPANSIONS, Expansion
+from kina.transforms.costs import CostsByPlacement
+from kina.transforms.decompose import DECOMPOSITIONS, Expansion
+from kina.transforms.editing import apply_patterns
 
 _COMBINE: dict[type[k.ReduceOp], type[k.BinaryOp]] = {
     k.SumOp: k.AddOp,
     k.MaxOp: k.MaximumOp,
     k.MinOp: k.MinimumOp,
 }
-_LONGEST_COLUMN = 256
-"""Rows that one accumulator may add up, one after another."""
-_LONGEST_ROW = 1 << 16
-"""Consecutive elements that the lanes of one vector may add up."""
+_LONGEST_SCATTERED = 256
+"""Terms from axes that are not adjacent, which one accumulator may add up one after another."""
 
 
-def _block_size(before: int, length: int, after: int) -> int | None:
-    """How much of a reduced axis to take at a time, given the sizes of the axes around it."""
-    if after > 1:
-        longest, aim = _LONGEST_COLUMN, 64
-    else:  # with few rows, threads have to share each one
-        longest, aim = (_LONGEST_ROW if before >= 16 else _LONGEST_ROW // 4), 4096
-    if length <= longest:
-        return None
+def _nearest_divisor(length: int, aim: int) -> int:
     divisors = [size for size in range(aim // 4, 4 * aim + 1) if length % size == 0]
     return min(divisors, key=lambda size: abs(math.log(size / aim)), default=aim)
 
@@ -50,13 +40,16 @@ class SplitScatteredAxes(RewritePattern):
         first = [
             axis for position, axis in enumerate(axes) if axes[-1] - axis >= len(axes) - position
         ]
-        if first and Tensor.of(op.x).size > _LONGEST_COLUMN * op.type.size:
+        if first and Tensor.of(op.x).size > _LONGEST_SCATTERED * op.type.size:
             emit = Expansion(op, rewriter)
             emit.finish(type(op)(emit(type(op)(op.x, axes[len(first) :])), first))
 
 
+@dataclass
 class SplitLongAxes(RewritePattern):
     """Reduces blocks and then their results. What is left over is reduced by itself."""
+
+    costs: CostsByPlacement
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, k.ReduceOp) or not (axes := op.axes.data):
@@ -64,9 +57,11 @@ class SplitLongAxes(RewritePattern):
         axis, shape = axes[0], Tensor.of(op.x).shape
         before, after = shape[:axis], shape[axes[-1] + 1 :]
         length = math.prod(shape[axis : axes[-1] + 1])
-        block = _block_size(math.prod(before), length, math.prod(after))
-        if block is None or axes[-1] - axis >= len(axes):
+        costs = self.costs[op.type.placement]
+        aim = costs.reduction_block(math.prod(before), length, math.prod(after))
+        if aim is None or axes[-1] - axis >= len(axes):
             return
+        block = _nearest_divisor(length, aim)
         emit, reduce = Expansion(op, rewriter), type(op)
         blocks, rest = divmod(length, block)
 
@@ -85,12 +80,6 @@ class SplitLongAxes(RewritePattern):
         emit.finish(_COMBINE[reduce](most, emit(reduce(part(flat, length - rest, rest), [axis]))))
 
 
-class SplitReductionsPass(ModulePass):
-    """Take long reductions in blocks, for accuracy and for threads."""
-
-    name = "kina-split-reductions"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        patterns: list[RewritePattern] = [*EXPANSIONS, SplitScatteredAxes(), SplitLongAxes()]
-        applier = GreedyRewritePatternApplier(patterns, dce_enabled=False)
-        PatternRewriteWalker(applier).rewrite_module(op)
+def split_reductions(module: ModuleOp, costs: CostsByPlacement) -> None:
+    patterns = [*DECOMPOSITIONS, SplitScatteredAxes(), SplitLongAxes(costs)]
+    apply_patterns(module.body, patterns)

@@ -1,47 +1,44 @@
 """The `plan` dialect: work on strided views of flat buffers, between linalg and a target's code.
 
-Broadcasts, transposes, reshapes and slices are only strides here, so fusion, copy elision and
-memory planning need no case for any of them. The dialect is internal: its text is not a stable
+Broadcasts, transposes, reshapes, slices and windows are only strides here, so fusion, copy elision
+and memory planning need no case for any of them. The dialect is internal: its text is not a stable
 format.
 """
 
 from xdsl.ir import Dialect
 
-from kina.dialects.plan.ops import (
+from kina.dialects.plan.access import AccessOp, LayoutsAttr
+from kina.dialects.plan.buffers import (
     DEVICE,
     HOST,
-    STORE,
-    AccessOp,
     AllocOp,
     ConstantOp,
-    CopyOp,
-    KernelOp,
-    LaunchOp,
-    LayoutsAttr,
-    LoadOp,
-    MatmulOp,
-    NestOp,
     PositionsOp,
-    ScatterAddOp,
-    YieldOp,
     buffer_type,
     element_of,
+    is_positions,
     itemsize,
+    placement_of,
     size_of,
     space_of,
 )
-from kina.dialects.plan.views import Step, View, coalesced, row_major
+from kina.dialects.plan.contraction import ContractOp
+from kina.dialects.plan.nest import KernelOp, NestOp
+from kina.dialects.plan.ops import CheckIndexOp, CopyOp, LaunchOp, LoadOp, ScatterAddOp
+from kina.dialects.plan.scalars import STORE, YieldOp
+from kina.dialects.plan.views import DynamicOffset, View, coalesced, moved_to_front, row_major
 
 Plan = Dialect(
     "plan",
     [
         AllocOp,
+        CheckIndexOp,
         ConstantOp,
+        ContractOp,
         CopyOp,
         KernelOp,
         LaunchOp,
         LoadOp,
-        MatmulOp,
         NestOp,
         PositionsOp,
         ScatterAddOp,
@@ -56,23 +53,27 @@ __all__ = [
     "STORE",
     "AccessOp",
     "AllocOp",
+    "CheckIndexOp",
     "ConstantOp",
+    "ContractOp",
     "CopyOp",
+    "DynamicOffset",
     "KernelOp",
     "LaunchOp",
     "LoadOp",
-    "MatmulOp",
     "NestOp",
     "Plan",
     "PositionsOp",
     "ScatterAddOp",
-    "Step",
     "View",
     "YieldOp",
     "buffer_type",
     "coalesced",
     "element_of",
+    "is_positions",
     "itemsize",
+    "moved_to_front",
+    "placement_of",
     "row_major",
     "size_of",
     "space_of",

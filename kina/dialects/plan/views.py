@@ -7,7 +7,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 
-class Step(NamedTuple):
+class DynamicOffset(NamedTuple):
     """A run-time part of an offset: `index_value * stride`, with the index below `limit`."""
 
     index_value: SSAValue
@@ -16,7 +16,7 @@ class Step(NamedTuple):
 
 
 class View(NamedTuple):
-    """Element `i` of the view is `buffer[offset + steps + i · strides]`.
+    """Element `i` of the view is `buffer[offset + dynamic offsets + i · strides]`.
 
     No stride is negative, and an axis of size 1 has stride 0, so that equal views compare equal.
     """
@@ -25,7 +25,7 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int = 0
-    steps: tuple[Step, ...] = ()
+    dynamic: tuple[DynamicOffset, ...] = ()
 
     @staticmethod
     def dense(buffer: SSAValue, shape: Sequence[int]) -> "View":
@@ -53,11 +53,21 @@ class View(NamedTuple):
         """How many elements of the buffer the axes from `first_axis` on span."""
         return 1 + sum((size - 1) * stride for size, stride in self.axes[first_axis:])
 
+    def span(self, ignoring: Sequence[DynamicOffset] = ()) -> range:
+        """The positions that it can reach, for any dynamic offsets but those ignored."""
+        moves = sum((d.limit - 1) * d.stride for d in self.dynamic if d not in ignoring)
+        return range(self.offset, self.offset + self.extent() + moves)
+
+    @property
+    def footprint(self) -> int:
+        """About how many distinct elements it has. Broadcasts and windows repeat theirs."""
+        return min(math.prod(size for size, stride in self.axes if stride), self.extent())
+
     def with_axes(self, axes: Iterable[tuple[int, int]]) -> "View":
         pairs = list(axes)
         shape = tuple(size for size, _ in pairs)
         strides = tuple(stride if size > 1 else 0 for size, stride in pairs)
-        return View(self.buffer, shape, strides, self.offset, self.steps)
+        return View(self.buffer, shape, strides, self.offset, self.dynamic)
 
     def permuted(self, order: Iterable[int]) -> "View":
         axes = self.axes
@@ -65,6 +75,19 @@ class View(NamedTuple):
 
     def squeezed(self) -> "View":
         return self.with_axes(axis for axis in self.axes if axis[0] != 1)
+
+    def row(self, index: SSAValue) -> "View":
+        """What is at `index` along the first axis."""
+        (size, stride), *rest = self.axes
+        moved = (DynamicOffset(index, stride, size),) if stride else ()
+        return self.with_axes(rest)._replace(dynamic=self.dynamic + moved)
+
+    def split(self, axis: int, inner: int) -> "View":
+        """With `axis` as two, of which the second has `inner` positions."""
+        axes = self.axes
+        size, stride = axes[axis]
+        axes[axis : axis + 1] = (size // inner, stride * inner), (inner, stride)
+        return self.with_axes(axes)
 
     def reshaped(self, shape: Sequence[int]) -> "View | None":
         """The same elements in another shape, if strides can say so."""
@@ -77,10 +100,8 @@ class View(NamedTuple):
         """
         (place,) = coalesced([place])
         if place.is_dense:
-            offset, steps = place.offset + self.offset, place.steps + self.steps
-            return View(place.buffer, self.shape, self.strides, offset, steps)
-        if self.steps:
-            return None
+            offset, dynamic = place.offset + self.offset, place.dynamic + self.dynamic
+            return View(place.buffer, self.shape, self.strides, offset, dynamic)
         # A position in the buffer is a number with a digit for each axis of `place`. The mapping
         # is linear as long as no digit carries.
         units = row_major(place.shape)
@@ -92,13 +113,15 @@ class View(NamedTuple):
             return sum(d * s for d, s in zip(digits(position), place.strides, strict=True))
 
         reach = digits(self.offset)
-        for size, stride in self.axes:
+        for size, stride in (*self.axes, *((d.limit, d.stride) for d in self.dynamic)):
             reach = [far + (size - 1) * d for far, d in zip(reach, digits(stride), strict=True)]
         if any(far >= size for far, size in zip(reach, place.shape, strict=True)):
             return None
         strides = tuple(distance(stride) for stride in self.strides)
         offset = place.offset + distance(self.offset)
-        return View(place.buffer, self.shape, strides, offset, place.steps)
+        moved = (d._replace(stride=distance(d.stride)) for d in self.dynamic)
+        dynamic = (*place.dynamic, *(d for d in moved if d.stride))
+        return View(place.buffer, self.shape, strides, offset, dynamic)
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:
@@ -108,6 +131,11 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
         strides.append(stride if size > 1 else 0)
         stride *= size
     return tuple(reversed(strides))
+
+
+def moved_to_front(views: Sequence[View], axes: Sequence[int]) -> list[View]:
+    order = [*axes, *(axis for axis in range(len(views[0].shape)) if axis not in axes)]
+    return [view.permuted(order) for view in views]
 
 
 def coalesced(views: Sequence[View], first: int = 0, last: int | None = None) -> list[View]:

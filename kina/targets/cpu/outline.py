@@ -5,21 +5,22 @@ Kernels with the same structure share one function, whatever memory they work on
 
 from collections.abc import Hashable, Sequence
 from functools import cache
-from typing import cast
 
 from xdsl.context import Context
-from xdsl.dialects import func
 from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, ModuleOp, StringAttr, SymbolRefAttr
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
+from kina.codegen.steps import describe_nests
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder, define
-from kina.dialects.kina import IntAttr
+from kina.dialects.kina import IntAttr, Placement
 from kina.dialects.plan import NestOp, View
-from kina.targets.cpu.tile_loops import Operand, TileLoop, emit_loop, loop_of
-from kina.targets.cpu.tiling import Tiling, operations, task_count, tile_epilogue, tile_rows
-from kina.transforms.plan.steps import bytes_of, summarise
+from kina.dialects.plan.scalars import body_key
+from kina.targets.cpu.tile_loops import Given, Operand, Table, TileLoops, arranged, emit_loops
+from kina.targets.cpu.tiling import Tiling, task_count, tile_epilogue, tile_rows
+from kina.transforms.plan.rewriting import copy_to_kernel, erase, insert_before, rewrite_steps
 
 
 @cache
@@ -28,111 +29,97 @@ def _argument_type(element: Attribute) -> Attribute:
     return INDEX if element == INDEX else MemRefType(element, [DYNAMIC_INDEX])
 
 
-def body_key(nest: NestOp) -> Hashable:
-    numbers: dict[SSAValue, int] = {value: n for n, value in enumerate(nest.body.block.args)}
-    key: list[Hashable] = [nest.combiners]
-    for op in nest.body.block.ops:
-        operands = tuple(numbers[operand] for operand in op.operands)
-        key.append((op.name, operands, tuple(op.properties.values()), tuple(op.result_types)))
-        numbers.update((result, len(numbers)) for result in op.results)
-    return tuple(key)
+class _Arguments:
+    """The addresses that a kernel takes, each as a view over the grid."""
+
+    def __init__(self, kernel: plan.KernelOp, tiling: Tiling):
+        self._kernel, self._tiling = kernel, tiling
+        self.numbers: dict[View, int] = {}
+
+    def _number(self, view: View, strides: tuple[int, ...]) -> int:
+        start = view._replace(shape=self._tiling.grid, strides=strides)
+        return self.numbers.setdefault(start, len(self.numbers))
+
+    def loops_of(self, nest: NestOp) -> TileLoops:
+        grid, cut = self._tiling.grid, self._tiling.sizes
+        first, fixed = len(grid) - len(cut), (0,) * len(grid)
+        operands: list[Operand] = []
+        for view in nest.loop_views:
+            is_local = view.buffer.owner.parent_op() is self._kernel
+            moves = fixed if is_local else view.strides[: len(grid)]
+            operands.append(Operand(self._number(view, moves), view.strides[first:], all(moves)))
+        tables = [
+            Table(self._number(view, fixed), view.shape, view.strides) for view in nest.tables
+        ]
+        sizes = [Given(n) if size is None else size for n, size in enumerate(cut)]
+        tile = TileLoops((*sizes, *nest.shape[len(grid) :]), tuple(operands), tuple(tables))
+        return arranged(nest, tile)
 
 
-class _Outliner:
+def _shrink_temporaries(kernel: plan.KernelOp, tiling: Tiling) -> None:
+    """Each keeps only the rows of one tile."""
+    written = {view.buffer: view for nest in tiling.nests for view in nest.outputs}
+    for alloc in kernel.temporaries:
+        row = written[alloc.buffer].strides[len(tiling.grid) - 1]
+        size = row * tiling.tile or plan.size_of(alloc.buffer)
+        insert_before(alloc, smaller := plan.AllocOp.of(plan.element_of(alloc.buffer), size))
+        alloc.buffer.replace_all_uses_with(smaller.buffer)
+        erase(alloc)
+
+
+class StridedCopyToKernel(RewritePattern):
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if isinstance(op, plan.CopyOp) and op.placement is Placement.HOST and not op.is_contiguous:
+            copy_to_kernel(op)
+
+
+class OutlineKernel(RewritePattern):
+    """Leaves in a kernel its temporaries or its product, and a launch."""
+
     def __init__(self, module: ModuleOp):
         self._module = module
         self._names: dict[Hashable, str] = {}
 
-    def launch(self, tiling: Tiling, step: Operation) -> plan.LaunchOp:
-        """The launch that does the work of `step`, whose temporaries it keeps in a tile's size."""
-        rank, cut = len(tiling.grid), len(tiling.grid) - len(tiling.sizes)
-        starts: dict[View, int] = {}
-        touched: set[View] = set()
-        loops: list[TileLoop] = []
-        for nest, views in tiling.stages:
-            operands: list[Operand] = []
-            for position, view in enumerate(views):
-                is_table = nest.is_table(position)
-                is_local = view.buffer.owner.parent_op() is step
-                moves = (0,) * rank if is_table or is_local else view.strides[:rank]
-                start = view._replace(shape=tiling.grid, strides=moves)
-                axes = view.axes if is_table else view.axes[cut:]
-                operands.append(Operand(starts.setdefault(start, len(starts)), axes, all(moves)))
-                if not is_local and not is_table and plan.element_of(view.buffer) != INDEX:
-                    touched.add(view)
-            loops.append(loop_of(nest, operands, tiling.sizes))
-
-        types = [_argument_type(plan.element_of(start.buffer)) for start in starts]
-        key = (*types, *((body_key(loop.nest), *loop[1:]) for loop in loops))
-        if key not in self._names:
-            self._names[key] = f"kernel_{len(self._names)}"
-            self._define(self._names[key], types, loops)
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, plan.KernelOp) or op.placement is not Placement.HOST:
+            return
+        nests, work = op.nests, describe_nests(op)
+        tiling = tile_epilogue(nests[0]) if op.product else tile_rows(nests, op.outer.data)
+        _shrink_temporaries(op, tiling)
+        arguments = _Arguments(op, tiling)
+        loops = [(nest, arguments.loops_of(nest)) for nest in nests]
+        types = [_argument_type(plan.element_of(view.buffer)) for view in arguments.numbers]
         launch = plan.LaunchOp.on(
-            list(starts),
-            kernel=SymbolRefAttr(self._names[key]),
+            list(arguments.numbers),
+            kernel=SymbolRefAttr(self._function(types, loops)),
             tile=IntAttr(tiling.tile),
             tasks=IntAttr(task_count(tiling)),
-            operations=IntAttr(sum(operations(stage.nest) for stage in tiling.stages)),
-            traffic=IntAttr(sum(map(bytes_of, touched))),
-            summary=StringAttr(summarise([stage.nest for stage in tiling.stages])),
+            operations=IntAttr(work.operations),
+            traffic=IntAttr(work.traffic),
+            summary=StringAttr(work.summary),
         )
-        launch.location = step.location
-        return launch
+        launch.location = op.location
+        op.body.block.add_op(launch)
+        for nest in nests:
+            erase(nest)
 
-    def _define(self, name: str, types: Sequence[Attribute], loops: Sequence[TileLoop]) -> None:
+    def _function(self, types: list[Attribute], loops: list[tuple[NestOp, TileLoops]]) -> str:
         def body(e: Builder, arguments: Sequence[SSAValue]) -> list[SSAValue]:
-            for loop in loops:
-                emit_loop(e, loop, arguments[:-2], arguments[-2:])
+            for nest, tile in loops:
+                emit_loops(e, nest, tile, arguments[:-2], arguments[-2:])
             return []
 
-        self._module.body.block.add_op(define(name, [*types, INDEX, INDEX], body))
-
-    def outline(self, kernel: plan.KernelOp) -> None:
-        """Leaves in the kernel its temporaries or its product, and a launch."""
-        nests, block = kernel.nests, kernel.body.block
-        tiling = tile_epilogue(nests[0]) if kernel.product else tile_rows(nests, kernel.outer.data)
-        launch = self.launch(tiling, kernel)
-        block.add_op(launch)
-        for nest in nests:
-            block.erase_op(nest)
-        rows = len(tiling.grid) - 1
-        for view in (view for _, views in tiling.stages for view in views):
-            if view.buffer.owner.parent_op() is kernel and view.buffer.uses:
-                size = view.strides[rows] * tiling.tile or plan.size_of(view.buffer)
-                smaller = plan.AllocOp.of(plan.element_of(view.buffer), size)
-                block.insert_op_before(smaller, launch)
-                view.buffer.replace_all_uses_with(smaller.buffer)
-        for alloc in [
-            op for op in block.ops if isinstance(op, plan.AllocOp) and not op.buffer.uses
-        ]:
-            block.erase_op(alloc)
-
-
-def is_contiguous(copy: plan.CopyOp) -> bool:
-    return all(view.is_dense for view in copy.views)
-
-
-def as_kernel(copy: plan.CopyOp) -> plan.KernelOp:
-    body = Block(arg_types=[plan.element_of(copy.operands[0])])
-    body.add_op(plan.YieldOp(body.args[0]))
-    kernel = plan.KernelOp([NestOp.of(copy.views, [plan.STORE], body)], 0)
-    kernel.location = copy.location
-    block = cast(Block, copy.parent)
-    block.insert_op_before(kernel, copy)
-    block.erase_op(copy)
-    return kernel
+        key = (*types, *((body_key(n.body.block), n.combiners, tile) for n, tile in loops))
+        if key not in self._names:
+            self._names[key] = name = f"kernel_{len(self._names)}"
+            self._module.body.block.add_op(define(name, [*types, INDEX, INDEX], body))
+        return self._names[key]
 
 
 class OutlineKernelsPass(ModulePass):
-    """Tile each kernel, and move its loops to a function that kernels like it share."""
+    """Tile each kernel of the host, and move its loops to a function that others like it share."""
 
     name = "kina-outline-kernels"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        outliner = _Outliner(op)
-        for function in [each for each in op.ops if isinstance(each, func.FuncOp)]:
-            for step in [s for s in function.walk() if isinstance(s, plan.KernelOp | plan.CopyOp)]:
-                if isinstance(step, plan.KernelOp):
-                    outliner.outline(step)
-                elif not is_contiguous(step):
-                    outliner.outline(as_kernel(step))
+        rewrite_steps(op, [StridedCopyToKernel(), OutlineKernel(op)])

@@ -1,23 +1,17 @@
-"""One stage of a kernel on one tile, as a `linalg.generic` whose last loop suits vectors."""
+"""One nest of a kernel on one tile, as a `linalg.generic` whose last loop suits vectors."""
 
-import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from xdsl.dialects import memref
-from xdsl.dialects.builtin import (
-    DYNAMIC_INDEX,
-    IntegerType,
-    MemRefType,
-    StridedLayoutAttr,
-    UnitAttr,
-)
+from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, StridedLayoutAttr, UnitAttr
 from xdsl.dialects.linalg import ops as linalg
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Block, Region, SSAValue
 
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import NestOp
+from kina.dialects.plan.scalars import evaluate, identity_of
 from kina.transforms.to_linalg.builder import identity, indexing_map, iterators
 from kina.transforms.to_linalg.tensors import REASSOCIATE
 
@@ -25,11 +19,19 @@ STREAM_ATTRIBUTE = "plan.stream"
 
 
 class Operand(NamedTuple):
+    """An input or an output, within one tile."""
+
     argument: int
     """Which of the kernel's arguments points at its first element."""
-    axes: Sequence[tuple[int, int]]
-    is_stream: bool = False
+    strides: tuple[int, ...]
+    is_stream: bool
     """Whether each tile has its own part of it, which is unlikely to be in the nearest cache."""
+
+
+class Table(NamedTuple):
+    argument: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 class Given(NamedTuple):
@@ -38,65 +40,61 @@ class Given(NamedTuple):
     which: int
 
 
-class TileLoop(NamedTuple):
-    nest: NestOp
-    sizes: tuple[int | Given, ...]
+Size = int | Given
+
+
+class TileLoops(NamedTuple):
+    sizes: tuple[Size, ...]
     operands: tuple[Operand, ...]
-    """For a table its own sizes and strides. For the rest, only the strides count."""
+    """The inputs and then the outputs."""
+    tables: tuple[Table, ...]
 
 
-def loop_of(nest: NestOp, operands: Sequence[Operand], cut: Sequence[int | None]) -> TileLoop:
-    """`cut` replaces the first sizes of the operands, with None for one that is given."""
-    walked = [operand for n, operand in enumerate(operands) if not nest.is_table(n)]
-    sizes: list[int | Given] = [Given(n) if size is None else size for n, size in enumerate(cut)]
-    sizes += [size for size, _ in walked[-1].axes[len(cut) :]]
-    strides = [tuple(operand.axes[axis][1] for operand in walked) for axis in range(len(sizes))]
+class _Loop(NamedTuple):
+    size: Size
+    strides: tuple[int, ...]
+    """Of each operand."""
 
-    loops: list[tuple[int | Given, tuple[int, ...]]] = []
-    for size, steps in zip(sizes, strides, strict=True):
-        if size == 1 or (isinstance(size, Given) and not any(steps)):
+
+def _merged(loops: Sequence[_Loop]) -> list[_Loop]:
+    """Without those that do nothing, and with neighbours joined where every operand allows."""
+    kept: list[_Loop] = []
+    for size, strides in loops:
+        if size == 1 or (isinstance(size, Given) and not any(strides)):
             continue
-        last, last_steps = loops[-1] if loops else (None, ())
-        known = isinstance(size, int) and isinstance(last, int)
-        if known and last_steps == tuple(step * cast(int, size) for step in steps):
-            size, _ = cast(int, last) * cast(int, size), loops.pop()
-        loops.append((size, steps))
+        outer, outer_strides = kept[-1] if kept else (None, ())
+        if (
+            isinstance(size, int)
+            and isinstance(outer, int)
+            and outer_strides == tuple(stride * size for stride in strides)
+        ):
+            size *= outer
+            kept.pop()
+        kept.append(_Loop(size, strides))
+    return kept
 
-    writes = len(nest.combiners)
-    in_memory = [n for n, t in enumerate(_element_types(nest)) if t != INDEX]
 
-    def vector_cost(axis: int) -> tuple[float, int]:
-        """Gathers are slow and scatters slower, and short loops waste lanes."""
-        size, steps = loops[axis]
-        scattered = sum(steps[n] > 1 for n in in_memory) + sum(step > 1 for step in steps[-writes:])
-        filled = 1 if isinstance(size, Given) else min(size / 16, 1)
-        return (len(steps) + 8 * scattered) / filled, -axis
+def _vector_cost(loop: _Loop, nest: NestOp) -> float:
+    """Gathers are slow and scatters slower, and short loops waste lanes."""
+    pairs = zip(loop.strides, nest.loop_views, strict=True)
+    gathers = sum(stride > 1 for stride, view in pairs if not plan.is_positions(view.buffer))
+    scatters = sum(stride > 1 for stride in loop.strides[-len(nest.combiners) :])
+    filled = 1 if isinstance(loop.size, Given) else min(loop.size / 16, 1)
+    return (len(loop.strides) + 8 * (gathers + scatters)) / filled
 
+
+def arranged(nest: NestOp, tile: TileLoops) -> TileLoops:
+    """With as few loops as will do, and the best one for vectors last."""
+    strides = zip(*(operand.strides for operand in tile.operands), strict=True)
+    loops = _merged([_Loop(*pair) for pair in zip(tile.sizes, strides, strict=True)])
     if loops:
-        loops.append(loops.pop(min(range(len(loops)), key=vector_cost)))
-    fresh = iter(range(len(walked)))
-
-    def arranged(position: int, operand: Operand) -> Operand:
-        if nest.is_table(position):
-            return Operand(operand.argument, tuple(operand.axes))
-        column = next(fresh)
-        return operand._replace(axes=tuple((0, steps[column]) for _, steps in loops))
-
-    arranged_operands = tuple(arranged(*pair) for pair in enumerate(operands))
-    return TileLoop(nest, tuple(size for size, _ in loops), arranged_operands)
-
-
-def _element_types(nest: NestOp) -> list[Attribute]:
-    """Those of the operands that are not tables."""
-    types = [*nest.body.block.arg_types, *(value.type for value in nest.yielded)]
-    return [type for n, type in enumerate(types) if not nest.is_table(n)]
-
-
-def identity_of(combiner: str, type: Attribute) -> float:
-    """The value that a reduction starts from."""
-    half = 1 << (type.bitwidth - 1) if isinstance(type, IntegerType) else 0
-    starts = {"maximumf": -math.inf, "minimumf": math.inf, "maxsi": -half, "minsi": half - 1}
-    return (starts | {"minui": -1}).get(combiner, 0)
+        best = min(reversed(range(len(loops))), key=lambda axis: _vector_cost(loops[axis], nest))
+        loops.append(loops.pop(best))
+    operands = (
+        operand._replace(strides=tuple(loop.strides[n] for loop in loops))
+        for n, operand in enumerate(tile.operands)
+    )
+    return TileLoops(tuple(loop.size for loop in loops), tuple(operands), tile.tables)
 
 
 def _strided(
@@ -114,59 +112,79 @@ def _strided(
     return view.result
 
 
-def emit_loop(
-    e: Builder, loop: TileLoop, pointers: Sequence[SSAValue], given: Sequence[SSAValue]
-) -> None:
-    nest, rank = loop.nest, len(loop.sizes)
-    sizes = [given[size.which] if isinstance(size, Given) else size for size in loop.sizes]
-    body = Block()
-    inner = Builder.at_end(body)
-    values: dict[SSAValue, SSAValue] = {}
-    inputs: list[SSAValue] = []
+class _Generic:
+    """Gathers the operands and the body of a `linalg.generic` on memrefs."""
 
-    def take(view: SSAValue) -> SSAValue:
-        return body.insert_arg(plan.element_of(view), len(body.args))
+    def __init__(self, e: Builder, pointers: Sequence[SSAValue], sizes: Sequence[int | SSAValue]):
+        self._e, self._pointers, self._sizes = e, pointers, sizes
+        self._body = Block()
+        self.inner = Builder.at_end(self._body)
+        self._inputs: list[SSAValue] = []
+        self._outputs: list[tuple[SSAValue, tuple[int, ...]]] = []
+        self._results: list[SSAValue] = []
 
-    for position, argument in enumerate(nest.body.block.args):
-        number, axes, is_stream = loop.operands[position]
-        pointer = pointers[number]
-        strides = [stride for _, stride in axes]
-        if nest.is_table(position):
-            values[argument] = _strided(e, pointer, [size for size, _ in axes], strides)
-        elif pointer.type == INDEX:
-            for axis in (axis for axis in range(rank) if strides[axis]):
-                along = inner.add(linalg.IndexOp(axis)).result
-                step = along if strides[axis] == 1 else inner("muli", along, strides[axis])
-                pointer = inner("addi", pointer, step)
-            values[argument] = pointer
-        else:
-            inputs.append(_strided(e, pointer, sizes, strides, is_stream))
-            values[argument] = take(inputs[-1])
+    def _element(self, view: SSAValue) -> SSAValue:
+        return self._body.insert_arg(plan.element_of(view), len(self._body.args))
 
-    writes = loop.operands[nest.read_count :]
-    if nest.reduces and not inputs:  # linalg learns the length of a loop from some operand
-        inputs.append(_strided(e, pointers[writes[0].argument], sizes, [0] * rank))
-        take(inputs[-1])
-    for op in list(nest.body.block.ops)[:-1]:
-        body.add_op(op.clone(values))
+    def read(self, operand: Operand) -> SSAValue:
+        pointer = self._pointers[operand.argument]
+        if pointer.type == INDEX:
+            return self._position(pointer, operand.strides)
+        self._inputs.append(_strided(self._e, pointer, self._sizes, *operand[1:]))
+        return self._element(self._inputs[-1])
 
-    outputs: list[SSAValue] = []
-    output_axes: list[tuple[int, ...]] = []
-    results: list[SSAValue] = []
-    for write, combiner, value in zip(writes, nest.combiner_names, nest.yielded, strict=True):
-        kept = tuple(axis for axis in range(rank) if write.axes[axis][1])
-        strides = [write.axes[axis][1] for axis in kept]
-        shape = [sizes[axis] for axis in kept]
-        outputs.append(_strided(e, pointers[write.argument], shape, strides, write.is_stream))
-        output_axes.append(kept)
-        old, new = take(outputs[-1]), values[value]
+    def _position(self, first: SSAValue, strides: Sequence[int]) -> SSAValue:
+        for axis, stride in enumerate(strides):
+            if stride:
+                along = self.inner.add(linalg.IndexOp(axis)).result
+                step = along if stride == 1 else self.inner("muli", along, stride)
+                first = self.inner("addi", first, step)
+        return first
+
+    def span_all_loops(self, output: Operand) -> None:
+        """linalg learns the length of a loop from an operand, and outputs lack reduced ones."""
+        if not self._inputs:
+            self.read(Operand(output.argument, (0,) * len(self._sizes), False))
+
+    def write(self, operand: Operand, combiner: str, value: SSAValue) -> None:
+        kept = tuple(axis for axis, stride in enumerate(operand.strides) if stride)
+        shape, strides = [self._sizes[a] for a in kept], [operand.strides[a] for a in kept]
+        view = _strided(
+            self._e, self._pointers[operand.argument], shape, strides, operand.is_stream
+        )
+        self._outputs.append((view, kept))
+        old = self._element(view)
         if combiner != plan.STORE:
-            start = e.constant(identity_of(combiner, new.type), new.type)
-            e.add(linalg.FillOp([start], outputs[-1:], []))
+            start = self._e.constant(identity_of(combiner, value.type), value.type)
+            self._e.add(linalg.FillOp([start], [view], []))
             flags = {"fastmath": REASSOCIATE} if combiner == "addf" else {}
-            new = inner.value(f"arith.{combiner}", [old, new], new.type, **flags)
-        results.append(new)
-    body.add_op(linalg.YieldOp(*results))
-    maps = [indexing_map(rank, axes) for axes in [identity(rank)] * len(inputs) + output_axes]
-    parallel = tuple(axis for axis in range(rank) if all(axis in kept for kept in output_axes))
-    e.add(linalg.GenericOp(inputs, outputs, Region(body), maps, iterators(rank, parallel)))
+            value = self.inner.value(f"arith.{combiner}", [old, value], value.type, **flags)
+        self._results.append(value)
+
+    def finish(self) -> None:
+        self._body.add_op(linalg.YieldOp(*self._results))
+        rank, (outputs, kept) = len(self._sizes), zip(*self._outputs, strict=True)
+        maps = [indexing_map(rank, axes) for axes in (*[identity(rank)] * len(self._inputs), *kept)]
+        parallel = tuple(axis for axis in range(rank) if all(axis in axes for axes in kept))
+        loops = iterators(rank, parallel)
+        self._e.add(linalg.GenericOp(self._inputs, outputs, Region(self._body), maps, loops))
+
+
+def emit_loops(
+    e: Builder,
+    nest: NestOp,
+    tile: TileLoops,
+    pointers: Sequence[SSAValue],
+    given: Sequence[SSAValue],
+) -> None:
+    sizes = [given[size.which] if isinstance(size, Given) else size for size in tile.sizes]
+    generic, count = _Generic(e, pointers, sizes), len(nest.inputs)
+    inputs, outputs = tile.operands[:count], tile.operands[count:]
+    elements = [generic.read(operand) for operand in inputs]
+    tables = [_strided(e, pointers[t.argument], t.shape, t.strides) for t in tile.tables]
+    if nest.reduces:
+        generic.span_all_loops(outputs[0])
+    values = evaluate(nest.body.block, [*elements, *tables], generic.inner.add)
+    for write in zip(outputs, nest.combiner_names, values, strict=True):
+        generic.write(*write)
+    generic.finish()

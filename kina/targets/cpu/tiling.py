@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kina.dialects import plan
-from kina.dialects.plan import NestOp, View
+from kina.dialects.plan import NestOp
+from kina.transforms.plan.estimates import operations
 
 _TILE_OF_STAGES = 2048
 """Elements in a tile of several loops, whose temporaries should stay in the first-level cache."""
@@ -17,14 +18,6 @@ _LEAST_BAND = 32
 _WORK_OF_A_TASK = 1 << 16
 """Operations and accesses that make it worth another thread's while."""
 _MOST_TASKS = 128
-_COST_OF_MATH = 16
-
-
-class Stage(NamedTuple):
-    """One loop nest of a tile. Its views have the grid's axes first, and tables have none."""
-
-    nest: NestOp
-    views: list[View]
 
 
 class Tiling(NamedTuple):
@@ -32,43 +25,24 @@ class Tiling(NamedTuple):
     sizes: tuple[int | None, ...]
     """How much of the last grid axes one call covers. None is told to the call at run time."""
     tile: int
-    stages: list[Stage]
-
-
-def operations(nest: NestOp) -> int:
-    """An estimate of a nest's arithmetic."""
-    ops = [op for op in nest.body.block.ops if op.operands][:-1]
-    each = sum(_COST_OF_MATH if op.dialect_name() == "math" else 1 for op in ops) + nest.reduces
-    return each * math.prod(nest.shape)
+    nests: Sequence[NestOp]
 
 
 def task_count(tiling: Tiling) -> int:
-    work = sum(operations(s.nest) + 2 * len(s.views) * s.views[-1].size for s in tiling.stages)
+    work = sum(
+        operations(nest) + 2 * len(nest.views) * math.prod(nest.shape) for nest in tiling.nests
+    )
     tiles = math.prod(tiling.grid[:-1]) * -(-tiling.grid[-1] // tiling.tile)
     return max(1, min(tiles, work // _WORK_OF_A_TASK, _MOST_TASKS))
 
 
-def _rearranged(stages: Sequence[Stage], views: Sequence[View]) -> list[Stage]:
-    """The stages with `views` in place of those that are not tables."""
-    fresh = iter(views)
-    return [
-        Stage(nest, [view if nest.is_table(n) else next(fresh) for n, view in enumerate(old)])
-        for nest, old in stages
-    ]
-
-
-def walked(stages: Sequence[Stage]) -> list[View]:
-    """The views that are not tables."""
-    return [view for nest, views in stages for n, view in enumerate(views) if not nest.is_table(n)]
-
-
-def _transposed_axis(stage: Stage, parallel: Sequence[int]) -> int | None:
+def _transposed_axis(nest: NestOp, parallel: Sequence[int]) -> int | None:
     """The axis along which a read is contiguous, if the writes are not and its rows are far apart.
 
     A tile then takes all of that axis and a narrow band of the last, so that it uses every element
     of the cache lines that it touches.
     """
-    reads = walked([stage])[: -len(stage.nest.combiners)]
+    reads = nest.inputs
     if not parallel or any(view.strides[parallel[-1]] == 1 for view in reads):
         return None  # bands would cost a contiguous read more than they save the other
     for view in reads:
@@ -79,32 +53,33 @@ def _transposed_axis(stage: Stage, parallel: Sequence[int]) -> int | None:
     return None
 
 
-def _parallel_first(stage: Stage) -> tuple[Stage, int]:
-    """A single loop may take its axes in any order, so all of its parallel ones can be shared."""
-    writes = stage.views[stage.nest.read_count :]
-    axes = range(len(writes[0].shape))
-    parallel = [axis for axis in axes if all(view.strides[axis] for view in writes)]
-    parallel.sort(key=lambda axis: -writes[0].strides[axis])
-    if (across := _transposed_axis(stage, parallel)) is not None:
-        parallel.remove(across)
-    order = [*parallel, *(axis for axis in axes if axis not in parallel)]
-    return _rearranged([stage], [view.permuted(order) for view in walked([stage])])[0], len(
-        parallel
-    )
-
-
-def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
-    stages = [Stage(nest, nest.views) for nest in nests]
-    if len(stages) == 1:
-        stages[0], outer = _parallel_first(stages[0])
-    before = walked(stages)
+def _merge_rows(nests: Sequence[NestOp], outer: int) -> int:
+    """Leaves as few shared axes as will do, but at least one, and gives their count."""
+    if len(nests) == 1:  # a single loop may take its axes in any order
+        (nest,) = nests
+        parallel = nest.parallel_axes
+        if (across := _transposed_axis(nest, parallel)) is not None:
+            parallel.remove(across)
+        nest.set_loop_views(plan.moved_to_front(nest.loop_views, parallel))
+        outer = len(parallel)
+    before = [view for nest in nests for view in nest.loop_views]
     views = plan.coalesced(before, 0, outer)
     outer -= len(before[0].shape) - len(views[0].shape)
     if outer == 0:
         outer, views = 1, [view.with_axes([(1, 0), *view.axes]) for view in views]
+    merged = iter(views)
+    for nest in nests:
+        nest.set_loop_views([next(merged) for _ in nest.loop_views])
+    return outer
+
+
+def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
+    """Rearranges the loops of `nests`, so that they start with the axes of the grid."""
+    outer = _merge_rows(nests, outer)
+    views = [view for nest in nests for view in nest.loop_views]
 
     # Whole axes join the tile, last first, while it is small. The next one is cut.
-    aim = _TILE_OF_ONE_LOOP if len(stages) == 1 else _TILE_OF_STAGES
+    aim = _TILE_OF_ONE_LOOP if len(nests) == 1 else _TILE_OF_STAGES
     shape, axis = views[0].shape, outer - 1
     row = max(math.prod(view.shape[outer:]) for view in views)
     least = 1
@@ -113,13 +88,12 @@ def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
     while axis > 0 and shape[axis] <= max(aim // row, least):
         row, axis, least = row * shape[axis], axis - 1, 1
     tile = min(max(aim // row, least), shape[axis])
-    stages = _rearranged(stages, views)
-    if len(stages) == 1 and row == 1 and shape[axis] > 1:  # one kernel serves every length
-        return Tiling(shape[: axis + 1], (None,), tile, stages)
+    if len(nests) == 1 and row == 1 and shape[axis] > 1:  # one kernel serves every length
+        return Tiling(shape[: axis + 1], (None,), tile, nests)
     even = next((size for size in range(tile, tile // 2, -1) if shape[axis] % size == 0), None)
-    return Tiling(shape[: axis + 1], (even,), even or tile, stages)
+    return Tiling(shape[: axis + 1], (even,), even or tile, nests)
 
 
 def tile_epilogue(nest: NestOp) -> Tiling:
     """The product chooses its blocks, so both of their sizes are known only at run time."""
-    return Tiling(nest.shape, (None, None), nest.shape[-1], [Stage(nest, nest.views)])
+    return Tiling(nest.shape, (None, None), nest.shape[-1], [nest])

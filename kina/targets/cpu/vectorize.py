@@ -30,7 +30,8 @@ from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, Rewrite
 from kina.codegen.math.f32 import F32_FUNCTIONS
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder, lanes_of, vector_of
-from kina.targets.cpu.tile_loops import STREAM_ATTRIBUTE, identity_of
+from kina.dialects.plan.scalars import identity_of
+from kina.targets.cpu.tile_loops import STREAM_ATTRIBUTE
 
 _LINE_BYTES = 64
 _PREFETCH_BYTES = 2048

@@ -1,25 +1,20 @@
-"""Lowers a planned function that uses the device to calls into `targets/cuda/support/device.c`.
+"""Lowers the device's steps to calls into `support/device.c`.
 
-Its host steps are lowered as ever. The device's arena and constants have the two slots after the
-host's arena.
+The device's arena and constants have the two slots after the host's arena.
 """
 
-from xdsl.dialects import func
-from xdsl.dialects.builtin import IntegerAttr, ModuleOp, StringAttr
+from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from kina.codegen.bodies import CompiledBody
+from kina.codegen.host_calls import Calls, Frame, Place, unknown
+from kina.codegen.symbols import element_address, load
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import View
-from kina.targets.cpu.calls import Body, Symbols, element_address, load, lower_to_calls
-from kina.targets.cuda.outline import KERNEL_PREFIX, kernels_of
-from kina.transforms.plan.arena import DEVICE_ARENA_ATTRIBUTE
+from kina.targets.cuda.outline import KERNEL_PREFIX
+from kina.transforms.plan.memory.arena import DEVICE_ARENA_ATTRIBUTE
 
-CONSTANTS_ATTRIBUTE = "kina.constants"
-"""On the `gpu.module`: the bytes of all the device's constants, in hexadecimal."""
-
-_ALIGNMENT = 8
 _COPIES: dict[tuple[Attribute, Attribute], str] = {
     (plan.HOST, plan.DEVICE): "kina_device_upload",
     (plan.DEVICE, plan.HOST): "kina_device_download",
@@ -27,95 +22,54 @@ _COPIES: dict[tuple[Attribute, Attribute], str] = {
 }
 
 
-class _Constants:
-    def __init__(self) -> None:
-        self.contents = bytearray()
-        self._offsets: dict[str, int] = {}
+class CudaCalls(Calls):
+    def __init__(self, frame: Frame):
+        super().__init__(frame)
+        self._arena, self._constants = frame.reserve_slot(), frame.reserve_slot()
 
-    def offset_of(self, constant: plan.ConstantOp) -> int:
-        if (text := constant.contents.data) not in self._offsets:
-            self._offsets[text] = len(self.contents)
-            self.contents += bytes.fromhex(text)
-            self.contents += bytes(-len(self.contents) % _ALIGNMENT)
-        return self._offsets[text]
-
-
-def _on_device(buffer: SSAValue) -> bool:
-    return plan.space_of(buffer) == plan.DEVICE
-
-
-class _DeviceBody(Body):
-    def __init__(
-        self, function: func.FuncOp, symbols: Symbols, profile: bool, constants: _Constants
-    ):
-        super().__init__(function, symbols, profile)
-        self._constants = constants
-        self._fixed_slots = self._slot_count = self._arena + 3
-
-    def lower(self, symbol: str) -> CompiledBody:
-        size = self._function.attributes.get(DEVICE_ARENA_ATTRIBUTE)
+    def add_needs(self, body: CompiledBody) -> CompiledBody:
+        size = self.frame.function.attributes.get(DEVICE_ARENA_ATTRIBUTE)
         arena_bytes = size.value.data if isinstance(size, IntegerAttr) else 0
-        return super().lower(symbol)._replace(device_arena_bytes=arena_bytes)
+        return body._replace(device_arena_bytes=arena_bytes)
 
-    def _lower(self, op: Operation, e: Builder) -> None:
-        self._next_slot = self._fixed_slots
+    def lower(self, op: Operation, e: Builder) -> None:
+        frame = self.frame
         match op:
-            case plan.ConstantOp() if _on_device(op.buffer):
-                pass
-            case plan.LoadOp() if _on_device(op.operands[0]):
-                self._read_back(e, op)
-            case plan.CopyOp() if any(_on_device(view.buffer) for view in op.views):
+            case plan.AllocOp() if op.offset is not None:
+                frame.places[op.buffer] = Place(self._arena, op.offset.data)
+            case plan.ConstantOp() if op.offset is not None:
+                frame.places[op.buffer] = Place(self._constants, op.offset.data)
+            case plan.LoadOp():
+                op.element.replace_all_uses_with(self._read_back(e, op.source))
+            case plan.CheckIndexOp():
+                frame.check_index(e, op, self._read_back(e, op.index))
+            case plan.CopyOp() if op.is_contiguous:
                 source, target = op.views
                 size = target.size * plan.itemsize(target.buffer)
                 name = _COPIES[plan.space_of(source.buffer), plan.space_of(target.buffer)]
-                self._step(e, name, [size, *self._place(e, source), *self._place(e, target)])
+                self._step(e, name, [size, *frame.place(e, source), *frame.place(e, target)])
             case plan.LaunchOp():
                 number = int(op.kernel.string_value().removeprefix(KERNEL_PREFIX))
-                places = [each for view in op.views for each in self._place(e, view)]
+                places = [each for view in op.arguments for each in frame.place(e, view)]
                 head = [number, op.tasks.data, op.tile.data, len(places) // 2]
                 self._step(e, "kina_device_launch", head + places)
             case _:
-                super()._lower(op, e)
+                raise unknown(op)
 
     def _step(self, e: Builder, name: str, table: list[int]) -> None:
-        self._run(e, name, self._symbols.table(e, table))
-        if self._profile:  # or only the time to queue the work would be measured
-            self._run(e, "kina_device_wait")
+        self.frame.run(e, name, self.frame.symbols.table(e, table))
+        if self.frame.profile:  # or only the time to queue the work would be measured
+            self.frame.run(e, "kina_device_wait")
 
-    def _read_back(self, e: Builder, op: plan.LoadOp) -> None:
+    def _read_back(self, e: Builder, view: View) -> SSAValue:
         """Downloads the element into a slot, through another that points at that one."""
-        (view,), landing = op.views, self._new_slot(e, self._array)
-        address = element_address(e, self._array, landing)
-        table = [plan.itemsize(view.buffer), *self._place(e, view), self._new_slot(e, address), 0]
-        self._run(e, _COPIES[plan.DEVICE, plan.HOST], self._symbols.table(e, table))
-        op.element.replace_all_uses_with(load(e, address, op.element.type))
-
-    def _slot(self, buffer: SSAValue) -> int:
-        if _on_device(buffer) and isinstance(buffer.owner, plan.AllocOp | plan.ConstantOp):
-            return self._arena + (1 if isinstance(buffer.owner, plan.AllocOp) else 2)
-        return super()._slot(buffer)
-
-    def _offset(self, view: View) -> int:
-        owner, offset = view.buffer.owner, super()._offset(view)
-        if isinstance(owner, plan.ConstantOp) and _on_device(view.buffer):
-            return self._constants.offset_of(owner) + offset
-        return offset
-
-
-def lower_to_device_calls(module: ModuleOp, profile: bool) -> list[CompiledBody]:
-    """A function that never touches the device stays one that runs without it."""
-    constants = _Constants()
-
-    def body(function: func.FuncOp, symbols: Symbols, profile: bool) -> Body:
-        results = (
-            op.results[0]
-            for op in function.walk()
-            if isinstance(op, plan.AllocOp | plan.ConstantOp)
-        )
-        if any(map(_on_device, (*function.args, *results))):
-            return _DeviceBody(function, symbols, profile, constants)
-        return Body(function, symbols, profile)
-
-    bodies = lower_to_calls(module, profile, body)
-    kernels_of(module).attributes[CONSTANTS_ATTRIBUTE] = StringAttr(constants.contents.hex())
-    return bodies
+        frame = self.frame
+        address = element_address(e, frame.slots, frame.borrow_slot(e, frame.slots))
+        table = [
+            plan.itemsize(view.buffer),
+            *frame.place(e, view),
+            frame.borrow_slot(e, address),
+            0,
+        ]
+        frame.run(e, _COPIES[plan.DEVICE, plan.HOST], frame.symbols.table(e, table))
+        return load(e, address, plan.element_of(view.buffer))

@@ -3,50 +3,49 @@
 Steps with the same structure, sizes and strides share a kernel, whatever memory they work on.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import cast
 
 from xdsl.context import Context
-from xdsl.dialects import func, gpu
+from xdsl.dialects import gpu
 from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, StringAttr, SymbolRefAttr, UnitAttr, i32
 from xdsl.ir import Block, Operation, Region, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
+from kina.codegen.steps import describe
 from kina.dialects import plan
-from kina.dialects.kina import IntAttr
-from kina.dialects.plan import NestOp, View
+from kina.dialects.kina import IntAttr, Placement
+from kina.dialects.plan import View
+from kina.dialects.plan.scalars import body_key
 from kina.errors import CompileError
-from kina.targets.cpu.outline import as_kernel, body_key, is_contiguous
 from kina.targets.cuda.simt.matmul import emit_product
 from kina.targets.cuda.simt.rows import emit_rows
 from kina.targets.cuda.simt.scatter import emit_scatter_add
-from kina.targets.cuda.simt.temporaries import is_on_device
 from kina.targets.cuda.simt.threads import GLOBAL, Grid, Kernel, Work
-from kina.transforms.plan.steps import describe
+from kina.transforms.plan.rewriting import copy_to_kernel, planned_functions, steps_in
+
+CONSTANTS_ATTRIBUTE = "kina.constants"
+"""On the `gpu.module`: the bytes of all the device's constants, in hexadecimal."""
 
 KERNEL_PREFIX = "kernel_"
 """Kernels are numbered from 0, and `targets/cuda/support/device.c` finds them by these names."""
 
+_CONSTANT_ALIGNMENT = 8
 _MOST_BLOCKS = 2**31 - 1
 _MOST_PARAMETERS = 32764 // 8
 
-_Step = plan.KernelOp | plan.MatmulOp | plan.ScatterAddOp
+_Step = plan.KernelOp | plan.ContractOp | plan.ScatterAddOp
 
 
 def _start(view: View) -> View:
     return view._replace(shape=(), strides=())
 
 
-def _keeps_product(step: _Step) -> bool:
-    """Whether a product must reach memory, because more than its epilogue reads it."""
-    if not isinstance(step, plan.KernelOp) or not step.product:
-        return True
-    (result,) = step.product.writes
-    if result in step.nests[0].writes:
-        return False
-    is_private = all(use.operation.parent_op() is step for use in result.buffer.uses)
-    return not (is_private and isinstance(result.buffer.owner, plan.AllocOp))
+def _structure(op: plan.AccessOp) -> Hashable:
+    """All of an op but its views."""
+    properties = (value for name, value in op.properties.items() if name != "layouts")
+    return op.name, *properties, *(body_key(region.block) for region in op.regions)
 
 
 class _Operands:
@@ -75,11 +74,7 @@ class _Operands:
             return others.setdefault(view.buffer, len(others)), view.buffer.type, view.offset
 
         works = (
-            (
-                body_key(op) if isinstance(op, NestOp) else op.name,
-                *((place(v), *v.axes) for v in views),
-            )
-            for op, views in self._works
+            (_structure(op), *((place(v), *v.axes) for v in views)) for op, views in self._works
         )
         return *self.types, *works
 
@@ -97,8 +92,8 @@ class _Operands:
 def _emit(kernel: Kernel, step: _Step, works: Sequence[Work]) -> Grid:
     if isinstance(step, plan.ScatterAddOp):
         return emit_scatter_add(kernel, works[0])
-    if isinstance(step, plan.MatmulOp) or step.product:
-        return emit_product(kernel, works, _keeps_product(step))
+    if isinstance(step, plan.ContractOp):
+        return emit_product(kernel, works[0])
     return emit_rows(kernel, works, step.outer.data)
 
 
@@ -110,7 +105,7 @@ class _Outliner:
     def outline(self, step: _Step) -> None:
         operands, description = _Operands(step), describe(step)
         outer = step.outer if isinstance(step, plan.KernelOp) else None
-        if (key := (operands.key(), outer, _keeps_product(step))) not in self._known:
+        if (key := (operands.key(), outer)) not in self._known:
             self._known[key] = self._define(f"{KERNEL_PREFIX}{len(self._known)}", step, operands)
         name, grid = self._known[key]
         if grid.blocks > _MOST_BLOCKS or len(operands.types) > _MOST_PARAMETERS:
@@ -147,17 +142,26 @@ class _Outliner:
         return name, grid
 
 
-def _steps(function: Operation) -> list[_Step]:
+def _steps(ops: Sequence[Operation]) -> Iterator[_Step]:
     """Dense copies are left to the driver, and the others become kernels."""
-    steps: list[_Step] = []
-    for op in [op for op in function.walk() if isinstance(op, _Step | plan.CopyOp)]:
-        if isinstance(op.parent_op(), plan.KernelOp) or not is_on_device(op):
-            continue
-        if not isinstance(op, plan.CopyOp):
-            steps.append(op)
-        elif not is_contiguous(op):
-            steps.append(as_kernel(op))
-    return steps
+    for op in ops:
+        if isinstance(op, _Step) and op.placement is Placement.DEVICE:
+            yield op
+        elif isinstance(op, plan.CopyOp) and op.placement is Placement.DEVICE:
+            yield from () if op.is_contiguous else (copy_to_kernel(op),)
+
+
+def _pool_constants(ops: Sequence[Operation]) -> bytes:
+    """Lays the device's constants out in one block, which is uploaded once."""
+    contents, offsets = bytearray(), dict[str, int]()
+    for op in ops:
+        if isinstance(op, plan.ConstantOp) and plan.placement_of(op.buffer) is Placement.DEVICE:
+            if (text := op.contents.data) not in offsets:
+                offsets[text] = len(contents)
+                contents += bytes.fromhex(text)
+                contents += bytes(-len(contents) % _CONSTANT_ALIGNMENT)
+            op.offset = IntAttr(offsets[text])
+    return bytes(contents)
 
 
 def kernels_of(module: ModuleOp) -> gpu.ModuleOp:
@@ -171,8 +175,10 @@ class OutlineDeviceKernelsPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         outliner = _Outliner()
-        for function in [each for each in op.ops if isinstance(each, func.FuncOp)]:
-            for step in _steps(function):
-                outliner.outline(step)
+        ops = [step for function in planned_functions(op) for step in steps_in(function)]
+        constants = StringAttr(_pool_constants(ops).hex())
+        for step in _steps(ops):
+            outliner.outline(step)
         name = cast(SymbolRefAttr, StringAttr("kina.kernels"))  # MLIR wants a string
-        op.body.block.add_op(gpu.ModuleOp(name, Region(outliner.kernels)))
+        op.body.block.add_op(kernels := gpu.ModuleOp(name, Region(outliner.kernels)))
+        kernels.attributes[CONSTANTS_ATTRIBUTE] = constants

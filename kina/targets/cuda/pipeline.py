@@ -1,21 +1,18 @@
-"""Where the device's passes go among the others. Only a program that uses it imports this."""
+"""The GPU's passes, from top to bottom."""
 
-from collections.abc import Iterator, Sequence
-
-from xdsl.passes import ModulePass
-
+from kina.codegen.bf16 import LowerBF16Pass
+from kina.codegen.target import Target
+from kina.targets.cuda.calls import CudaCalls
 from kina.targets.cuda.outline import OutlineDeviceKernelsPass
 from kina.targets.cuda.simt.expand_math import ExpandDeviceMathPass
 from kina.targets.cuda.simt.temporaries import SpillTemporariesPass
-from kina.transforms.plan.arena import PlanBuffersPass
-
-DEVICE_PASSES = (SpillTemporariesPass, OutlineDeviceKernelsPass, ExpandDeviceMathPass)
 
 
-def with_device_passes(passes: Sequence[type[ModulePass]]) -> Iterator[type[ModulePass]]:
-    """The host's outlining comes later, and takes the kernels that are left."""
-    for kind in passes:
-        if kind is PlanBuffersPass:
-            yield from (SpillTemporariesPass, kind, OutlineDeviceKernelsPass, ExpandDeviceMathPass)
-        else:
-            yield kind
+def cuda_target() -> Target:
+    return Target(
+        prepare=[],
+        select=[SpillTemporariesPass()],
+        outline=[OutlineDeviceKernelsPass(), LowerBF16Pass(), ExpandDeviceMathPass()],
+        calls=CudaCalls,
+        finish=[],
+    )

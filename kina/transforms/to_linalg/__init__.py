@@ -1,25 +1,23 @@
 """The one lowering of the `kina` dialect, to upstream linalg, tensor, scf and arith."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import func
 from xdsl.dialects.builtin import FunctionType, ModuleOp
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import (
-    GreedyRewritePatternApplier,
-    PatternRewriter,
-    PatternRewriteWalker,
-    RewritePattern,
-)
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.utils.exceptions import DiagnosticException
 
 from kina.dialects import kina as k
 from kina.dialects.kina import Tensor
-from kina.transforms.to_linalg import loops
+from kina.transforms.decompose import DECOMPOSITIONS
+from kina.transforms.editing import apply_patterns
+from kina.transforms.to_linalg import loops, regions
 from kina.transforms.to_linalg.builder import LinalgBuilder, lowered
-from kina.transforms.to_linalg.expand import EXPANSIONS
+from kina.transforms.to_linalg.composites import outline_composites
 from kina.transforms.to_linalg.tensors import LOWERINGS
 
 
@@ -31,6 +29,8 @@ class LowerOp(RewritePattern):
     """Lowers a `kina` op. Its users go first, so that its operands still say their dtypes."""
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if isinstance(op, k.YieldOp):
+            return  # its loop or branch takes it
         if isinstance(op, k.TensorOp) and not op.results[0].uses:
             rewriter.erase(op)  # such as a constant that its users have taken in
         elif (results := self._lower(LinalgBuilder(op, rewriter.insert), op)) is not None:
@@ -45,16 +45,22 @@ class LowerOp(RewritePattern):
                 return loops.lower_scan(b, op)
             case k.IfOp():
                 return loops.lower_if(b, op)
+            case k.WhileOp():
+                return regions.lower_while(b, op)
+            case k.CheckpointOp():
+                return regions.lower_checkpoint(b, op)
             case k.ScatterAddOp():
                 return loops.lower_scatter_add(b, op)
             case func.CallOp():
-                return b.call(
-                    op.callee.string_value(), op.operands, _lowered_types(op.result_types)
-                )
-            case k.HandleOp():
+                call = func.CallOp(op.callee, op.operands, _lowered_types(op.result_types))
+                call.attributes.update(op.attributes)
+                return b.add(call).results
+            case k.HandleOp() | k.MapOp() | k.CustomOp():
                 raise DiagnosticException(f"run kina-reverse-ad first, to expand {op.name}")
             case k.DestructureOp():
                 raise DiagnosticException(f"run kina-destructure first, to erase {op.name}")
+            case _ if op.dialect_name() == "kina":
+                raise DiagnosticException(f"{op.name} has no lowering to linalg")
             case _:
                 return None
 
@@ -75,14 +81,19 @@ def _users_first(module: ModuleOp) -> list[Operation]:
     return list(module.walk(reverse=True, region_first=True))
 
 
+@dataclass(frozen=True)
 class ConvertKinaToLinalgPass(ModulePass):
-    """Lower the kina dialect to linalg, tensor, scf and arith on tensors."""
+    """Lower the kina dialect to linalg, tensor, scf and arith on tensors.
+
+    Without `definitions`, composites are only declared, which is enough for `kina-bufferize`.
+    """
 
     name = "convert-kina-to-linalg"
+    definitions: bool = True
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        expansions = GreedyRewritePatternApplier(list(EXPANSIONS), dce_enabled=False)
-        PatternRewriteWalker(expansions).rewrite_module(op)
+        apply_patterns(op.body, DECOMPOSITIONS)
+        outline_composites(op, self.definitions)
         lower, retype = LowerOp(), LowerSignature()
         # Not xDSL's walker, which would wrap a diagnostic in a dump of the half-lowered module.
         for old in _users_first(op):

@@ -19,10 +19,10 @@ from xdsl.ir.affine import AffineExpr, AffineMap
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import Placement, Tensor
-from kina.transforms.to_linalg.scalars import STORED, stored_constant
+from kina.transforms.to_linalg.scalars import STORED
 
-Axes = tuple[int | None, ...]
-"""The loop that indexes each axis of an operand. None reads position 0."""
+Axes = tuple[int | AffineExpr | None, ...]
+"""What indexes each axis of an operand: a loop, or an expression in loops. None is position 0."""
 
 Payload = Callable[[Builder, Sequence[SSAValue]], SSAValue]
 
@@ -35,7 +35,10 @@ def lowered(type: Tensor) -> TensorType[Attribute]:
 
 @cache
 def indexing_map(loops: int, axes: Axes) -> AffineMapAttr:
-    indices = (AffineExpr.constant(0) if a is None else AffineExpr.dimension(a) for a in axes)
+    indices = (
+        AffineExpr.dimension(axis) if isinstance(axis, int) else axis or AffineExpr.constant(0)
+        for axis in axes
+    )
     return AffineMapAttr(AffineMap(loops, 0, tuple(indices)))
 
 
@@ -76,7 +79,7 @@ class LinalgBuilder(Builder):
         return self.value("tensor.empty", [], lowered(type))
 
     def fill(self, type: Tensor, number: float) -> SSAValue:
-        scalar = stored_constant(self, number, type.dtype)
+        scalar = self.constant(number, STORED[type.dtype])
         return self.add(linalg.FillOp([scalar], [self.empty(type)], [lowered(type)])).results[0]
 
     def generic(

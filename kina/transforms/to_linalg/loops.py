@@ -3,17 +3,13 @@
 from collections.abc import Sequence
 
 from xdsl.dialects import scf
-from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
 
 from kina.dialects import kina as k
 from kina.dialects.builder import INDEX
-from kina.dialects.kina import Placement, Tensor
+from kina.dialects.kina import Tensor
 from kina.transforms.to_linalg import scalars
 from kina.transforms.to_linalg.builder import LinalgBuilder, identity, lowered, window
-
-SCATTER_ATTRIBUTE = "kina.scatter_add"
-"""Marks a loop of `lower_scatter_add` that is to stay whole, and become one kernel."""
 
 
 def _row_of(type: Tensor) -> Tensor:
@@ -97,10 +93,7 @@ def lower_scatter_add(b: LinalgBuilder, op: k.ScatterAddOp) -> Sequence[SSAValue
     total = inner.map(
         row,
         [(term, row, identity(row.rank)) for term in terms],
-        lambda e, xs: scalars.apply(e, k.AddOp, row.dtype, xs[:2]),
+        lambda e, xs: scalars.add(e, xs[0], xs[1]),
     )
     inner.add(scf.YieldOp(inner.insert(total, current, place, table)))
-    loop = _for(b, count, [op.table], body)
-    if table.placement is Placement.DEVICE:
-        loop.attributes[SCATTER_ATTRIBUTE] = UnitAttr()
-    return loop.results
+    return _for(b, count, [op.table], body).results

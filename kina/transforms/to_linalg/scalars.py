@@ -1,13 +1,12 @@
 """What each elementwise op does to one element, in `arith` and `math`.
 
-In memory a Bool is an `i8` and a BF16 is an `i16`. For arithmetic a Bool is an `i1` and a half type
-is an `f32`, which is wide enough that rounding its result again gives the correctly rounded half.
+In memory a Bool is an `i8`. For arithmetic a Bool is an `i1` and a half type is an `f32`, which is
+wide enough that rounding its result again gives the correctly rounded half.
 """
 
-import math
 from collections.abc import Callable, Sequence
 
-from xdsl.dialects.builtin import f16, f32, f64, i1, i8, i16, i32, i64
+from xdsl.dialects.builtin import IntegerType, bf16, f16, f32, f64, i1, i8, i32, i64
 from xdsl.ir import Attribute, SSAValue
 
 from kina.dialects import kina as k
@@ -16,9 +15,11 @@ from kina.dialects.kina import DType
 
 STORED: dict[DType, Attribute] = {
     DType.F16: f16,
-    DType.BF16: i16,
+    DType.BF16: bf16,
     DType.F32: f32,
     DType.F64: f64,
+    DType.I8: i8,
+    DType.U8: i8,
     DType.I32: i32,
     DType.I64: i64,
     DType.U32: i32,
@@ -32,10 +33,8 @@ def widen(e: Builder, stored: SSAValue, dtype: DType) -> SSAValue:
     match dtype:
         case DType.Bool:
             return e.compare("ne", stored, 0)
-        case DType.F16:
+        case DType.F16 | DType.BF16:
             return e.convert("extf", stored, f32)
-        case DType.BF16:
-            return e.convert("bitcast", e("shli", e.convert("extui", stored, i32), 16), f32)
         case _:
             return stored
 
@@ -45,21 +44,10 @@ def narrow(e: Builder, x: SSAValue, dtype: DType) -> SSAValue:
     match dtype:
         case DType.Bool:
             return e.convert("extui", x, i8)
-        case DType.F16:
-            return e.convert("truncf", x, f16)
-        case DType.BF16:
-            bits = e.convert("bitcast", x, i32)
-            half_unit = e("addi", e("andi", e("shrui", bits, 16), 1), 0x7FFF)
-            rounded = e("shrui", e("addi", bits, half_unit), 16)
-            return e.convert("trunci", e.select(e.compare("uno", x, x), 0x7FC0, rounded), i16)
+        case DType.F16 | DType.BF16:
+            return e.convert("truncf", x, STORED[dtype])
         case _:
             return x
-
-
-def stored_constant(e: Builder, number: float, dtype: DType) -> SSAValue:
-    if dtype is DType.BF16:
-        return e.constant(int.from_bytes(dtype.pack([number]), "little"), i16)
-    return e.constant(number, STORED[dtype])
 
 
 def as_i64(e: Builder, x: SSAValue, dtype: DType) -> SSAValue:
@@ -73,12 +61,12 @@ def as_index(e: Builder, x: SSAValue, dtype: DType) -> SSAValue:
 def cast(e: Builder, x: SSAValue, source: DType, target: DType) -> SSAValue:
     """`x` as the type in which `target` is computed."""
     old, new = COMPUTED[source], COMPUTED[target]
-    unsigned = source in (DType.U32, DType.Bool)
+    unsigned = source.is_unsigned or source is DType.Bool
     if old == new:
         return x
     if target is DType.Bool:
         return e.compare("une" if source.is_float else "ne", x, 0)
-    if target is DType.BF16 and source is not DType.Bool:
+    if target is DType.BF16 and source.itemsize > 1:
         exact = _i64_to_odd(e, x) if source is DType.I64 else x
         return _f64_to_odd(e, cast(e, exact, source, DType.F64))
     if source.is_float and target.is_float:
@@ -89,7 +77,7 @@ def cast(e: Builder, x: SSAValue, source: DType, target: DType) -> SSAValue:
         return _saturate(e, x, target)
     if target.is_float:
         return e.convert("uitofp" if unsigned else "sitofp", x, new)
-    if source is DType.I64:
+    if source.itemsize > target.itemsize:
         return e.convert("trunci", x, new)
     return e.convert("extui" if unsigned else "extsi", x, new)
 
@@ -115,7 +103,7 @@ def _f64_to_odd(e: Builder, x: SSAValue) -> SSAValue:
 
 def _saturate(e: Builder, x: SSAValue, target: DType) -> SSAValue:
     values = target.integers
-    truncated = e.convert("fptoui" if target is DType.U32 else "fptosi", x, COMPUTED[target])
+    truncated = e.convert("fptoui" if target.is_unsigned else "fptosi", x, COMPUTED[target])
     # Both bounds are powers of two or 0, so they are exact in every floating type.
     truncated = e.select(e.compare("oge", x, values.stop), values.stop - 1, truncated)
     truncated = e.select(e.compare("ole", x, values.start), values.start, truncated)
@@ -126,7 +114,7 @@ Rule = Callable[[Builder, DType, Sequence[SSAValue]], SSAValue]
 
 
 def _by_kind(dtype: DType, floating: str, signed: str, unsigned: str) -> str:
-    return floating if dtype.is_float else unsigned if dtype is DType.U32 else signed
+    return floating if dtype.is_float else unsigned if dtype.is_unsigned else signed
 
 
 def _op(floating: str, signed: str = "", unsigned: str = "") -> Rule:
@@ -144,14 +132,14 @@ def _neg(e: Builder, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
 def _abs(e: Builder, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
     if dtype.is_float:
         return e("math.absf", *xs)
-    return xs[0] if dtype is DType.U32 else e("maxsi", xs[0], _neg(e, dtype, xs))
+    return xs[0] if dtype.is_unsigned else e("maxsi", xs[0], _neg(e, dtype, xs))
 
 
 def _sign(e: Builder, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
     (x,) = xs
     if dtype.is_float:
         return e.select(e.compare("one", x, 0), e("math.copysign", 1, x), x)
-    return e("minui", x, 1) if dtype is DType.U32 else e("maxsi", e("minsi", x, 1), -1)
+    return e("minui", x, 1) if dtype.is_unsigned else e("maxsi", e("minsi", x, 1), -1)
 
 
 def _sigmoid(e: Builder, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
@@ -168,7 +156,7 @@ def _divide(e: Builder, dtype: DType, xs: Sequence[SSAValue], remainder: bool) -
         return e(f"{stem}f", x, y)
     # The processor traps on a divisor of 0, and on the least integer over -1.
     by_zero = e.compare("eq", y, 0)
-    if dtype is DType.U32:
+    if dtype.is_unsigned:
         result = e(f"{stem}ui", x, e.select(by_zero, 1, y))
     else:
         by_minus_one = e.compare("eq", y, -1)
@@ -181,7 +169,7 @@ def _divide(e: Builder, dtype: DType, xs: Sequence[SSAValue], remainder: bool) -
 def _shift(e: Builder, dtype: DType, xs: Sequence[SSAValue], left: bool) -> SSAValue:
     x, count = xs
     width = 8 * dtype.itemsize
-    if not left and dtype is not DType.U32:
+    if not left and not dtype.is_unsigned:
         return e("shrsi", x, e("minui", count, width - 1))
     return e.select(e.compare("ult", count, width), e("shli" if left else "shrui", x, count), 0)
 
@@ -210,6 +198,7 @@ RULES: dict[type[k.ElementwiseOp], Rule] = {
     k.ErfOp: _op("math.erf"),
     k.SigmoidOp: _sigmoid,
     k.FloorOp: _op("math.floor"),
+    k.RoundOp: _op("math.roundeven"),
     k.CeilOp: _op("math.ceil"),
     k.NotOp: lambda e, _, xs: e("xori", *xs, 1),
     k.AndOp: _op("", "andi"),
@@ -229,19 +218,16 @@ RULES: dict[type[k.ElementwiseOp], Rule] = {
 }
 
 
-def combiner(op: k.ReduceOp) -> tuple[str, float]:
-    """The `arith` op that a reduction applies, and the value that it starts from."""
+def combiner(op: k.ReduceOp) -> str:
+    """The `arith` op that a reduction applies."""
     dtype = op.type.dtype
     if isinstance(op, k.SumOp):
-        return _by_kind(dtype, "addf", "addi", "addi"), 0
-    least, most = (
-        (-math.inf, math.inf) if dtype.is_float else (dtype.integers[0], dtype.integers[-1])
-    )
+        return _by_kind(dtype, "addf", "addi", "addi")
     if isinstance(op, k.MaxOp):
-        return _by_kind(dtype, "maximumf", "maxsi", "maxui"), least
-    return _by_kind(dtype, "minimumf", "minsi", "minui"), most
+        return _by_kind(dtype, "maximumf", "maxsi", "maxui")
+    return _by_kind(dtype, "minimumf", "minsi", "minui")
 
 
-def apply(e: Builder, op: type[k.UniformOp], dtype: DType, stored: Sequence[SSAValue]) -> SSAValue:
-    """An op from elements in memory to an element in memory, all of one dtype."""
-    return narrow(e, RULES[op](e, dtype, [widen(e, x, dtype) for x in stored]), dtype)
+def add(e: Builder, x: SSAValue, y: SSAValue) -> SSAValue:
+    """The sum of two elements of a type that is computed as it is stored."""
+    return e("addi" if isinstance(x.type, IntegerType) else "addf", x, y)

@@ -1,7 +1,7 @@
 """The lowering of each op that has no region."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from xdsl.dialects import arith, cf
 from xdsl.dialects.builtin import (
@@ -9,16 +9,28 @@ from xdsl.dialects.builtin import (
     DenseIntOrFPElementsAttr,
     IntegerType,
     TensorType,
+    UnitAttr,
 )
-from xdsl.dialects.linalg.ops import CopyOp, IndexOp
+from xdsl.dialects.linalg.ops import CopyOp, GenericOp, IndexOp, YieldOp
 from xdsl.dialects.utils import FastMathFlag
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.ir.affine import AffineExpr
 
 from kina.dialects import kina as k
 from kina.dialects.builder import Builder
 from kina.dialects.kina import DType, Tensor
+from kina.dialects.plan.scalars import identity_of
 from kina.transforms.to_linalg import scalars
-from kina.transforms.to_linalg.builder import Axes, LinalgBuilder, identity, lowered, window
+from kina.transforms.to_linalg.builder import (
+    Axes,
+    LinalgBuilder,
+    identity,
+    indexing_map,
+    iterators,
+    lowered,
+    window,
+)
+from kina.transforms.to_linalg.marks import CONTRACTION
 from kina.transforms.to_linalg.scalars import COMPUTED, STORED, narrow, widen
 
 REASSOCIATE = arith.FastMathFlagsAttr([FastMathFlag.REASSOC])
@@ -60,9 +72,12 @@ def _constant(b: LinalgBuilder, op: k.ConstantOp) -> SSAValue:
     bits = b.value("arith.constant", [], bits_type, value=dense)
     if isinstance(STORED[dtype], IntegerType):
         return bits
-    same_width = {2: DType.BF16, 4: DType.I32, 8: DType.I64}[dtype.itemsize]
-    source = (bits, type.with_dtype(same_width), identity(type.rank))
-    return b.map(type, [source], lambda e, xs: e.convert("bitcast", xs[0], STORED[dtype]))
+    body = Block(arg_types=[bits_type.element_type, STORED[dtype]])
+    body.add_op(YieldOp(Builder.at_end(body).convert("bitcast", body.args[0], STORED[dtype])))
+    maps = [indexing_map(type.rank, identity(type.rank))] * 2
+    loops = iterators(type.rank, identity(type.rank))
+    generic = GenericOp([bits], [b.empty(type)], Region(body), maps, loops, [lowered(type)])
+    return b.add(generic).results[0]
 
 
 def _to(b: LinalgBuilder, op: k.ToOp) -> SSAValue:
@@ -96,6 +111,25 @@ def _broadcast(b: LinalgBuilder, op: k.BroadcastOp) -> SSAValue:
 def _transpose(b: LinalgBuilder, op: k.TransposeOp) -> SSAValue:
     axes = tuple(op.permutation.data.index(axis) for axis in range(op.type.rank))
     return b.map(op.type, [_read(op.x, axes)], lambda _, xs: xs[0])
+
+
+def _windows(b: LinalgBuilder, op: k.WindowsOp) -> SSAValue:
+    axis, loop = op.axis.data, AffineExpr.dimension
+    position = loop(axis) * op.stride.data + loop(axis + 1) * op.dilation.data
+    axes = (*range(axis), position, *range(axis + 2, op.type.rank))
+    return b.map(op.type, [_read(op.x, axes)], lambda _, xs: xs[0])
+
+
+def _flip(b: LinalgBuilder, op: k.FlipOp) -> SSAValue:
+    """A look-up, since no stride is negative."""
+    axis = op.axis.data
+
+    def payload(e: Builder, _: Sequence[SSAValue]) -> SSAValue:
+        at = [_position(e, loop) for loop in range(op.type.rank)]
+        at[axis] = e("subi", op.type.shape[axis] - 1, at[axis])
+        return e.value("tensor.extract", [op.x, *at], STORED[op.type.dtype])
+
+    return b.map(op.type, [], payload)
 
 
 def _concat(b: LinalgBuilder, op: k.ConcatOp) -> SSAValue:
@@ -175,7 +209,8 @@ def _check_index(b: LinalgBuilder, op: k.CheckIndexOp) -> SSAValue:
 def _reduce(b: LinalgBuilder, op: k.ReduceOp) -> SSAValue:
     loops = Tensor.of(op.x).rank
     kept = tuple(axis for axis in range(loops) if axis not in op.axes.data)
-    name, start = scalars.combiner(op)
+    name = scalars.combiner(op)
+    start = identity_of(name, STORED[op.type.dtype])
 
     def payload(e: Builder, xs: Sequence[SSAValue]) -> SSAValue:
         flags = {"fastmath": REASSOCIATE} if name == "addf" else {}
@@ -188,7 +223,14 @@ def _matmul(b: LinalgBuilder, op: k.MatmulOp) -> SSAValue:
     *batch, m, n, inner = range(op.type.rank + 1)
     inputs = [_read(op.lhs, (*batch, m, inner)), _read(op.rhs, (*batch, inner, n))]
     output = (b.fill(op.type, 0), op.type, (*batch, m, n))
-    return b.generic(inner + 1, inputs, output, lambda e, x: e("addf", x[2], e("mulf", x[0], x[1])))
+    times = "mulf" if op.type.dtype.is_float else "muli"
+
+    def payload(e: Builder, xs: Sequence[SSAValue]) -> SSAValue:
+        return scalars.add(e, xs[2], e(times, xs[0], xs[1]))
+
+    product = b.generic(inner + 1, inputs, output, payload)
+    cast(Operation, product.owner).attributes[CONTRACTION] = UnitAttr()
+    return product
 
 
 Lowering = Callable[[LinalgBuilder, Any], SSAValue]
@@ -204,6 +246,8 @@ LOWERINGS: dict[type, Lowering] = {
     k.BroadcastOp: _broadcast,
     k.TransposeOp: _transpose,
     k.ReshapeOp: lambda b, op: b.reshape(op.x, op.type),
+    k.WindowsOp: _windows,
+    k.FlipOp: _flip,
     k.ConcatOp: _concat,
     k.SliceOp: _slice,
     k.UpdateSliceOp: _update_slice,

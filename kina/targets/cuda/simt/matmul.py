@@ -1,4 +1,4 @@
-"""The kernel for a matrix product, with its epilogue.
+"""The kernel for a contraction.
 
 A block makes one tile of the result, and each thread keeps a few rows and columns of that tile in
 registers. Slabs of the operands pass through shared memory, and the next slab is fetched while this
@@ -7,14 +7,17 @@ one is multiplied. Sizes and strides are constants, so a transposed operand cost
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
-from xdsl.ir import SSAValue
+from xdsl.dialects.builtin import IntegerType, f64
+from xdsl.ir import Block, SSAValue
 
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import View
+from kina.dialects.plan.scalars import evaluate, yielded
 from kina.targets.cuda.simt.threads import (
     THREADS,
     Carry,
@@ -24,13 +27,13 @@ from kina.targets.cuda.simt.threads import (
     Work,
     barrier,
     ceil_div,
-    evaluate,
     guarded,
     load,
     next_power_of_two,
     store,
     unravel,
 )
+from kina.transforms.to_linalg.scalars import add
 
 _SIDE = math.isqrt(THREADS)
 """The threads of a block stand in a square."""
@@ -50,10 +53,10 @@ class _Tile(NamedTuple):
     """The terms of each sum that one slab holds."""
 
 
-def _choose_tile(result: View, terms: int) -> _Tile:
-    *batch, m, n = result.shape
+def _choose_tile(op: plan.ContractOp) -> _Tile:
+    batch, m, n, terms = op.loops.sizes
     # Doubles, and the second accumulators of a long sum, each take twice the registers.
-    largest = 8 if plan.itemsize(result.buffer) == 4 and terms <= _LONGEST_SUM else 4
+    largest = 4 if op.accumulator == f64 or terms > _LONGEST_SUM else 8
 
     def tile(side: int) -> _Tile:
         rows, columns = (min(side, next_power_of_two(ceil_div(size, _SIDE))) for size in (m, n))
@@ -61,27 +64,50 @@ def _choose_tile(result: View, terms: int) -> _Tile:
         return _Tile(rows, columns, max(depth, _SIDE // min(rows, columns)))
 
     def blocks(tile: _Tile) -> int:
-        return math.prod(batch) * ceil_div(m, _SIDE * tile.rows) * ceil_div(n, _SIDE * tile.columns)
+        return batch * ceil_div(m, _SIDE * tile.rows) * ceil_div(n, _SIDE * tile.columns)
 
     return next((t for t in (tile(largest), tile(4)) if blocks(t) >= _ENOUGH_BLOCKS), tile(2))
 
 
+class _Operand(NamedTuple):
+    """One side of the product. Its views have the axes of the batch, of lines and of terms.
+
+    A line is a row of the left side, or a column of the right.
+    """
+
+    views: list[View]
+    body: Block
+    lines: tuple[int, ...]
+    terms: tuple[int, ...]
+
+    def element(self, e: Builder, batch: Point, line: SSAValue, term: SSAValue) -> SSAValue:
+        at = [*batch, *unravel(e, line, self.lines), *unravel(e, term, self.terms)]
+        return evaluate(self.body, [load(e, view, at) for view in self.views], e.add)[0]
+
+
 class _Side:
-    """One operand as lines by terms, where a line is a row of the left or a column of the right."""
+    """How a block brings the slabs of one operand to its threads."""
 
     def __init__(
-        self, kernel: Kernel, view: View, batch: Point, tile: SSAValue, lines: int, depth: int
+        self,
+        kernel: Kernel,
+        operand: _Operand,
+        batch: Point,
+        tile: SSAValue,
+        lines: int,
+        depth: int,
     ):
         """The block has the lines of `tile`, and a thread has `lines` of those."""
         e, width = kernel.e, _SIDE * lines
-        self._view, self._batch, self._lines, self._depth = view, batch, lines, depth
+        self._operand, self._batch, self._lines, self._depth = operand, batch, lines, depth
         self._width, self.first = width, e("muli", tile, width)
         # The padding spreads a column over the banks, and keeps runs aligned.
-        buffer = kernel.shared(plan.element_of(view.buffer), depth * (width + _RUN))
+        buffer = kernel.shared(yielded(operand.body)[0].type, depth * (width + _RUN))
         self._slab = View(buffer, (width, depth), (1, width + _RUN))
 
         # Neighbouring threads fetch elements that are neighbours in memory.
-        line_stride, term_stride = view.strides[-2:]
+        strides = max(operand.views, key=lambda view: view.footprint).strides
+        line_stride, term_stride = strides[-1 - len(operand.terms)], strides[-1]
         self._places: list[tuple[SSAValue, SSAValue]] = []
         if 0 < line_stride < term_stride or not term_stride:
             term, line = unravel(e, kernel.thread, (THREADS // width, width))
@@ -92,14 +118,14 @@ class _Side:
 
     def fetch(self, e: Builder, done: SSAValue) -> list[SSAValue]:
         """This thread's share of the slab after `done` terms. Beyond the last term it is 0."""
-        lines, terms = self._view.shape[-2:]
+        lines, terms = math.prod(self._operand.lines), math.prod(self._operand.terms)
         values: list[SSAValue] = []
         for line, term in self._places:
             line, term = e("addi", self.first, line), e("addi", done, term)
             # What an overhanging line holds is never used, so it repeats the last.
             line = e("minui", line, lines - 1) if lines % self._width else line
             inside = e("minui", term, terms - 1) if terms % self._depth else term
-            value = load(e, self._view, [*self._batch, line, inside])
+            value = self._operand.element(e, self._batch, line, inside)
             values.append(
                 value if inside is term else e.select(e.compare("ult", term, terms), value, 0)
             )
@@ -119,27 +145,33 @@ class _Side:
         return [load(e, self._slab, [line, term]) for line in lines]
 
     def exists(self, e: Builder, line: SSAValue) -> list[SSAValue]:
-        lines = self._view.shape[-2]
+        lines = math.prod(self._operand.lines)
         return [e.compare("ult", line, lines)] if lines % self._width else []
 
 
-def _transposed(view: View) -> View:
-    return view.permuted([*range(len(view.shape) - 2), -1, -2])
+def _multiply_add(e: Builder, x: SSAValue, y: SSAValue, total: SSAValue) -> SSAValue:
+    if isinstance(total.type, IntegerType):
+        return e("addi", e("muli", x, y), total)
+    return e("math.fma", x, y, total)
 
 
 def _sums(
-    kernel: Kernel, sides: tuple[_Side, _Side], lines: Sequence[Point], view: View, tile: _Tile
+    kernel: Kernel,
+    sides: tuple[_Side, _Side],
+    lines: Sequence[Point],
+    op: plan.ContractOp,
+    tile: _Tile,
 ) -> Carry:
     """This thread's elements of the product, row by row."""
-    (left, right), terms, count = sides, view.shape[-1], tile.rows * tile.columns
-    zeros = [kernel.e.constant(0, plan.element_of(view.buffer))] * count
+    (left, right), terms, count = sides, op.loops.sizes[-1], tile.rows * tile.columns
+    zeros = [kernel.e.constant(0, op.accumulator)] * count
 
     def fetch(e: Builder, done: SSAValue) -> Carry:
         return [*left.fetch(e, done), *right.fetch(e, done)]
 
     def multiply(e: Builder, term: SSAValue, sums: Carry) -> Carry:
         pairs = product(left.factors(e, lines[0], term), right.factors(e, lines[1], term))
-        return [e("math.fma", *pair, old) for pair, old in zip(pairs, sums, strict=True)]
+        return [_multiply_add(e, *pair, old) for pair, old in zip(pairs, sums, strict=True)]
 
     def part(e: Builder, start: SSAValue, length: int | SSAValue) -> Carry:
         def slab(e: Builder, done: SSAValue, carried: Carry) -> Carry:
@@ -161,7 +193,7 @@ def _sums(
 
     def add_part(e: Builder, start: SSAValue, totals: Carry) -> Carry:
         sums = part(e, start, e("minui", e("subi", terms, start), _LONGEST_SUM))
-        return [e("addf", *pair) for pair in zip(totals, sums, strict=True)]
+        return [add(e, *pair) for pair in zip(totals, sums, strict=True)]
 
     if terms <= _LONGEST_SUM:
         return part(kernel.e, kernel.e.constant(0, kernel.integer), terms)
@@ -177,58 +209,58 @@ class _Output(NamedTuple):
 
 
 def _finish(
-    e: Builder, outputs: Sequence[_Output], result: View, epilogue: Work | None, keep: bool
+    e: Builder, sums: Sequence[_Output], epilogue: Block, inputs: list[View], outputs: list[View]
 ) -> None:
-    reads = epilogue.views[: epilogue.op.read_count] if epilogue else []
-    others = [view for view in reads if view != result]
-    blanks = [e.constant(0, plan.element_of(view.buffer)) for view in others]
+    types = epilogue.arg_types[1:]
+    blanks = [e.constant(0, type) for type in types]
 
-    def fetch(output: _Output) -> Carry:
-        conditions = output.exists if others else []
-        return guarded(e, conditions, lambda e: [load(e, v, output.at) for v in others], blanks)
+    def fetch(sum: _Output) -> Carry:
+        conditions = sum.exists if inputs else []
+        return guarded(e, conditions, lambda e: [load(e, view, sum.at) for view in inputs], blanks)
 
-    def write(output: _Output, fetched: Carry) -> None:
-        def body(e: Builder) -> Carry:
-            if keep:
-                store(e, output.value, result, output.at)
-            if epilogue:
-                elements = dict(zip(others, fetched, strict=True)) | {result: output.value}
-                values = evaluate(e, epilogue, [elements[view] for view in reads])
-                for value, view in zip(values, epilogue.views[len(reads) :], strict=True):
-                    store(e, value, view, output.at)
-            return []
-
-        guarded(e, output.exists, body)
+    def write(e: Builder, sum: _Output, fetched: Carry) -> Carry:
+        values = evaluate(epilogue, [sum.value, *fetched], e.add)
+        for value, view in zip(values, outputs, strict=True):
+            store(e, value, view, sum.at)
+        return []
 
     # The loads go first, since LLVM cannot move one past a store that may alias it.
-    for output, fetched in [(output, fetch(output)) for output in outputs]:
-        write(output, fetched)
+    for sum, fetched in [(sum, fetch(sum)) for sum in sums]:
+        guarded(e, sum.exists, partial(write, sum=sum, fetched=fetched))
 
 
-def emit_product(kernel: Kernel, works: Sequence[Work], keep: bool) -> Grid:
-    """`works` are a product and perhaps its epilogue. `keep` asks for the product itself too."""
-    e, views = kernel.e, [view for work in works for view in work.views]
-    a, b, c, *rest = plan.coalesced(views, 0, len(views[0].shape) - 2)
-    b = _transposed(b)
-    if c.strides[-1] > c.strides[-2] > 0:  # threads that are neighbours should write neighbours
-        a, b, c, rest = b, a, _transposed(c), [_transposed(view) for view in rest]
-    epilogue = Work(works[1].op, rest) if rest else None
+def _swapped(views: Sequence[View], first: int, second: int) -> list[View]:
+    """With the axes from `second` on moved before those from `first` to `second`."""
+    rank = len(views[0].shape) if views else 0
+    return [v.permuted([*range(first), *range(second, rank), *range(first, second)]) for v in views]
 
-    tile = _choose_tile(c, a.shape[-1])
-    *batch, m, n = c.shape
+
+def emit_product(kernel: Kernel, work: Work) -> Grid:
+    e, op, views = kernel.e, cast(plan.ContractOp, work.op), iter(work.views)
+    lhs, rhs, inputs, outputs = ([next(views) for _ in group] for group in op.groups)
+    batch, down, across, terms = op.loops
+    a = _Operand(lhs, op.lhs_body.block, down, terms)
+    b = _Operand(_swapped(rhs, len(batch), len(batch + terms)), op.rhs_body.block, across, terms)
+    tile, strides, split = _choose_tile(op), outputs[0].strides, len(batch + down)
+    if strides[-1] > strides[split - 1] > 0:  # threads that are neighbours should write neighbours
+        a, b, tile = b, a, _Tile(tile.columns, tile.rows, tile.depth)
+        inputs, outputs = (_swapped(each, len(batch), split) for each in (inputs, outputs))
+
+    m, n = math.prod(a.lines), math.prod(b.lines)
     tiles = (*batch, ceil_div(m, _SIDE * tile.rows), ceil_div(n, _SIDE * tile.columns))
-    *matrix, down, across = unravel(e, kernel.block, tiles)
-    left = _Side(kernel, a, matrix, down, tile.rows, tile.depth)
-    right = _Side(kernel, b, matrix, across, tile.columns, tile.depth)
+    *matrix, tile_row, tile_column = unravel(e, kernel.block, tiles)
+    left = _Side(kernel, a, matrix, tile_row, tile.rows, tile.depth)
+    right = _Side(kernel, b, matrix, tile_column, tile.columns, tile.depth)
     y, x = unravel(e, kernel.thread, (_SIDE, _SIDE))
     rows, columns = left.own_lines(e, y), right.own_lines(e, x)
-    sums = iter(_sums(kernel, (left, right), (rows, columns), a, tile))
+    totals = iter(_sums(kernel, (left, right), (rows, columns), op, tile))
 
     columns = [e("addi", right.first, column) for column in columns]
     for row in (e("addi", left.first, row) for row in rows):
-        outputs = [
-            _Output(next(sums), [*matrix, row, at], left.exists(e, row) + right.exists(e, at))
+        start, exists = [*matrix, *unravel(e, row, a.lines)], left.exists(e, row)
+        sums = [
+            _Output(next(totals), [*start, *unravel(e, at, b.lines)], exists + right.exists(e, at))
             for at in columns
         ]
-        _finish(e, outputs, c, epilogue, keep)
+        _finish(e, sums, op.epilogue.block, inputs, outputs)
     return Grid(math.prod(tiles), THREADS)

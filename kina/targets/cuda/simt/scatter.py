@@ -8,7 +8,6 @@ import math
 
 from xdsl.ir import SSAValue
 
-from kina.dialects import kina as k
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.targets.cuda.simt.threads import (
@@ -30,7 +29,6 @@ from kina.transforms.to_linalg import scalars
 
 _MOST_THREADS = 1 << 16
 """Each reads every index, so more than keep a GPU busy only add work."""
-_DTYPES = {stored: dtype for dtype, stored in scalars.STORED.items()}
 
 
 def emit_scatter_add(kernel: Kernel, work: Work) -> Grid:
@@ -53,8 +51,7 @@ def emit_scatter_add(kernel: Kernel, work: Work) -> Grid:
 
         def add(e: Builder) -> Carry:
             terms = [load(e, table, [row, *column]), load(e, updates, [position, *column])]
-            total = scalars.apply(e, k.AddOp, _DTYPES[terms[0].type], terms)
-            store(e, total, table, [row, *column])
+            store(e, scalars.add(e, *terms), table, [row, *column])
             return []
 
         return e.when(e.compare("eq", e("remui", row, owners), owner), add)

@@ -4,11 +4,13 @@ import math
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
+from kina.dialects.kina import Placement
+from kina.transforms.plan.rewriting import rewrite_steps
 
 SHARED_BYTES = 32 << 10
 """What temporaries may take of the 48 KB that a block can have. Reductions need the rest."""
@@ -20,21 +22,16 @@ def row_bytes(buffer: SSAValue, rows: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def _spill(kernel: plan.KernelOp) -> None:
-    allocs = [op for op in kernel.body.block.ops if isinstance(op, plan.AllocOp)]
-    rows, used = math.prod(kernel.nests[0].shape[: kernel.outer.data]), 0
-    for alloc in sorted(allocs, key=lambda alloc: row_bytes(alloc.buffer, rows)):
-        used += row_bytes(alloc.buffer, rows)
-        if used > SHARED_BYTES:
-            alloc.detach()
-            Rewriter.insert_op(alloc, InsertPoint.before(kernel))
-
-
-def is_on_device(op: plan.KernelOp | plan.AccessOp) -> bool:
-    """Whether it writes device memory."""
-    writer = op.body.block.last_op if isinstance(op, plan.KernelOp) else op
-    assert isinstance(writer, plan.AccessOp)
-    return plan.space_of(writer.operands[writer.read_count]) == plan.DEVICE
+class SpillTemporaries(RewritePattern):
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, plan.KernelOp) or op.placement is not Placement.DEVICE:
+            return
+        rows, used = math.prod(op.nests[0].shape[: op.outer.data]), 0
+        for alloc in sorted(op.temporaries, key=lambda alloc: row_bytes(alloc.buffer, rows)):
+            used += row_bytes(alloc.buffer, rows)
+            if used > SHARED_BYTES:
+                alloc.detach()
+                rewriter.insert(alloc)
 
 
 class SpillTemporariesPass(ModulePass):
@@ -43,6 +40,4 @@ class SpillTemporariesPass(ModulePass):
     name = "kina-spill-temporaries"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for kernel in [each for each in op.walk() if isinstance(each, plan.KernelOp)]:
-            if is_on_device(kernel):
-                _spill(kernel)
+        rewrite_steps(op, [SpillTemporaries()])

@@ -10,6 +10,7 @@ from xdsl.ir import Attribute, Block, Operation, SSAValue
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import NestOp, View
+from kina.dialects.plan.scalars import arithmetic
 
 WARP = 32
 THREADS = 256
@@ -38,15 +39,31 @@ class Work(NamedTuple):
     op: plan.AccessOp
     views: list[View]
 
-    def is_table(self, position: int) -> bool:
-        return isinstance(self.op, NestOp) and self.op.is_table(position)
 
-    def rearranged(self, change: Callable[[list[View]], Sequence[View]]) -> "Work":
-        """With `change` applied to the views that are not tables."""
-        new = iter(change([view for n, view in enumerate(self.views) if not self.is_table(n)]))
-        return Work(
-            self.op, [v if self.is_table(n) else next(new) for n, v in enumerate(self.views)]
-        )
+class Stage(NamedTuple):
+    """A nest, with its views as the kernel sees them."""
+
+    nest: NestOp
+    loop_views: list[View]
+    tables: list[View]
+
+    @staticmethod
+    def of(work: Work) -> "Stage":
+        nest, views = cast(NestOp, work.op), work.views
+        first, last = len(nest.inputs), nest.read_count
+        return Stage(nest, views[:first] + views[last:], views[first:last])
+
+    @property
+    def inputs(self) -> list[View]:
+        return self.loop_views[: -len(self.nest.combiners)]
+
+    @property
+    def outputs(self) -> list[View]:
+        return self.loop_views[-len(self.nest.combiners) :]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.loop_views[-1].shape
 
 
 def next_power_of_two(number: int) -> int:
@@ -111,19 +128,17 @@ def store(e: Builder, value: SSAValue, view: View, at: Point) -> None:
     e.create("memref.store", [value, view.buffer, _position(e, view, at)])
 
 
-def evaluate(e: Builder, work: Work, elements: Sequence[SSAValue | None]) -> list[SSAValue]:
-    """What a nest yields, given an element of each read that is not a table."""
-    nest = cast(NestOp, work.op)
-    body = nest.body.block
-    given = zip(body.args, elements, strict=True)
-    values: dict[SSAValue, SSAValue] = {old: new for old, new in given if new is not None}
-    for op in list(body.ops)[:-1]:
+def evaluate(e: Builder, stage: Stage, at: Point) -> list[SSAValue]:
+    """What a nest yields at one point."""
+    body, elements = stage.nest.body.block, [load(e, view, at) for view in stage.inputs]
+    values = dict[SSAValue, SSAValue](zip(body.args, elements, strict=False))
+    tables = dict[SSAValue, View](zip(body.args[len(elements) :], stage.tables, strict=True))
+    for op in arithmetic(body):
         if isinstance(op, memref.LoadOp):
-            table = work.views[body.args.index(op.memref)]
-            values[op.res] = load(e, table, [values[index] for index in op.indices])
+            values[op.res] = load(e, tables[op.memref], [values[index] for index in op.indices])
         else:
             e.add(op.clone(values))
-    return [values[value] for value in nest.yielded]
+    return [values[value] for value in stage.nest.yielded]
 
 
 class Kernel:

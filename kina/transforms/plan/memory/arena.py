@@ -13,8 +13,8 @@ from xdsl.passes import ModulePass
 from kina.dialects import plan
 from kina.dialects.kina import IntAttr
 from kina.dialects.kina.base import IntsAttr
-from kina.transforms.plan.bufferize import PARAMETERS_ATTRIBUTE
-from kina.transforms.plan.hazards import Schedule, accesses
+from kina.transforms.plan.memory.hazards import Schedule, accesses
+from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE, planned_functions
 
 ARENA_ATTRIBUTE = "plan.arena_bytes"
 DEVICE_ARENA_ATTRIBUTE = "plan.device_arena_bytes"
@@ -135,12 +135,11 @@ def _plan(function: func.FuncOp) -> None:
     function.attributes[SHAREABLE_ATTRIBUTE] = IntsAttr(pairs)
 
 
-class PlanBuffersPass(ModulePass):
+class PlanArenaPass(ModulePass):
     """Place temporaries in an arena for each space, and find what results may overwrite."""
 
-    name = "kina-plan-buffers"
+    name = "kina-plan-arena"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in op.ops:
-            if isinstance(function, func.FuncOp):
-                _plan(function)
+        for function in planned_functions(op):
+            _plan(function)

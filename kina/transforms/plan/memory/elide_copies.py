@@ -15,7 +15,9 @@ from xdsl.passes import ModulePass
 
 from kina.dialects import plan
 from kina.dialects.plan import View
-from kina.transforms.plan.hazards import Access, Schedule, accesses, may_overlap
+from kina.dialects.plan.scalars import is_identity
+from kina.transforms.plan.memory.hazards import Access, Schedule, accesses, may_overlap
+from kina.transforms.plan.rewriting import planned_functions, steps_in
 
 
 def _destination(copy: plan.CopyOp) -> View | None:
@@ -23,16 +25,22 @@ def _destination(copy: plan.CopyOp) -> View | None:
     source, target = copy.views
     order = sorted(range(len(source.shape)), key=lambda axis: -source.strides[axis])
     whole = source.permuted(order)
-    if whole.is_dense and whole.size == plan.size_of(source.buffer) and not whole.steps:
+    if whole.is_dense and whole.size == plan.size_of(source.buffer) and not whole.dynamic:
         return target.permuted(order)
     return None
+
+
+def _may_be_transposed(op: plan.ContractOp, role: str) -> bool:
+    """Whether that operand is a plain matrix, which every target takes in either order."""
+    bodies = {"lhs": op.lhs_body, "rhs": op.rhs_body}
+    return op.ranks.data[1:] == (1, 1, 1) and is_identity(bodies.get(role, op.epilogue).block)
 
 
 def _stays_fast(access: Access, moved: View) -> bool:
     """Whether the op could still load and store whole vectors."""
     if isinstance(access.op, plan.CopyOp) and access.op.is_transfer:
         return moved.is_dense
-    if isinstance(access.op, plan.MatmulOp):
+    if isinstance(access.op, plan.ContractOp) and _may_be_transposed(access.op, access.role):
         return 1 in moved.strides[-2:] or 1 in moved.shape[-2:]
     if isinstance(access.op, plan.CopyOp) or 1 not in access.view.strides:
         return True
@@ -62,7 +70,7 @@ def _elide(copy: plan.CopyOp, schedule: Schedule) -> bool:
     if not uses or place is None or source.buffer is target.buffer:
         return False
     life, now = schedule.lifetime(uses, block), schedule.start[copy]
-    indices = (step.index_value.owner for step in place.steps)
+    indices = (offset.index_value.owner for offset in place.dynamic)
     if any(isinstance(op, Operation) and schedule.start[op] > life.start for op in indices):
         return False
     if any(use.is_write and schedule.start[use.op] > now for use in uses):
@@ -94,9 +102,7 @@ class ElideCopiesPass(ModulePass):
     name = "kina-elide-copies"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for function in op.ops:
-            if not isinstance(function, func.FuncOp):
-                continue
+        for function in planned_functions(op):
             _declare_first(function)
             schedule = Schedule(function)
             copies = [copy for copy in reversed(schedule.start) if isinstance(copy, plan.CopyOp)]
@@ -109,7 +115,7 @@ class ElideCopiesPass(ModulePass):
 
 def _declare_first(function: func.FuncOp) -> None:
     """Moves temporaries to the start of their blocks, where any op of the block may use them."""
-    for alloc in [op for op in function.walk(reverse=True) if isinstance(op, plan.AllocOp)]:
+    for alloc in [op for op in reversed(steps_in(function)) if isinstance(op, plan.AllocOp)]:
         block = cast(Block, alloc.parent)
         alloc.detach()
         block.insert_op_before(alloc, cast(Operation, block.first_op))

@@ -6,6 +6,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Tensor
 from kina.transforms.editing import LONGEST_F32_SUM
+from kina.transforms.simplify.views import FoldEmpty
 
 
 class Expansion:
@@ -81,19 +82,7 @@ class ExpandSmallPowers(RewritePattern):
             emit.finish(k.MulOp(emit(k.MulOp(x, x)), x))
 
 
-class FoldEmpty(RewritePattern):
-    """An op with no elements to make, or to sum, is a constant."""
-
-    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if not isinstance(op, k.TensorOp) or isinstance(op, k.FullOp):
-            return
-        # An index into no rows has failed its check, so what such an op gives is never seen.
-        reads_first = isinstance(op, k.SumOp | k.MatmulOp | k.GatherOp | k.TakeAlongAxisOp)
-        if op.type.size == 0 or (reads_first and Tensor.of(op.operands[0]).size == 0):
-            Expansion(op, rewriter).finish(k.FullOp(op.type, 0))
-
-
-EXPANSIONS = (
+DECOMPOSITIONS = (
     FoldEmpty(),
     ExpandArgmax(),
     AccumulateHalvesInF32(),

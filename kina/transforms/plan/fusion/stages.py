@@ -7,6 +7,8 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import plan
 from kina.dialects.plan import NestOp, View
+from kina.dialects.plan.scalars import arithmetic
+from kina.transforms.plan.rewriting import erase
 
 
 def _assign_stages(nests: Sequence[NestOp]) -> list[list[NestOp]]:
@@ -21,7 +23,7 @@ def _assign_stages(nests: Sequence[NestOp]) -> list[list[NestOp]]:
         for use in write.buffer.uses:
             if (stage := stage_of.get(use.operation)) is not None:
                 reader = cast(NestOp, use.operation)
-                in_step = reader.views[use.index] == write and not reader.is_table(use.index)
+                in_step = reader.views[use.index] == write and reader.role(use.index) == "inputs"
                 latest = max(latest, stage if in_step and not nest.reduces else stage + 1)
         fitting = (n for n in range(latest, len(stages)) if stages[n][0].shape == nest.shape)
         stage_of[nest] = next(fitting, len(stages))
@@ -37,34 +39,38 @@ def _merge(nests: Sequence[NestOp]) -> NestOp:
         nests[0].detach()
         return nests[0]
     body, members = Block(), set(nests)
-    reads: list[View] = []
-    known: dict[tuple[View, bool], SSAValue] = {}
+    inputs: list[View] = []
+    elements: dict[View, SSAValue] = {}
+    tables: dict[View, SSAValue] = {}
     writes: list[tuple[View, str, SSAValue]] = []
     unused: list[Operation] = []
     for nest in nests:
-        *inputs, write = nest.views
-        for position, (view, argument) in enumerate(zip(inputs, nest.body.block.args, strict=True)):
-            if (key := (view, nest.is_table(position))) not in known:
-                reads.append(view)
-                known[key] = body.insert_arg(argument.type, len(body.args))
-            argument.replace_all_uses_with(known[key])
-        known[write, False] = value = nest.yielded[0]
-        for op in list(nest.body.block.ops)[:-1]:
+        own_inputs, own_tables, (write,) = nest.groups
+        arguments = iter(nest.body.block.args)
+        for view, argument in zip(own_inputs, arguments, strict=False):
+            if view not in elements:
+                elements[view] = body.insert_arg(argument.type, len(inputs))
+                inputs.append(view)
+            argument.replace_all_uses_with(elements[view])
+        for view, argument in zip(own_tables, arguments, strict=True):
+            if view not in tables:
+                tables[view] = body.insert_arg(argument.type, len(body.args))
+            argument.replace_all_uses_with(tables[view])
+        elements[write] = nest.yielded[0]
+        for op in arithmetic(nest.body.block):
             op.detach()
             body.add_op(op)
-        if (
-            all(use.operation in members for use in write.buffer.uses)
-            and not write.buffer.has_one_use()
-        ):
+        users = {use.operation for use in write.buffer.uses}
+        if len(users) > 1 and users <= members:
             unused.append(cast(Operation, write.buffer.owner))
         else:
-            writes.append((write, nest.combiner_names[0], value))
-    views, combiners, values = zip(*writes, strict=True)
+            writes.append((write, nest.combiner_names[0], elements[write]))
+    outputs, combiners, values = zip(*writes, strict=True)
     body.add_op(plan.YieldOp(*values))
-    merged = NestOp.of([*reads, *views], combiners, body)
+    merged = NestOp.of(inputs, outputs, body, combiners, list(tables))
     merged.location = nests[-1].location
     for op in (*nests, *unused):
-        cast(Block, op.parent).erase_op(op)
+        erase(op)
     return merged
 
 

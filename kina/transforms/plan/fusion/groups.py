@@ -6,27 +6,19 @@ needs it, and neither a cycle nor a read ahead of its index check can arise.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import cast
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
-from xdsl.passes import ModulePass
 
 from kina.dialects import plan
 from kina.dialects.plan import NestOp, View
-from kina.transforms.plan.epilogues import attach_epilogue
-from kina.transforms.plan.stages import merge_stages
+from kina.transforms.costs import CostsByPlacement
+from kina.transforms.plan.fusion.stages import merge_stages
+from kina.transforms.plan.rewriting import readers
 
-_LARGEST_ROW = 1 << 16
-"""Elements in one row of a kernel with several stages, so that its temporaries stay in cache."""
-_LARGEST_SINGLE_ROW = 1 << 12
-"""The same where there is just one row, which one thread has to do."""
-_LEAST_DEVICE_ROWS = 128
-"""One block of a GPU does a whole row, so fewer rows than this count as just one."""
 _MOST_NESTS, _MOST_REDUCTIONS = 512, 16
 """In one kernel, since LLVM's time grows faster than the length of a function."""
 _SMALL = 1 << 14
@@ -59,28 +51,19 @@ def _shared_rows(write: View, read: View) -> int:
     return rows
 
 
-def _readers(buffer: SSAValue, writer: Operation) -> Iterator[tuple[plan.AccessOp, int]]:
-    for use in buffer.uses:
-        if use.operation is not writer:
-            yield cast(plan.AccessOp, use.operation), use.index
-
-
 def _result(op: plan.AccessOp) -> SSAValue:
     return op.operands[op.read_count]
 
 
 def _remapped(nest: NestOp, read: View) -> list[View] | None:
-    """The reads with which `nest` would make just the elements of its result that `read` names."""
-    views = [
-        view if nest.is_table(position) else read.placed_in(view)
-        for position, view in enumerate(nest.reads)
-    ]
-    return None if read.steps or None in views else cast(list[View], views)
+    """The inputs with which `nest` would make just the elements of its result that `read` names."""
+    views = [read.placed_in(view) for view in nest.inputs]
+    return None if read.dynamic or None in views else cast(list[View], views)
 
 
 class _BlockFusion:
-    def __init__(self, block: Block):
-        self._block = block
+    def __init__(self, block: Block, costs: CostsByPlacement):
+        self._block, self._costs = block, costs
         self._positions = {op: position for position, op in enumerate(block.ops)}
         self._groups: dict[Operation, _Group] = {}
         self._barrier = 0
@@ -91,7 +74,7 @@ class _BlockFusion:
         for op in reversed(ops):
             if isinstance(op, NestOp):
                 self._add(op)
-            elif isinstance(op, plan.MatmulOp):
+            elif isinstance(op, plan.ContractOp):
                 self._join_readers(op)
             elif not isinstance(op, plan.AllocOp) and op.dialect_name() != "arith":
                 self._barrier = self._positions[op]
@@ -117,8 +100,8 @@ class _BlockFusion:
 
     def _add(self, nest: NestOp) -> None:
         self._join_readers(nest)
-        readers = list(_readers(_result(nest), nest))
-        first = min(readers, key=lambda reader: self._position(reader[0]), default=None)
+        users = readers(_result(nest), nest)
+        first = min(users, key=lambda reader: self._position(reader[0]), default=None)
         target = self._groups.get(first[0]) if first else None
         if self._start(nest, target) or not first:
             return
@@ -140,7 +123,7 @@ class _BlockFusion:
             return False
         if (reads := _remapped(nest, read)) is None:
             return False
-        nest.set_views([*reads, read])
+        nest.set_loop_views([*reads, read])
         if self._start(nest, target):
             return True
         nest.set_views(views)
@@ -155,12 +138,12 @@ class _BlockFusion:
     def _join_readers(self, writer: plan.AccessOp) -> None:
         """Tries to have the groups that read one value read it together."""
         size = plan.size_of(_result(writer))
-        readers = {
+        found = {
             self._groups.get(reader)
-            for reader, position in _readers(_result(writer), writer)
+            for reader, position in readers(_result(writer), writer)
             if math.prod(reader.layouts.data[position].shape) <= size  # a broadcast is cheap twice
         }
-        groups = sorted(filter(None, readers), key=lambda group: group.position)
+        groups = sorted(filter(None, found), key=lambda group: group.position)
         for earlier, later in pairwise(groups):
             self._sink(earlier, later)
 
@@ -173,10 +156,10 @@ class _BlockFusion:
         pointwise = group.pointwise and target.pointwise and len(shapes) == 1
         for nest in group.nests:
             write = nest.writes[0]
-            for reader, position in _readers(write.buffer, nest):
+            for reader, position in readers(write.buffer, nest):
                 if self._groups.get(reader) is target:
-                    read, is_table = reader.views[position], cast(NestOp, reader).is_table(position)
-                    if read.steps:  # the caller adds these, and has no address for a temporary
+                    read, is_table = reader.views[position], reader.role(position) == "tables"
+                    if read.dynamic:  # the caller adds these, and has no address for a temporary
                         return False
                     outer = min(outer, 0 if is_table else _shared_rows(write, read))
                     pointwise &= read == write and not is_table and not nest.reduces
@@ -188,17 +171,13 @@ class _BlockFusion:
         row = max(math.prod(shape[outer:]) for shape in shapes)
         # A lone reduction can share out any of its parallel axes, but several only leading ones.
         is_one_loop = pointwise and not any(n.reduces for n in group.nests)
-        if not is_one_loop and row > _largest_row(group.nests[0], outer):
+        costs, rows = self._costs[group.nests[0].placement], group.nests[0].shape[:outer]
+        if not is_one_loop and row > costs.longest_fused_row(math.prod(rows)):
             return False
         target.nests += group.nests
         target.shapes, target.outer, target.pointwise = shapes, outer, pointwise
         self._groups.update(dict.fromkeys(group.nests, target))
         return True
-
-
-def _largest_row(nest: NestOp, outer: int) -> int:
-    least = _LEAST_DEVICE_ROWS if plan.space_of(_result(nest)) == plan.DEVICE else 2
-    return _LARGEST_ROW if math.prod(nest.shape[:outer]) >= least else _LARGEST_SINGLE_ROW
 
 
 def _is_too_long(group: _Group, target: _Group) -> bool:
@@ -213,43 +192,7 @@ def _common_prefix(shapes: Sequence[tuple[int, ...]]) -> int:
     return next((axis for axis, sizes in enumerate(columns) if len(set(sizes)) > 1), len(columns))
 
 
-def _recount(nest: NestOp) -> None:
-    """Gives each nest that reads an iota one of its own, since counting is cheaper than loading."""
-    buffer = _result(nest)
-    for reader, position in list(_readers(buffer, nest)):
-        views = reader.views
-        if not isinstance(reader, NestOp) or reader.is_table(position):
-            continue
-        if (reads := _remapped(nest, views[position])) is None:
-            continue
-        own = plan.AllocOp.of(plan.element_of(buffer), views[position].size, plan.space_of(buffer))
-        views[position] = View.dense(own.buffer, reader.shape)
-        twin = nest.clone()
-        twin.set_views([*reads, views[position]])
-        cast(Block, reader.parent).insert_ops_before([own, twin], reader)
-        reader.set_views(views)
-    if buffer.has_one_use():
-        for op in (nest, cast(Operation, buffer.owner)):
-            cast(Block, op.parent).erase_op(op)
-
-
-def _only_counts(op: Operation) -> bool:
-    if not isinstance(op, NestOp) or op.read_count != 1 or op.reduces:
-        return False
-    return isinstance(op.operands[0].owner, plan.PositionsOp)
-
-
-class FusePass(ModulePass):
-    """Fuse elementwise work with row reductions, and onto the ends of matrix products."""
-
-    name = "kina-fuse"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        for nest in [nest for nest in op.walk() if _only_counts(nest)]:
-            _recount(cast(NestOp, nest))
-        blocks = {cast(Block, nest.parent): None for nest in op.walk() if isinstance(nest, NestOp)}
-        for block in blocks:
-            _BlockFusion(block).run()
-            positions = {member: position for position, member in enumerate(block.ops)}
-            for product in [each for each in block.ops if isinstance(each, plan.MatmulOp)]:
-                attach_epilogue(product, positions)
+def group_nests(block: Block, costs: CostsByPlacement) -> None:
+    """Leaves every nest of `block` in a kernel."""
+    if any(isinstance(op, NestOp) for op in block.ops):
+        _BlockFusion(block, costs).run()

@@ -10,6 +10,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import plan
 from kina.dialects.plan import View
+from kina.transforms.plan.rewriting import LOOPS
 
 
 class Access(NamedTuple):
@@ -20,6 +21,10 @@ class Access(NamedTuple):
     @property
     def is_write(self) -> bool:
         return self.operand >= self.op.read_count
+
+    @property
+    def role(self) -> str:
+        return self.op.role(self.operand)
 
     @property
     def step(self) -> Operation:
@@ -33,19 +38,13 @@ def accesses(buffer: SSAValue) -> list[Access]:
     return [Access(op, operand, op.views[operand]) for op, operand in ops]
 
 
-def _span(view: View, ignoring: Sequence[plan.Step] = ()) -> range:
-    """The positions that `view` can reach, for any values of its steps but those ignored."""
-    moves = sum((step.limit - 1) * step.stride for step in view.steps if step not in ignoring)
-    return range(view.offset, view.offset + view.extent() + moves)
-
-
 def may_overlap(first: View, second: View) -> bool:
-    """False if two views of one buffer surely share no element, for equal values of their steps."""
-    shared = [step for step in first.steps if step in second.steps]
-    one, other = _span(first, shared), _span(second, shared)
+    """False if two views of one buffer surely share no element, for equal dynamic offsets."""
+    shared = [offset for offset in first.dynamic if offset in second.dynamic]
+    one, other = first.span(shared), second.span(shared)
     if one.stop <= other.start or other.stop <= one.start:
         return False
-    if first.steps != second.steps:
+    if first.dynamic != second.dynamic:
         return True
 
     def columns(view: View, width: int) -> range:
@@ -68,12 +67,14 @@ def _counts_iterations(index: SSAValue, loop: scf.ForOp) -> bool:
     return index is iteration
 
 
-def _iterations_are_apart(first: View, second: View, loop: scf.ForOp) -> bool:
-    """Whether both views stay within a slab of memory that is new on each iteration."""
-    for step in first.steps:
-        if step in second.steps and _counts_iterations(step.index_value, loop):
-            one, other = _span(first, [step]), _span(second, [step])
-            return max(one.stop, other.stop) - min(one.start, other.start) <= step.stride
+def _iterations_are_apart(first: View, second: View, loop: Operation) -> bool:
+    """Whether no element that one view has on some iteration is in the other on a later one."""
+    if not isinstance(loop, scf.ForOp):
+        return False
+    for offset in first.dynamic:
+        if offset in second.dynamic and _counts_iterations(offset.index_value, loop):
+            one, other = first.span([offset]), second.span([offset])
+            return max(one.stop, other.stop) - min(one.start, other.start) <= offset.stride
     return False
 
 
@@ -97,7 +98,7 @@ class Schedule:
         self.start[op] = len(self.start)
         for operand in op.operands:
             self._times[operand].append(self.start[op])
-        if not isinstance(op, plan.NestOp):
+        if not isinstance(op, plan.AccessOp):
             for child in (child for region in op.regions for child in region.block.ops):
                 self._number(child)
         self.end[op] = len(self.start) - 1
@@ -129,17 +130,13 @@ class Schedule:
         around_read = set(_blocks_around(read.op))
         exclusive = False
         for block in _blocks_around(write.op):
-            parent = block.parent_op()
+            parent = cast(Operation, block.parent_op())
             if block is scope:
                 break
-            if block not in around_read:
-                in_other_branch = any(
-                    r.block in around_read for r in cast(Operation, parent).regions
-                )
-                exclusive |= in_other_branch
-            elif isinstance(parent, scf.ForOp) and not _iterations_are_apart(
-                write.view, read.view, parent
-            ):
+            holds_both = any(region.block in around_read for region in parent.regions)
+            if not isinstance(parent, LOOPS):
+                exclusive |= holds_both and block not in around_read
+            elif holds_both and not _iterations_are_apart(write.view, read.view, parent):
                 return True
         if exclusive or not may_overlap(write.view, read.view):
             return False
@@ -151,9 +148,12 @@ class Schedule:
         """Whether one kernel reads each element for the last time before it writes that element."""
         if write.view.layout != read.view.layout or self.start[write.op] < self.start[read.op]:
             return False
+        output = write.operand - write.op.read_count
         if isinstance(write.op, plan.NestOp) and isinstance(read.op, plan.NestOp):
-            combiner = write.op.combiner_names[write.operand - write.op.read_count]
-            return combiner == plan.STORE and not read.op.is_table(read.operand)
+            return write.op.combiner_names[output] == plan.STORE and read.role == "inputs"
+        if isinstance(write.op, plan.ContractOp):
+            is_final = write.op is read.op and not write.op.stores_the_sum(output)
+            return is_final and read.role == "inputs"
         return isinstance(write.op, plan.CopyOp)
 
     def any_clobbers(self, new: Sequence[Access], old: Sequence[Access], scope: Block) -> bool:

@@ -1,0 +1,108 @@
+"""Describes each step of a planned function, for `kinac --report` and `--profile`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, cast
+
+from xdsl.dialects import arith, scf
+from xdsl.dialects.builtin import FileLineColLoc, IntegerAttr
+from xdsl.ir import Block, Operation
+
+from kina.codegen.bodies import Step
+from kina.dialects import plan
+from kina.dialects.plan import NestOp
+from kina.transforms.plan.estimates import bytes_of, operations
+from kina.transforms.plan.rewriting import enclosing_loops
+
+_MOST_NAMES = 6
+_PLUMBING = ("constant", "yield", "index_cast", "extsi", "extui", "trunci", "bitcast")
+
+
+class Work(NamedTuple):
+    summary: str
+    operations: int
+    traffic: int
+
+
+def _sizes(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+def _names(bodies: Iterable[Block], first: Sequence[str] = ()) -> str:
+    """The most telling ops."""
+    ops = sorted((op for b in bodies for op in b.ops), key=lambda op: op.dialect_name() == "arith")
+    names = [name for op in ops if (name := op.name.partition(".")[2]) not in _PLUMBING]
+    distinct = list(dict.fromkeys([*first, *names])) or ["copy"]
+    return " ".join(distinct[:_MOST_NAMES] + ["..."] * (len(distinct) > _MOST_NAMES))
+
+
+def describe_nests(kernel: plan.KernelOp) -> Work:
+    nests: list[NestOp] = kernel.nests
+    views = {view for nest in nests for view in nest.loop_views}
+    stored = (view for view in views if view.buffer.owner.parent_op() is not kernel)
+    reductions = [f"reduce-{c}" for n in nests for c in n.combiner_names if c != plan.STORE]
+    shape = max((nest.shape for nest in nests), key=math.prod)
+    summary = f"{_sizes(shape)} {_names((nest.body.block for nest in nests), reductions)}"
+    return Work(summary, sum(map(operations, nests)), sum(map(bytes_of, stored)))
+
+
+def _of_contraction(op: plan.ContractOp) -> Work:
+    batch, m, n, k = op.loops.sizes
+    summary = f"matmul {_sizes((m, k, n))}" + (f" in {batch}" if op.loops.batch else "")
+    sides = op.lhs + op.rhs
+    stored = (plan.element_of(view.buffer) for view in sides if not plan.is_positions(view.buffer))
+    if (types := sorted(set(map(str, stored)))) not in ([], [str(op.accumulator)]):
+        summary += f" of {' '.join(types)}"
+    if op.has_epilogue:
+        summary += f", then {_names([op.epilogue.block])}"
+    return Work(summary, 2 * batch * m * n * k, sum(map(bytes_of, op.views)))
+
+
+def _of_kernel(kernel: plan.KernelOp) -> Work:
+    work = (
+        describe_nests(kernel)
+        if kernel.nests
+        else _work(cast(Operation, kernel.body.block.last_op))
+    )
+    if not kernel.product:
+        return work
+    # The epilogue finds the product in cache, and its arithmetic is not the matmul's.
+    summary, count, traffic = _of_contraction(kernel.product)
+    extra = work.traffic - bytes_of(kernel.product.outputs[0])
+    return Work(f"{summary}, then {work.summary.partition(' ')[2]}", count, traffic + extra)
+
+
+def _work(op: Operation) -> Work:
+    match op:
+        case plan.ContractOp():
+            return _of_contraction(op)
+        case plan.KernelOp():
+            return _of_kernel(op)
+        case plan.LaunchOp():
+            return Work(op.summary.data, op.operations.data, op.traffic.data)
+        case plan.ScatterAddOp():
+            updates = op.updates
+            return Work(f"{_sizes(updates.shape)} scatter_add", updates.size, 3 * bytes_of(updates))
+        case _:
+            views = cast(plan.AccessOp, op).views
+            summary = f"{_sizes(views[-1].shape)} {op.name.removeprefix('plan.')}"
+            return Work(summary, 0, sum(map(bytes_of, views)))
+
+
+def _iterations(loop: Operation) -> int:
+    """A `while` counts as one."""
+    if not isinstance(loop, scf.ForOp):
+        return 1
+    return cast(IntegerAttr, cast(arith.ConstantOp, loop.ub.owner).value).value.data
+
+
+def is_step(op: Operation) -> bool:
+    """Whether `op` is work, and not a declaration or a look at one element."""
+    is_work = isinstance(op, plan.AccessOp | plan.KernelOp)
+    return is_work and not isinstance(op, plan.LoadOp | plan.CheckIndexOp)
+
+
+def describe(op: Operation) -> Step:
+    at = op.location
+    line = f"{at.filename.data}:{at.line.data}" if isinstance(at, FileLineColLoc) else ""
+    return Step(line, *_work(op), math.prod(map(_iterations, enclosing_loops(op))))

@@ -1,0 +1,67 @@
+"""The constant tables and the declarations that the host's code uses."""
+
+import struct
+from collections.abc import Sequence
+
+from xdsl.dialects import func, llvm
+from xdsl.dialects.builtin import (
+    BytesAttr,
+    DenseIntOrFPElementsAttr,
+    IntegerType,
+    ModuleOp,
+    TensorType,
+    i8,
+    i64,
+)
+from xdsl.ir import Attribute, SSAValue
+
+from kina.dialects.builder import Builder
+
+POINTER = llvm.LLVMPointerType()
+
+
+def element_address(e: Builder, base: SSAValue, position: int) -> SSAValue:
+    """In an array of pointers."""
+    return e.add(llvm.GEPOp(base, [position], POINTER)).result
+
+
+def load(e: Builder, address: SSAValue, type: Attribute = POINTER) -> SSAValue:
+    return e.add(llvm.LoadOp(address, type)).dereferenced_value
+
+
+class Symbols:
+    """Each is made once for a module, however many functions use it."""
+
+    def __init__(self, module: ModuleOp):
+        self._block = module.body.block
+        self.functions = {f.sym_name.data: f for f in module.ops if isinstance(f, func.FuncOp)}
+        self._data: dict[bytes, str] = {}
+
+    def add(self, function: func.FuncOp) -> None:
+        self.functions[function.sym_name.data] = function
+        self._block.add_op(function)
+
+    def declare(self, name: str, inputs: Sequence[Attribute]) -> str:
+        if name not in self.functions:
+            self.add(func.FuncOp.external(name, inputs, []))
+        return name
+
+    def call(self, e: Builder, name: str, *arguments: SSAValue) -> None:
+        """Calls a function of the support code."""
+        e.call(self.declare(name, [argument.type for argument in arguments]), arguments)
+
+    def data(self, e: Builder, contents: bytes, element: IntegerType = i8) -> SSAValue:
+        """The address of these bytes."""
+        if contents not in self._data:
+            self._data[contents] = name = f"data_{len(self._data)}"
+            count = len(contents) // (8 if element == i64 else 1)
+            value = DenseIntOrFPElementsAttr(TensorType(element, [count]), BytesAttr(contents))
+            type = llvm.LLVMArrayType(count, element)
+            self._block.add_op(
+                llvm.GlobalOp(type, name, "private", constant=True, value=value, alignment=8)
+            )
+        return e.add(llvm.AddressOfOp(self._data[contents], POINTER)).result
+
+    def table(self, e: Builder, numbers: Sequence[int]) -> SSAValue:
+        """The address of a constant array of `int64_t`."""
+        return self.data(e, struct.pack(f"<{len(numbers)}q", *numbers), i64)

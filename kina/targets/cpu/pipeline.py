@@ -1,0 +1,20 @@
+"""The CPU's passes, from top to bottom."""
+
+from kina.codegen.bf16 import LowerBF16Pass
+from kina.codegen.target import Target
+from kina.targets.cpu.calls import CpuCalls
+from kina.targets.cpu.description import Target as Processor
+from kina.targets.cpu.expand_math import ExpandMathPass
+from kina.targets.cpu.outline import OutlineKernelsPass
+from kina.targets.cpu.select import SelectKernelsPass
+from kina.targets.cpu.vectorize import VectorizePass
+
+
+def cpu_target(processor: Processor) -> Target:
+    return Target(
+        prepare=[],
+        select=[SelectKernelsPass()],
+        outline=[OutlineKernelsPass(), LowerBF16Pass()],
+        calls=CpuCalls,
+        finish=[VectorizePass(processor.vector_bytes // 4), ExpandMathPass(processor.has_fma)],
+    )

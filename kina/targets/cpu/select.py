@@ -1,0 +1,51 @@
+"""Chooses how the CPU runs each step that is not a kernel of nests already."""
+
+from xdsl.context import Context
+from xdsl.dialects import scf
+from xdsl.dialects.builtin import ModuleOp, i64
+from xdsl.ir import Block, Operation
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+
+from kina.dialects import plan
+from kina.dialects.builder import INDEX, Builder
+from kina.dialects.kina import Placement
+from kina.dialects.plan import NestOp
+from kina.targets.cpu.gemm.select import SelectProduct
+from kina.transforms.plan.rewriting import insert_before, rewrite_steps
+from kina.transforms.to_linalg.scalars import add
+
+
+class ScatterRowByRow(RewritePattern):
+    """A loop that adds one row on each iteration, so that repeated rows add up in order."""
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, plan.ScatterAddOp) or op.placement is not Placement.HOST:
+            return
+        indices, updates, table = op.views
+        loop = Block(arg_types=[INDEX])
+        e, (position,) = Builder.at_end(loop), loop.args
+        element = plan.element_of(indices.buffer)
+        number = e.add(plan.LoadOp.on(indices.row(position), results=[element])).element
+        wide = number if element == i64 else e.convert("extui", number, i64)
+        row = table.row(e.convert("index_cast", wide, INDEX))
+
+        body = Block(arg_types=[plan.element_of(table.buffer)] * 2)
+        body.add_op(plan.YieldOp(add(Builder.at_end(body), *body.args)))
+        terms = [row.squeezed(), updates.row(position).squeezed()]
+        kernel = e.add(plan.KernelOp([NestOp.of(terms, terms[:1], body)], 0))
+        kernel.location = op.location
+        loop.add_op(scf.YieldOp())
+        outer = Builder(lambda new: insert_before(op, new))
+        start, stop, step = map(outer.constant, (0, indices.size, 1))
+        outer.add(scf.ForOp(start, stop, step, [], loop))
+        rewriter.erase(op)
+
+
+class SelectKernelsPass(ModulePass):
+    """Restate the host's contractions and scatters as what the CPU has code for."""
+
+    name = "kina-select-kernels"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        rewrite_steps(op, [SelectProduct(), ScatterRowByRow()])

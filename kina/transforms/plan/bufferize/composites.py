@@ -1,0 +1,63 @@
+"""The plan's op for each composite, in place of the function that defines it."""
+
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import UnitAttr, i64
+from xdsl.ir import Block
+from xdsl.utils.exceptions import DiagnosticException
+
+from kina.dialects import plan
+from kina.dialects.builder import Builder
+from kina.dialects.kina import DType, IntAttr
+from kina.dialects.plan import View
+from kina.transforms.plan.bufferize.buffers import Buffers
+from kina.transforms.to_linalg.marks import Composite
+from kina.transforms.to_linalg.scalars import as_i64
+
+
+def _scatter_add(buffers: Buffers, call: func.CallOp, _: Composite) -> Sequence[View]:
+    table, indices, updates = map(buffers.view, call.operands)
+    result = buffers.duplicate(table)
+    if indices.size:
+        rows = buffers.reshaped(updates, (indices.size, *table.shape[1:]))
+        buffers.emit(plan.ScatterAddOp.on(buffers.reshaped(indices, [indices.size]), rows, result))
+    return [result]
+
+
+def _largest_unsigned(buffers: Buffers, indices: View, dtype: DType) -> View:
+    """As an unsigned number, a negative index is too large."""
+    indices = indices.with_axes(axis for axis in indices.axes if axis[1])
+    largest = buffers.allocate(i64, (), plan.space_of(indices.buffer))
+    body = Block(arg_types=[plan.element_of(indices.buffer)])
+    body.add_op(plan.YieldOp(as_i64(Builder.at_end(body), body.args[0], dtype)))
+    reduced = largest.with_axes((size, 0) for size in indices.shape)
+    buffers.emit(plan.NestOp.of([indices], [reduced], body, ["maxui"]))
+    return largest
+
+
+def _check_index(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequence[View]:
+    indices, (dtype,) = buffers.view(call.operands[0]), composite.dtypes
+    if indices.size:
+        is_one = indices.footprint == 1
+        index = indices.with_axes([]) if is_one else _largest_unsigned(buffers, indices, dtype)
+        check = plan.CheckIndexOp.on(index, limit=IntAttr(composite.number("limit")))
+        check.unsigned = UnitAttr() if dtype.is_unsigned else None
+        buffers.emit(check)
+    return [indices]
+
+
+CONVERSIONS: dict[str, Callable[[Buffers, func.CallOp, Composite], Sequence[View]]] = {
+    "check_index": _check_index,
+    "scatter_add": _scatter_add,
+}
+"""By the name of the `kina` op. Each gives the views of the results."""
+
+
+def convert(call: func.CallOp, buffers: Buffers) -> Sequence[View]:
+    composite = Composite.of(call)
+    if composite is None:
+        raise DiagnosticException("cannot bufferize func.call: run kina-inline before lowering")
+    if composite.name not in CONVERSIONS:
+        raise DiagnosticException(f"cannot bufferize the composite {composite.name}")
+    return CONVERSIONS[composite.name](buffers, call, composite)

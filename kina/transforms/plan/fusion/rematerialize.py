@@ -1,0 +1,152 @@
+"""Makes a value where it is read, if it is larger than what it is cheaply made from.
+
+That covers widening casts, unpacked bits and their scales, masks from iotas, and the copy that a
+reshape of windows needs. None of them reaches memory, whether a nest or a contraction reads it.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
+
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+
+from kina.dialects import plan
+from kina.dialects.plan import ContractOp, NestOp, View
+from kina.dialects.plan.scalars import arithmetic, evaluate, identity_body
+from kina.transforms.plan.estimates import bytes_of, operations_of
+from kina.transforms.plan.rewriting import erase, insert_before
+
+_MOST_OPERATIONS = 15
+"""For each element, from all that is stored to the value. One `exp` is more than this."""
+_SLOW = ("arith.divf", "arith.remf", "arith.divsi", "arith.divui", "arith.remsi", "arith.remui")
+
+
+class _Recipe(NamedTuple):
+    """How a temporary is made, element by element. Its views have one shape."""
+
+    writer: plan.AccessOp
+    inputs: list[View]
+    body: Block
+    fraction: float
+    """The bytes that it is made from, over its own."""
+    operations: int
+
+
+def _only_writer(buffer: SSAValue) -> NestOp | plan.CopyOp | None:
+    """The elementwise op that fills all of a temporary in order, if nothing else writes it."""
+    if not isinstance(buffer.owner, plan.AllocOp):
+        return None
+    uses = ((cast(plan.AccessOp, use.operation), use.index) for use in buffer.uses)
+    writers = [op for op, position in uses if position >= op.read_count]
+    if len(writers) != 1 or not isinstance(writer := writers[0], NestOp | plan.CopyOp):
+        return None
+    if writer.is_transfer if isinstance(writer, plan.CopyOp) else writer.reduces or writer.tables:
+        return None
+    write, *others = writer.writes
+    is_whole = write == View.dense(buffer, write.shape) and write.size == plan.size_of(buffer)
+    return writer if is_whole and not others and writer.parent is buffer.owner.parent else None
+
+
+class Rematerialize(RewritePattern):
+    """Ops are met in order, so the recipes of what one reads are known by then."""
+
+    def __init__(self) -> None:
+        self._recipes: dict[SSAValue, _Recipe] = {}
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if isinstance(op, ContractOp):
+            for side, region in ("lhs", op.lhs_body), ("rhs", op.rhs_body):
+                self._absorb_all(op, side, region.block)
+            op.merge_loops()
+        elif isinstance(op, NestOp):
+            self._absorb_all(op, "inputs", op.body.block)
+        if isinstance(op, NestOp | plan.CopyOp):
+            self._learn(op.operands[op.read_count])
+
+    def _learn(self, buffer: SSAValue) -> None:
+        if (writer := _only_writer(buffer)) is None or not plan.size_of(buffer):
+            return
+        is_nest = isinstance(writer, NestOp)
+        body = writer.body.block if is_nest else identity_body(plan.element_of(buffer))
+        inputs, read, operations = writer.reads, 0.0, operations_of(body)
+        for view in set(inputs):
+            recipe = self._recipes.get(view.buffer)
+            read += bytes_of(view) * (recipe.fraction if recipe else 1)
+            operations += recipe.operations if recipe else 0
+        fraction = read / bytes_of(writer.writes[0])
+        is_slow = any(op.name in _SLOW for op in arithmetic(body))
+        if inputs and fraction < 1 and operations <= _MOST_OPERATIONS and not is_slow:
+            self._recipes[buffer] = _Recipe(writer, inputs, body, fraction, operations)
+
+    def _absorb_all(self, op: NestOp | ContractOp, name: str, body: Block) -> None:
+        if not any(operand in self._recipes for operand in op.operands):
+            return
+        position = 0
+        while position < len(views := getattr(op, name)):
+            recipe = self._recipes.get(views[position].buffer)
+            if recipe and (sources := _sources(op, name, position, recipe)) is not None:
+                _substitute(op, name, body, position, sources, recipe.body)
+                self._erase_if_unread(recipe)
+            else:
+                position += 1
+
+    def _erase_if_unread(self, recipe: _Recipe) -> None:
+        buffer = recipe.writer.writes[0].buffer
+        if buffer.has_one_use():
+            del self._recipes[buffer]
+            erase(recipe.writer)
+            erase(cast(Operation, buffer.owner))
+            for source in {view.buffer for view in recipe.inputs}:
+                if source in self._recipes:
+                    self._erase_if_unread(self._recipes[source])
+
+
+def _placed(read: View, inputs: Sequence[View]) -> list[View] | None:
+    views = [read.placed_in(view) for view in inputs]
+    return None if None in views else cast(list[View], views)
+
+
+def _sources(
+    op: NestOp | ContractOp, name: str, position: int, recipe: _Recipe
+) -> list[View] | None:
+    """The views from which `op` could make the elements of one of its own."""
+    read: View = getattr(op, name)[position]
+    if isinstance(op, NestOp):
+        # A broadcast would repeat the arithmetic, and split loops would not line up with others.
+        is_repeated = read.footprint < read.size and len(set(recipe.inputs)) > 1
+        return None if is_repeated else _placed(read, recipe.inputs)
+    splits = list(_splits(read, recipe.inputs))
+    for axis, inner in splits:
+        read = read.split(axis, inner)
+    if (sources := _placed(read, recipe.inputs)) is not None:
+        for axis, inner in splits:
+            op.split_loop(op.loop_of(name, axis), inner)
+    return sources
+
+
+def _splits(read: View, inputs: Sequence[View]) -> Iterator[tuple[int, int]]:
+    """Where the axes of `read` cross from one axis of the inputs to the next, last first."""
+    units = plan.row_major(plan.coalesced(inputs)[0].shape)
+    for axis, (size, stride) in reversed(list(enumerate(read.axes))):
+        for unit in reversed(units):
+            if 0 < stride < unit < size * stride and not unit % stride and not size * stride % unit:
+                yield axis, unit // stride
+                size, stride = size * stride // unit, unit
+
+
+def _substitute(
+    op: plan.AccessOp, name: str, body: Block, position: int, sources: list[View], recipe: Block
+) -> None:
+    """Replaces one view of an operand by `sources`, on which `body` now runs `recipe` first."""
+    views: list[View] = getattr(op, name)
+    old, first = body.args[position], cast(Operation, body.first_op)
+    arguments: list[SSAValue] = []
+    for view in sources:
+        if view not in views:
+            body.insert_arg(plan.element_of(view.buffer), len(views))
+            views.append(view)
+        arguments.append(body.args[views.index(view)])
+    old.replace_all_uses_with(evaluate(recipe, arguments, lambda o: insert_before(first, o))[0])
+    body.erase_arg(old)
+    del views[position]
+    setattr(op, name, views)

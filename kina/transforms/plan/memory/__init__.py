@@ -1,0 +1,1 @@
+"""Where values live: which copies can go, and how temporaries share an arena."""

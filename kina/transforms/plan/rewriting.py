@@ -1,0 +1,145 @@
+"""Ways to walk and edit a plan."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from xdsl.dialects import func, scf
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from kina.dialects import plan
+from kina.dialects.plan import ContractOp, NestOp, View
+from kina.dialects.plan.scalars import identity_body, replace_body
+
+PARAMETERS_ATTRIBUTE = "plan.parameters"
+"""How many of a planned function's buffers are parameters. The rest are its results."""
+
+LOOPS = (scf.ForOp, scf.WhileOp)
+
+
+def planned_functions(module: ModuleOp) -> list[func.FuncOp]:
+    functions = (op for op in module.ops if isinstance(op, func.FuncOp))
+    return [function for function in functions if PARAMETERS_ATTRIBUTE in function.attributes]
+
+
+def blocks_in(op: Operation) -> Iterator[Block]:
+    """The blocks of a function, a loop or a branch, outermost first. A kernel is not entered."""
+    for block in (block for region in op.regions for block in region.blocks):
+        yield block
+        for inner in list(block.ops):
+            if inner.regions and inner.dialect_name() != "plan":
+                yield from blocks_in(inner)
+
+
+def steps_in(op: Operation) -> list[Operation]:
+    """The ops that the host runs or launches, in the order of the text."""
+    steps: list[Operation] = []
+    for inner in (inner for region in op.regions for block in region.blocks for inner in block.ops):
+        steps.append(inner)
+        if inner.regions and inner.dialect_name() != "plan":
+            steps += steps_in(inner)
+    return steps
+
+
+def rewrite_steps(module: ModuleOp, patterns: Sequence[RewritePattern]) -> None:
+    """Tries each pattern once on each step. xDSL's walker would visit every scalar op too."""
+    for pattern in patterns:
+        for op in (op for function in planned_functions(module) for op in steps_in(function)):
+            if op.parent is not None:
+                pattern.match_and_rewrite(op, PatternRewriter(op))
+
+
+def enclosing_loops(op: Operation) -> Iterator[Operation]:
+    """Innermost first."""
+    while (parent := op.parent_op()) is not None:
+        if isinstance(op := parent, LOOPS):
+            yield op
+
+
+def insert_before(step: Operation, *new: Operation) -> None:
+    """The new ops take the source location of `step`."""
+    for op in new:
+        op.location = step.location
+    Rewriter.insert_op(new, InsertPoint.before(step))
+
+
+def insert_after(step: Operation, *new: Operation) -> None:
+    for op in new:
+        op.location = step.location
+    Rewriter.insert_op(new, InsertPoint.after(step))
+
+
+def erase(op: Operation) -> None:
+    cast(Block, op.parent).erase_op(op)
+
+
+def allocate(before: Operation, element: Attribute, shape: Sequence[int], beside: View) -> View:
+    """A new temporary, in the memory that holds `beside`."""
+    alloc = plan.AllocOp.of(element, math.prod(shape), plan.space_of(beside.buffer))
+    insert_before(before, alloc)
+    return View.dense(alloc.buffer, shape)
+
+
+def readers(buffer: SSAValue, writer: Operation) -> Iterator[tuple[plan.AccessOp, int]]:
+    """Each other op that uses `buffer`, and the position of its view."""
+    for use in buffer.uses:
+        if use.operation is not writer:
+            yield cast(plan.AccessOp, use.operation), use.index
+
+
+def copy_as_nest(copy: plan.CopyOp) -> NestOp:
+    source, target = copy.views
+    nest = NestOp.of([source], [target], identity_body(plan.element_of(source.buffer)))
+    nest.location = copy.location
+    return nest
+
+
+def copy_to_kernel(copy: plan.CopyOp) -> plan.KernelOp:
+    """Replaces a copy by a kernel that does the same."""
+    kernel = plan.KernelOp([copy_as_nest(copy)], 0)
+    insert_before(copy, kernel)
+    erase(copy)
+    return kernel
+
+
+def store_side(op: ContractOp, side: str) -> None:
+    """Has a kernel write the `lhs` or `rhs` of `op` to memory, for a target that cannot read it.
+
+    The axes of each kind can then be merged, and the last is the one that was closest together.
+    """
+    views: list[View] = getattr(op, side)
+    region = op.lhs_body if side == "lhs" else op.rhs_body
+    batch, rows, _, reduction = op.ranks.data
+    split = batch + (rows if side == "lhs" else reduction)
+    largest = max(views, key=lambda view: view.footprint)
+    axes = list(range(len(largest.shape)))
+    closest = min(axes, key=lambda axis: largest.strides[axis] or math.inf)
+    if batch <= closest < split:
+        axes = [*axes[:batch], *axes[split:], *axes[batch:split]]
+    # A matrix that the batch shares is stored once.
+    kept = [a for a in axes if a >= batch or any(view.strides[a] for view in views)]
+    stored = allocate(op, op.accumulator, [largest.shape[axis] for axis in kept], op.outputs[0])
+    inputs = [view.permuted(kept).squeezed() for view in views]
+    nest = NestOp.of(inputs, [stored.squeezed()], region.detach_block(0))
+    nest.location = op.location
+    insert_before(op, plan.KernelOp([nest], 0))
+    region.add_block(identity_body(op.accumulator))
+    strides = dict(zip(kept, stored.strides, strict=True))
+    read = stored.with_axes((size, strides.get(a, 0)) for a, size in enumerate(largest.shape))
+    setattr(op, side, [read])
+
+
+def detach_epilogue(op: ContractOp, sums: View) -> NestOp:
+    """Has `op` write `sums` and nothing else. Gives the nest that does the rest, not yet placed."""
+    body, outputs = op.epilogue.clone().detach_block(0), op.outputs
+    end = cast(Operation, body.last_op)
+    kept = [n for n, view in enumerate(outputs) if not (op.stores_the_sum(n) and view == sums)]
+    end.operands = [end.operands[n] for n in kept]
+    nest = NestOp.of([sums, *op.inputs], [outputs[n] for n in kept], body)
+    nest.location = op.location
+    replace_body(op.epilogue, identity_body(op.accumulator))
+    op.set_groups([op.lhs, op.rhs, [], [sums]])
+    return nest

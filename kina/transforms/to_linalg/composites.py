@@ -1,0 +1,55 @@
+"""Takes the ops that targets run whole through linalg, each as a marked call.
+
+The callee says what the op means, so upstream MLIR runs it like any other. `kina-bufferize` reads
+only the mark.
+"""
+
+from collections.abc import Hashable
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import ModuleOp, UnitAttr
+from xdsl.ir import Block, Operation, Region
+from xdsl.pattern_rewriter import RewritePattern
+from xdsl.rewriter import Rewriter
+
+from kina.dialects import kina as k
+from kina.transforms.decompose import DECOMPOSITIONS
+from kina.transforms.editing import apply_patterns
+from kina.transforms.to_linalg.marks import COMPOSITE, Composite
+
+COMPOSITES: dict[type[Operation], RewritePattern | None] = {
+    k.CheckIndexOp: None,
+    k.ScatterAddOp: None,
+}
+"""For each, the pattern that restates it in simpler ops, or None if it has a lowering."""
+
+
+def _callee(op: Operation, name: str, is_defined: bool) -> func.FuncOp:
+    types = op.operand_types, op.result_types
+    if not is_defined:
+        return func.FuncOp.external(name, *types)
+    body = Block(arg_types=op.operand_types)
+    copy = op.clone()
+    copy.operands = body.args
+    body.add_ops([copy, func.ReturnOp(*copy.results)])
+    function = func.FuncOp(name, types, Region(body), "private")
+    if pattern := COMPOSITES[type(op)]:
+        apply_patterns(function.body, [pattern, *DECOMPOSITIONS])
+    return function
+
+
+def outline_composites(module: ModuleOp, definitions: bool) -> None:
+    """Without `definitions`, the callees are only declared."""
+    names: dict[Hashable, str] = {}
+    for op in [op for op in module.walk() if type(op) in COMPOSITES]:
+        composite = Composite.describing(op)
+        types = (*op.operand_types, *op.result_types)
+        key = op if op.regions else (op.name, *types, *op.properties.items())
+        if key not in names:
+            names[key] = f"kina.{composite.name}.{len(names)}"
+            callee = _callee(op, names[key], definitions)
+            callee.attributes[COMPOSITE] = UnitAttr()
+            module.body.block.add_op(callee)
+        call = func.CallOp(names[key], op.operands, op.result_types)
+        call.attributes[COMPOSITE], call.location = composite.attribute, op.location
+        Rewriter.replace_op(op, call)
