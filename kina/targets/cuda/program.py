@@ -7,9 +7,8 @@ from xdsl.dialects import gpu
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from kina.backend.toolchain import Toolchain
-from kina.targets.cuda.calls import CONSTANTS_ATTRIBUTE
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.outline import KERNEL_PREFIX, kernels_of
+from kina.targets.cuda.outline import CONSTANTS_ATTRIBUTE, KERNEL_PREFIX, kernels_of
 from kina.targets.cuda.simt.ptx import write_ptx
 from kina.targets.cuda.tile import dialect as tt
 from kina.targets.cuda.tile.compile import compile_kernels

@@ -9,8 +9,10 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.utils.exceptions import DiagnosticException
 
 from kina.dialects import plan
+from kina.dialects.kina.module import is_public
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import identity_body, replace_body
 
@@ -21,8 +23,13 @@ LOOPS = (scf.ForOp, scf.WhileOp)
 
 
 def planned_functions(module: ModuleOp) -> list[func.FuncOp]:
-    functions = (op for op in module.ops if isinstance(op, func.FuncOp))
-    return [function for function in functions if PARAMETERS_ATTRIBUTE in function.attributes]
+    """The exports. Other functions are outlined kernels."""
+    functions = [cast(func.FuncOp, op) for op in module.ops if is_public(op)]
+    for function in functions:
+        if PARAMETERS_ATTRIBUTE not in function.attributes:
+            name = function.sym_name.data
+            raise DiagnosticException(f"@{name} is not a plan: run kina-bufferize first")
+    return functions
 
 
 def blocks_in(op: Operation) -> Iterator[Block]:

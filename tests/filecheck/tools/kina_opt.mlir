@@ -26,4 +26,4 @@ func.func @f(%x: tensor<2xf32>) -> tensor<2xf32> {
 // UNKNOWN:    kina-opt: error: bad pass pipeline: {{.*}}kina-inlined
 // MISSING:    kina-opt: error: {{.*}}.missing: No such file
 // EMPTY:      kina-opt: error: <stdin> has no IR
-// EARLY:      kina-opt: error: kina-plan-buffers failed on this IR
+// EARLY:      kina-opt: error: {{.*}} is not a plan: run kina-bufferize first
