@@ -8,7 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache as once
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
 
 from kina.backend import cache
 from kina.backend.toolchain import find_c_compiler, find_toolchain, identity_of
@@ -25,6 +25,8 @@ from kina.targets.cuda.libdevice import find_libdevice
 if TYPE_CHECKING:
     from kina.compiler.stages import Compilation
 
+T = TypeVar("T")
+
 Files: TypeAlias = dict[str, str] | None
 """The state of each file that a build read, or None if one changed meanwhile."""
 
@@ -39,6 +41,7 @@ def compile(
     exports: Iterable[str] | None = None,
     profile: bool = False,
     placement: str = "host",
+    trap_nan: bool = False,
 ) -> Library:
     """Builds a `.kina` or `.sexp` file for this machine, or finds it in the cache, and loads it.
 
@@ -46,8 +49,11 @@ def compile(
     may name instances of generic functions, as `kinac --export` does.
     With `profile`, the library times each of its steps: see `kina.profile`.
     `placement`, `host` or `device`, is that of a tensor whose type names none.
+    With `trap_nan`, it runs on the slow reference evaluator, and raises at the first NaN.
     """
-    return load_cached(new_request(path_of(path, "compile"), defines, exports, placement, profile))
+    return load_cached(
+        new_request(path_of(path, "compile"), defines, exports, placement, profile, trap_nan)
+    )
 
 
 def compile_source(
@@ -57,11 +63,12 @@ def compile_source(
     exports: Iterable[str] | None = None,
     profile: bool = False,
     placement: str = "host",
+    trap_nan: bool = False,
 ) -> Library:
     """As `compile`, for the text of a program. It imports files from the working folder."""
     if not isinstance(text, str):  # pyright: ignore[reportUnnecessaryIsInstance]
         raise ArgumentError(f"the source must be a str, not {type(text).__name__}")
-    return load_cached(new_request(text, defines, exports, placement, profile))
+    return load_cached(new_request(text, defines, exports, placement, profile, trap_nan))
 
 
 def path_of(path: str | os.PathLike[str], caller: str) -> Path:
@@ -76,7 +83,10 @@ def new_request(
     exports: Iterable[str] | None,
     placement: str = "host",
     profile: bool = False,
+    trap_nan: bool = False,
 ) -> Request:
+    if profile and trap_nan:
+        raise ArgumentError("with `trap_nan` nothing is built, so there is nothing to `profile`")
     if placement not in ("host", "device"):
         raise ArgumentError(f'`placement` is "host" or "device", but got {placement!r}')
     if isinstance(exports, str):
@@ -86,7 +96,15 @@ def new_request(
     given = {name: _number(name, value) for name, value in (defines or {}).items()}
     values = {name: given[name] for name in sorted(_names("defines", given))}
     wanted = None if exports is None else _names("exports", exports)
-    return Request(source, values, wanted, placement, profile=bool(profile), gpu_arch=None)
+    return Request(
+        source,
+        values,
+        wanted,
+        placement,
+        profile=bool(profile),
+        gpu_arch=None,
+        trap_nan=bool(trap_nan),
+    )
 
 
 def _names(parameter: str, names: object) -> tuple[str, ...]:
@@ -108,6 +126,8 @@ def load_cached(request: Request) -> Library:
 
 
 def load_with_files(request: Request) -> tuple[Library, Files]:
+    if request.trap_nan:
+        return _compiled(request, lambda compilation: compilation.evaluated())
     binary, files = _remembered(request, "library", lambda c: c.build("shared", "export").binary)
     return Library(NativeLibrary(binary, request.name, cache.usable_folder()), request.name), files
 
@@ -133,20 +153,25 @@ def _remembered(
         stored = cache.read(_key_for_this_gpu(key, request))
     if found := _still_valid(stored):
         return found
-    from kina.compiler.stages import compiling
-
-    with compiling(request) as compilation:
-        product = make(compilation)
-        entry = [] if isinstance(request.source, str) else [request.source]
-        files = {str(path): _state(path) for path in [*entry, *compilation.routes]}
-        if not compilation.files_are_unchanged():
-            return product, None
+    product, files = _compiled(request, make)
+    if files is None:
+        return product, None
     if key and DEVICE_SYMBOLS[0].encode() in product:
         cache.write(key, _DEPENDS_ON_THE_GPU)
         key = _key_for_this_gpu(key, request)
     if key:
         cache.write(key, json.dumps(files).encode() + b"\n" + product)
     return product, files
+
+
+def _compiled(request: Request, make: Callable[["Compilation"], T]) -> tuple[T, Files]:
+    from kina.compiler.stages import compiling
+
+    with compiling(request) as compilation:
+        product = make(compilation)
+        entry = [] if isinstance(request.source, str) else [request.source]
+        files = {str(path): _state(path) for path in [*entry, *compilation.routes]}
+        return product, files if compilation.files_are_unchanged() else None
 
 
 def _key(request: Request, kind: str) -> str | None:

@@ -28,14 +28,15 @@ def jit(
     defines: Mapping[str, float] | None = None,
     placement: str = "host",
     profile: bool = False,
+    trap_nan: bool = False,
 ) -> "JitLibrary":
     """Each top-level function of a file, generic or unannotated too.
 
     A call builds the function for the types of its arguments, once. The options are those of
     `compile`.
     """
-    request = new_request(path_of(path, "jit").absolute(), defines, None, placement, profile)
-    return JitLibrary(request)
+    file = path_of(path, "jit").absolute()
+    return JitLibrary(new_request(file, defines, None, placement, profile, trap_nan))
 
 
 class Specialiser(Generic[Built]):

@@ -31,6 +31,8 @@ class Request(NamedTuple):
     """Each in turn takes the place of the one export."""
     call: Call | None = None
     """If there is one, it is the one export."""
+    trap_nan: bool = False
+    """Runs on the reference evaluator, which stops at the first NaN."""
     text_name: str = "<source>"
     """What messages call a source that is text."""
 

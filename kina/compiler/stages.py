@@ -3,7 +3,7 @@
 import gc
 import os
 import tempfile
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -21,10 +21,9 @@ from kina.backend.toolchain import check_c_compiler
 from kina.compiler.explain import with_source
 from kina.compiler.reproducer import internal_error
 from kina.compiler.request import Request
-from kina.dialects.context import new_context
 from kina.dialects.kina import Placement
 from kina.errors import CompileError, KinaError
-from kina.runtime.arrays import Array
+from kina.runtime.library import Library
 from kina.signature import Export
 from kina.targets.cpu.processors import architecture_of
 from kina.transforms.errors import TransformError
@@ -104,18 +103,12 @@ class Compilation:
         self._require_exports()
         return report(self.check().module, self._native())
 
-    def interpret(self, name: str, leaves: Sequence[Array], *, trap_nan: bool) -> list[Array]:
-        from kina.interpreter import evaluate
-        from kina.transforms.ad import ReverseADPass
-        from kina.transforms.batching import MapsToScansPass
-        from kina.transforms.destructure import DestructurePass
-        from kina.transforms.inline import InlinePass
+    def evaluated(self) -> Library:
+        """The exports, on the reference evaluator."""
+        from kina.compiler.evaluated import EvaluatedLibrary
 
-        module, context = self.check().module, new_context()
-        # Inlining gives the ops of a library function the line of the user's call.
-        for module_pass in InlinePass(), DestructurePass(), MapsToScansPass(), ReverseADPass():
-            module_pass.apply(context, module)
-        return list(evaluate(module, name, leaves, trap_nan=trap_nan))
+        self._require_exports()
+        return EvaluatedLibrary(self.check().module, self._request.name, self._request.trap_nan)
 
     def files_are_unchanged(self) -> bool:
         """Whether reading each source file again gives the text that was compiled."""

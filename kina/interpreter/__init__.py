@@ -1,10 +1,11 @@
 """A slow reference evaluator for the `kina` dialect, which shares nothing with the lowering."""
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 from xdsl.dialects import func
-from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
+from xdsl.dialects.builtin import ModuleOp
 from xdsl.interpreter import (
     Interpreter,
     InterpreterFunctions,
@@ -14,24 +15,27 @@ from xdsl.interpreter import (
     impl_terminator,
     register_impls,
 )
-from xdsl.ir import Operation
 
 from kina.dialects import kina as k
+from kina.dialects.kina.module import describe_location
 from kina.errors import RunError
+from kina.interpreter.nan_trap import NanTrap
+from kina.interpreter.printing import short_view
 from kina.interpreter.tensors import compute
 from kina.runtime.arrays import Array, numpy_dtype
+from kina.signature import STATUS_TEXT, Status
 
 __all__ = ["evaluate"]
 
 
 def evaluate(
-    module: ModuleOp, name: str, leaves: Sequence[Array], *, trap_nan: bool = False
+    module: ModuleOp, name: str, leaves: Sequence[Array], *, trap: NanTrap | None = None
 ) -> list[Array]:
     """The results of the function `name` of a module that has no handlers left.
 
-    An index out of range raises `RunError`. With `trap_nan`, so does the first op to give a NaN.
+    An index out of range raises `RunError`. With a `trap`, so does the first op to give a NaN.
     """
-    interpreter = Interpreter(module, listeners=(_NanTrap(),) if trap_nan else ())
+    interpreter = Interpreter(module, listeners=(trap,) if trap else ())
     for functions in _ControlFunctions(), _TensorFunctions():
         interpreter.register_implementations(functions)
     try:
@@ -39,28 +43,11 @@ def evaluate(
             return [np.array(result, order="C") for result in _call(interpreter, name, (*leaves,))]
     except RunError as error:
         # A fresh error leaves behind the dump of the module that xDSL attaches.
-        raise RunError(str(error)) from None
+        raise RunError(str(error), error.code) from None
 
 
 def _call(interpreter: Interpreter, name: str, arguments: PythonValues) -> PythonValues:
     return interpreter.run_ssacfg_region(interpreter.get_op_for_symbol(name).regions[0], arguments)
-
-
-def _error(op: Operation, message: str) -> RunError:
-    if isinstance(at := op.location, FileLineColLoc):
-        message = f"{at.filename.data}:{at.line.data}:{at.column.data}: {message}"
-    return RunError(message)
-
-
-class _NanTrap(Interpreter.Listener):
-    def will_interpret_op(self, op: Operation, args: PythonValues) -> None:
-        # Every result so far has been checked, so a NaN here can only have been passed in.
-        if isinstance(op, k.TensorOp) and any(np.isnan(operand).any() for operand in args):
-            raise _error(op, f"`{op.name.removeprefix('kina.')}` reads a NaN from an input")
-
-    def did_interpret_op(self, op: Operation, results: PythonValues) -> None:
-        if isinstance(op, k.TensorOp) and np.isnan(results[0]).any():
-            raise _error(op, f"`{op.name.removeprefix('kina.')}` makes a NaN")
 
 
 @register_impls
@@ -85,8 +72,15 @@ class _ControlFunctions(InterpreterFunctions):
     def check(self, interpreter: Interpreter, op: k.CheckIndexOp, args: PythonValues):
         index, limit = np.asarray(args[0], np.int64), op.limit.data
         if (outside := index[(index < 0) | (index >= limit)]).size:
-            raise _error(op, f"index out of range: {outside[0]} is not in [0, {limit})")
+            code, where = Status.INDEX_OUT_OF_RANGE, describe_location(op.location)
+            cause = f"{outside[0]} is not in [0, {limit}), at {where}"
+            raise RunError(f"{STATUS_TEXT[code]}: {cause}", int(code))
         return args
+
+    @impl(k.PrintOp)
+    def show(self, interpreter: Interpreter, op: k.PrintOp, args: PythonValues) -> PythonValues:
+        print(f"{op.label.data} = {short_view(np.asarray(args[0]))}", file=sys.stderr)
+        return ()
 
     @impl(k.IfOp)
     def branch(self, interpreter: Interpreter, op: k.IfOp, args: PythonValues) -> PythonValues:

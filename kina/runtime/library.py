@@ -25,8 +25,8 @@ class Exports(LoadedCode, ABC, Generic[Callee]):
     @abstractmethod
     def _function(self, name: str) -> Callee: ...
 
-    def _profile(self) -> str | None:
-        return None
+    @abstractmethod
+    def _profile(self) -> str | None: ...
 
     def __getitem__(self, name: str) -> Callee:
         if name not in self._signatures:

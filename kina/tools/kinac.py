@@ -17,6 +17,7 @@ from kina.errors import KinaError
 from kina.files import write_all_atomically
 from kina.runtime.arrays import Array
 from kina.runtime.trees import flatten, unflatten
+from kina.signature import leaves
 from kina.targets.cpu.processors import CPUS
 from kina.targets.cuda.description import ARCHITECTURES, DEFAULT_ARCHITECTURE, NATIVE
 from kina.tools import data_files
@@ -174,6 +175,7 @@ def _act(options: argparse.Namespace) -> None:
         options.cpu,
         options.profile,
         options.gpu_arch,
+        trap_nan=options.trap_nan,
         text_name=name,
     )
     if options.run:
@@ -287,16 +289,15 @@ def _run(request: Request, options: argparse.Namespace) -> None:
             raise KinaError(f"{request.name} has no final expression to run, {choices}")
         export = exports.get("main") or next(iter(exports.values()))
         inputs = data_files.read_inputs(export, options.input)
-        if options.interpret:
-            results = compilation.interpret(export.name, inputs, trap_nan=options.trap_nan)
-        else:
-            wanted = _naming(export.name, request.exports or ())
-            function = load_cached(request._replace(exports=tuple(wanted)))[export.name]
-            leaves = zip(inputs, export.parameter_leaves, strict=True)
-            placed = (kina.to_device(x) if t.placement == "device" else x for x, (_, t) in leaves)
-            arguments = unflatten(tuple(export.parameters.values()), placed)
-            results: list[Array] = []
-            flatten(kina.to_host(function(*arguments)), export.result, "result", results)
+        only = request._replace(exports=tuple(_naming(export.name, request.exports or ())))
+        function = (compilation.evaluated() if options.interpret else load_cached(only))[
+            export.name
+        ]
+        types = tuple(function.parameters.values())
+        tensors = zip(inputs, leaves(types, ""), strict=True)
+        placed = (kina.to_device(x) if t.placement == "device" else x for x, (_, t) in tensors)
+        results: list[Array] = []
+        flatten(kina.to_host(function(*unflatten(types, placed))), export.result, "result", results)
     if options.output:
         data_files.write_results(options.output, export, results)
     else:

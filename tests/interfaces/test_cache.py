@@ -36,8 +36,8 @@ def program(tmp_path):
 @pytest.fixture
 def builds(monkeypatch):
     """The requests that were not found in the cache."""
-    requests, build = [], cached._build
-    monkeypatch.setattr(cached, "_build", lambda r: requests.append(r) or build(r))
+    requests, build = [], cached._compiled
+    monkeypatch.setattr(cached, "_compiled", lambda r, make: requests.append(r) or build(r, make))
     return requests
 
 

@@ -21,6 +21,7 @@ let late = fn<T>(p: {by: tensor<T, []>}, x: tensor<T, []>) { p.by * x } in
 let filled = fn<T, n>() { ones(T, [n]) } in
 let count = fn(x) { rank(x) } in
 let _hidden = fn(x) { x } in
+let shifted = checkpoint(fn(x, by = 1, times = 1) { (x + table + by) * times }) in
 let input = tensor<F32, []> in
 input + 1
 """  # noqa: E501
@@ -40,7 +41,7 @@ def m(path):
 
 
 def test_it_lists_the_functions(m):
-    assert list(m) == ["scale", "total", "mix", "late", "filled", "count", "main"]
+    assert list(m) == ["scale", "total", "mix", "late", "filled", "count", "shifted", "main"]
     assert "total(p, axis=...)" in repr(m)
     same(m.main(2), f32(3))
 
@@ -63,6 +64,20 @@ def test_trees_with_any_keys_and_defaults(m):
     tree = OrderedDict([("z é", [X, i32(X)]), ("z é.0", X)])
     same(m.total(tree), {"z é": (f32([4, 6]), i32([4, 6])), "z é.0": f32([4, 6])})
     same(m.total(X, axis=1), f32([3, 7]))
+
+
+def test_a_function_that_a_transformation_made(m):
+    same(m.shifted(f32([1, 1, 1]), times=2), f32([4, 6, 8]))
+
+
+def test_the_evaluator_takes_the_same_arguments(path):
+    m, out = kina.jit(path, trap_nan=True), np.zeros((2, 2), "f4").T
+    assert m.scale(X.T, 2, out=out) is out
+    same(out, X.T * 2)
+    with pytest.raises(kina.RunError, match=r"m\.kina:1:\d+: `mul` makes a NaN"):
+        m.scale(X - 1, np.inf)
+    with pytest.raises(kina.ArgumentError, match="`out` needs"):
+        m.scale(X, 2, out=X[0])
 
 
 def test_compile_time_values_beside_tensors(m):

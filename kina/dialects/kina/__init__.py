@@ -96,6 +96,7 @@ from kina.dialects.kina.indexing import (
     TakeAlongAxisOp,
     UpdateSliceOp,
 )
+from kina.dialects.kina.printing import PrintOp, prints
 from kina.dialects.kina.reductions import ArgmaxOp, MatmulOp, MaxOp, MinOp, ReduceOp, SumOp
 from kina.dialects.kina.shapes import (
     BroadcastOp,
@@ -178,6 +179,7 @@ Kina = Dialect(
         CustomJvpOp,
         CustomVjpOp,
         CheckIndexOp,
+        PrintOp,
         SliceOp,
         UpdateSliceOp,
         GatherOp,
@@ -273,6 +275,7 @@ __all__ = [
     "OverlapAddOp",
     "Placement",
     "PowOp",
+    "PrintOp",
     "ReduceOp",
     "RemOp",
     "ReshapeOp",
@@ -310,6 +313,7 @@ __all__ = [
     "YieldOp",
     "broadcasts",
     "number_of",
+    "prints",
     "stacked",
     "with_size",
     "yielded",

@@ -25,7 +25,7 @@ from kina.dialects.kina.types import INTEGERS, NUMERIC, Tensor
 class CheckIndexOp(IRDLOperation):
     """`index`, unchanged. The call fails unless each of its elements is in `[0, limit)`.
 
-    This is the dialect's one effect: it runs even if its result is unused.
+    This is an effect: it runs even if its result is unused.
     """
 
     name = "kina.check_index"

@@ -44,6 +44,12 @@ def source_location(file: str, line: int, column: int) -> FileLineColLoc:
     return FileLineColLoc(StringAttr(file), IntAttr(line), IntAttr(column))
 
 
+def describe_location(location: Attribute) -> str:
+    if not isinstance(location, FileLineColLoc):
+        return "<unknown>"
+    return f"{location.filename.data}:{location.line.data}:{location.column.data}"
+
+
 def is_in_library(location: Attribute, caller: Attribute) -> bool:
     """Whether `location` is in a library module, such as `<nn>`, that `caller` is outside of."""
     if not isinstance(location, FileLineColLoc) or not isinstance(caller, FileLineColLoc):

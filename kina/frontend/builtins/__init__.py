@@ -7,6 +7,7 @@ from kina.frontend.builtins import (
     elementwise,
     indexing,
     loops,
+    printing,
     queries,
     reductions,
     shapes,
@@ -29,6 +30,7 @@ _GROUPS = (
     loops,
     transformations,
     trees,
+    printing,
 )
 
 BUILTINS = {name: builtin(name, run) for group in _GROUPS for name, run in group.TABLE.items()}

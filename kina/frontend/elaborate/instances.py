@@ -6,7 +6,7 @@ from kina.dialects.kina import DType, Placement, Tensor
 from kina.frontend.diagnostics import Code, Failure, counted, listing
 from kina.frontend.elaborate import annotations, calls, names
 from kina.frontend.elaborate import values as v
-from kina.frontend.elaborate.context import Context, require_within_limits
+from kina.frontend.elaborate.context import Context, Invocation, require_within_limits
 from kina.frontend.elaborate.describe import wrong_kind
 from kina.frontend.elaborate.values import Arg, Scope, Value
 from kina.frontend.source import Source, Span
@@ -72,25 +72,34 @@ def parameters_of(closure: v.Closure) -> list[Parameter]:
     ]
 
 
-def invocation_of(ctx: Context, closure: v.Closure, call: Call) -> calls.Invocation:
+def definition_of(function: Value | None) -> v.Closure | None:
+    """The `fn` whose parameters `function` has, through any `checkpoint` or custom derivative."""
+    while isinstance(function, v.Transformed):
+        function = function.open(["f"])["f"].value
+    return function if isinstance(function, v.Closure) else None
+
+
+def invocation_of(ctx: Context, function: Arg, call: Call) -> Invocation:
     """`call`, on new tensors. Each argument is blamed on its parameter, since it has no text."""
-    node = closure.node
+    closure = definition_of(function.value)
+    assert closure is not None
+    parameters = closure.node.parameters
     known = [parameter.name for parameter in parameters_of(closure)]
     given = {
         parameter: call.arguments[name]
-        for name, parameter in zip(known, node.parameters, strict=True)
+        for name, parameter in zip(known, parameters, strict=True)
         if name in call.arguments
     }
     declared = _declared_types(ctx, closure, given)
-    named = [
-        (
-            s.Name(parameter.span, calls.parameter_name(parameter, position)),
-            _argument(parameter, given[parameter], declared.get(parameter)),
-        )
-        for position, parameter in enumerate(node.parameters)
-        if parameter in given
-    ]
-    return calls.Invocation(Arg(closure, node.span), [], named, node.span)
+    positional, named = list[Arg](), list[tuple[s.Name, Arg]]()
+    for position, parameter in enumerate(parameters):
+        if parameter in given:
+            arg = _argument(parameter, given[parameter], declared.get(parameter))
+            if position == len(positional):
+                positional.append(arg)
+            else:
+                named.append((s.Name(arg.span, calls.parameter_name(parameter, position)), arg))
+    return Invocation(function, positional, named, function.span)
 
 
 def _declared_types(

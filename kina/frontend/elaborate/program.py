@@ -12,7 +12,7 @@ from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label, listing,
 from kina.frontend.elaborate import annotations, calls, instances, steps
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.block import Block
-from kina.frontend.elaborate.context import Observer, Specialisation
+from kina.frontend.elaborate.context import Observer
 from kina.frontend.elaborate.describe import require_run_time
 from kina.frontend.elaborate.evaluator import Evaluator
 from kina.frontend.elaborate.values import Scope, Value
@@ -139,13 +139,11 @@ class _EntryFile:
         return typed.Export(MAIN, signature, function)
 
     def outline(self) -> Outline:
-        outline = {
-            name: Declaration(
-                instances.parameters_of(closure), calls.is_fully_annotated(closure.node)
-            )
-            for name, (closure, _) in self.functions.items()
-            if not name.startswith("_")
-        }
+        outline: Outline = {}
+        for name, (value, _) in self.scope.names.items():
+            if (closure := instances.definition_of(value)) and not name.startswith("_"):
+                is_annotated = closure is value and calls.is_fully_annotated(closure.node)
+                outline[name] = Declaration(instances.parameters_of(closure), is_annotated)
         if self.main:
             outline[MAIN] = Declaration([Parameter(x, True, False) for x in self.inputs], True)
         return outline
@@ -162,7 +160,8 @@ class _EntryFile:
         exports = {name: x for name, x in outcomes.items() if isinstance(x, typed.Export)}
         for name in names:
             if isinstance(reason := outcomes.get(name), str):
-                raise _not_exported(name, *functions[name], reason)
+                closure, span = functions[name]
+                raise _not_exported(name, span, reason, closure.node.generics)
             if name not in exports:
                 help = suggestion(name, exports) or f"the exports are: {listing(exports)}"
                 raise self.failure(Code.EXPORT, f"there is no export `{name}`", help)
@@ -184,42 +183,43 @@ class _EntryFile:
         if not calls.is_fully_annotated(closure.node):
             return _GENERIC if closure.node.generics else "a parameter has no type"
         declared, values = calls.as_declared(self.ctx, closure)
-        names = [parameter.name for parameter in instances.parameters_of(closure)]
-        parameters = dict(zip(names, map(_tree, values), strict=True))
-        return self.close(name, closure, declared, parameters)
-
-    def export_call(self, call: Call) -> typed.Export:
-        if call.function == MAIN and self.main:
-            return self.main
-        if call.function not in self.functions:
-            help = suggestion(call.function, self.functions)
-            raise self.failure(Code.EXPORT, f"there is no function `{call.function}`", help)
-        closure, span = self.functions[call.function]
-        specialised, _ = calls.specialise(
-            self.ctx, instances.invocation_of(self.ctx, closure, call)
-        )
-        parameters: dict[str, Tree] = dict.fromkeys(instances.leaf_names(call))
-        if isinstance(export := self.close(call.function, closure, specialised, parameters), str):
-            raise _not_exported(call.function, closure, span, export)
-        return export
-
-    def close(
-        self, name: str, closure: v.Closure, callee: Specialisation, parameters: dict[str, Tree]
-    ) -> typed.Export | str:
-        """`callee` as an export, which computes for itself the top-level tensors that it uses."""
-        if not v.is_run_time(callee.result):
+        if not v.is_run_time(declared.result):
             return _NOT_TENSORS
-        captures = [closure.vars[index] for index in callee.captures]
+        captures = [closure.vars[index] for index in declared.captures]
         if (block := self.computing(captures)) is None:
             return _USES_INPUT
-        function = callee.function
+
+        function = declared.function
         if captures or function in self.exported:
             own = function.parameters[: len(function.parameters) - len(captures)]
             self.ctx.block = block
-            result = calls.invoke(self.ctx, callee, [*own, *captures], function.span)
+            result = calls.invoke(self.ctx, declared, [*own, *captures], function.span)
             function = calls.finish(name, function.span, own, block, result).function
         self.exported.add(function)
-        return typed.Export(name, Signature(parameters, _tree(callee.result)), function)
+        names = [parameter.name for parameter in instances.parameters_of(closure)]
+        parameters = dict(zip(names, map(_tree, values), strict=True))
+        return typed.Export(name, Signature(parameters, _tree(declared.result)), function)
+
+    def export_call(self, call: Call) -> typed.Export:
+        name = call.function
+        if name == MAIN and self.main:
+            return self.main
+        if name not in self.outline():
+            raise self.failure(Code.EXPORT, f"there is no function `{name}`", "")
+        function, span = self.scope.names[name]
+        assert function is not None
+        invocation = instances.invocation_of(self.ctx, v.Arg(function, span), call)
+        arguments = [*invocation.positional, *(arg for _, arg in invocation.named)]
+        own = [var for arg in arguments for var in v.vars_of(arg.value)]
+        with self.ctx.new_block() as body:
+            result = calls.call(self.ctx, invocation)
+        block = self.computing(list(body.free_vars(v.vars_of(result)).difference(own)))
+        if block is None or not v.is_run_time(result):
+            raise _not_exported(name, span, _USES_INPUT if block is None else _NOT_TENSORS)
+        for line in body.lines:
+            block.add(line)
+        signature = Signature(dict.fromkeys(instances.leaf_names(call)), _tree(result))
+        return typed.Export(name, signature, calls.finish(name, span, own, block, result).function)
 
     def computing(self, tensors: Vars) -> Block | None:
         """The top-level lines that `tensors` need, or None if they need an input."""
@@ -246,11 +246,11 @@ def _is_number(node: s.Expr) -> bool:
     return isinstance(node, s.Literal) and v.is_number(node.value)
 
 
-def _not_exported(name: str, closure: v.Closure, span: Span, reason: str) -> Failure:
-    generics = ", ".join(generic.text for generic in closure.node.generics)
+def _not_exported(name: str, span: Span, reason: str, generics: Sequence[s.Name] = ()) -> Failure:
+    instance = f"NAME={name}<{', '.join(generic.text for generic in generics)}>"
     help = {
         _NOT_TENSORS: "return a tuple in place of a list, and `full(T, [], n)` for a number",
-        _GENERIC: f"export an instance, with values for its generics: `NAME={name}<{generics}>`",
+        _GENERIC: f"export an instance, with values for its generics: `{instance}`",
         _USES_INPUT: "pass that input as an argument",
     }.get(reason, "call it from a function that has a tensor or tree type on every parameter")
     return Failure.at(span, Code.EXPORT, f"`{name}` cannot be exported: {reason}", help)

@@ -142,6 +142,8 @@ func.func @shapes_and_reductions(%x: tensor<2x3xf32>) {
 func.func @indexing(%x: tensor<2x3xf32>, %at: tensor<i32>, %i: tensor<2x3xi32>) {
   %ok = kina.check_index %at below <2> : (tensor<i32>) -> tensor<i32>
   // CHECK-NEXT: %ok = kina.check_index %at below <2> : (tensor<i32>) -> tensor<i32>
+  kina.print "at \22", %at : tensor<i32>
+  // CHECK-NEXT: kina.print "at \22", %at : tensor<i32>
   %slice = kina.slice %x[%ok] axis <1> : (tensor<2x3xf32>, tensor<i32>) -> tensor<2x2xf32>
   // CHECK-NEXT: %slice = kina.slice %x[%ok] axis <1> : (tensor<2x3xf32>, tensor<i32>) -> tensor<2x2xf32>
   %update = kina.update_slice %x[%ok] = %slice axis <1> : (tensor<2x3xf32>, tensor<i32>, tensor<2x2xf32>) -> tensor<2x3xf32>

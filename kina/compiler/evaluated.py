@@ -1,0 +1,83 @@
+"""A program on the reference evaluator, with the interface of a built library."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from xdsl.dialects.builtin import ModuleOp
+
+from kina.backend.build import read_exports
+from kina.dialects.context import new_context
+from kina.errors import RunError
+from kina.interpreter import evaluate
+from kina.interpreter.nan_trap import NanTrap
+from kina.runtime.arrays import Array, numpy_dtype
+from kina.runtime.function import Function
+from kina.runtime.library import Library
+from kina.runtime.trees import map_leaves
+from kina.signature import Export, Status, TensorType
+from kina.transforms.ad import ReverseADPass
+from kina.transforms.batching import MapsToScansPass
+from kina.transforms.destructure import DestructurePass
+from kina.transforms.inline import InlinePass
+
+_Evaluate = Callable[[list[Array]], list[Array]]
+
+
+class EvaluatedLibrary(Library):
+    """Its functions take and give host arrays, whatever the placements in the program."""
+
+    def __init__(self, module: ModuleOp, name: str, trap_nan: bool) -> None:
+        self._exports = {export.name: _on_host(export) for export in read_exports(module)}
+        signatures = {name: str(export) for name, export in self._exports.items()}
+        super(Library, self).__init__(name, signatures)  # it has no native code
+        self._module, self._trap = module, NanTrap(module) if trap_nan else None
+        # Inlining gives the ops of a library function the line of the user's call.
+        context = new_context()
+        for module_pass in InlinePass(), DestructurePass(), MapsToScansPass():
+            module_pass.apply(context, module)
+        if self._trap:
+            self._trap.mark_written_ops(module)
+        ReverseADPass().apply(context, module)
+
+    def _profile(self) -> None:
+        return None
+
+    def _function(self, name: str) -> Function:
+        export = self._exports[name]
+        return Function(
+            export, partial(_call, export, partial(evaluate, self._module, name, trap=self._trap))
+        )
+
+
+def _on_host(export: Export) -> Export:
+    trees = export.parameters, export.result
+    return Export(export.name, *map_leaves(lambda x, _: replace(x, placement="host"), trees, ""))
+
+
+def _call(export: Export, run: _Evaluate, *leaves: Any) -> int:
+    """Answers as compiled code does, so that `Function` converts or refuses the same arguments."""
+    count = len(export.parameter_leaves)
+    inputs, outs = leaves[:count], leaves[count:]
+    types = [tensor for _, tensor in export.parameter_leaves + export.result_leaves]
+    if not all(map(_is_array_of, types, leaves)) or not all(
+        out.flags.writeable and out.flags.c_contiguous for out in outs
+    ):
+        return Status.BAD_DESCRIPTOR
+    if any(itertools.starmap(np.shares_memory, itertools.combinations(outs, 2))):
+        return Status.OVERLAPPING_RESULTS
+    try:
+        results = run(list(inputs))
+    except RunError as error:
+        raise RunError(f"{export.name}: {error}", error.code) from None
+    for out, result in zip(outs, results, strict=True):
+        out[...] = result
+    return Status.OK
+
+
+def _is_array_of(tensor: TensorType, value: Any) -> bool:
+    wanted = np.ndarray, numpy_dtype(tensor.dtype), tensor.shape
+    return wanted == (value.__class__, getattr(value, "dtype", None), getattr(value, "shape", None))
