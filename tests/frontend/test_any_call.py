@@ -26,6 +26,7 @@ LIKELY = {
     **dict.fromkeys(("shape", "perm", "values", "list"), LISTS),
     "T": ["F32", "I32", "Bool", "BF16", "P"],
     "f": FUNCTIONS,
+    "label": ['"x"'],
     "parts": TREES,
     "placement": ["@host", "@device"],
     **dict.fromkeys(("keepdims", "descending", "condition"), ("true", "false")),

@@ -43,7 +43,7 @@ class CheckRowsBeforeLoop(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: k.CheckIndexOp, rewriter: PatternRewriter, /) -> None:
         loop, row = op.parent_op(), op.index
-        if not isinstance(loop, k.ScanOp) or k.Tensor.of(row).size == 0:
+        if not isinstance(loop, k.ScanOp) or k.Tensor.of(row).size == 0 or k.prints(loop):
             return
         views: list[k.TensorOp] = []  # these keep every element, so they can follow the check
         while isinstance(view := row.owner, k.ReshapeOp | k.TransposeOp | k.BroadcastOp):
@@ -107,13 +107,15 @@ def move_checks_early(block: Block) -> None:
     # The first position at which the results of each op exist, counted in the old order.
     ready: dict[Operation | Block, int] = {}
     arrivals = defaultdict[int, list[Operation]](list)
+    after_print = 0  # what was printed before a failure is what explains it
     for position, op in enumerate(ops):
         if op in movable:
-            ready[op] = max((ready.get(operand.owner, 0) for operand in op.operands), default=0)
+            ready[op] = max([after_print, *(ready.get(x.owner, 0) for x in op.operands)])
             arrivals[ready[op]].append(op)
             op.detach()
         else:
             ready[op] = position + 1
+            after_print = position + 1 if k.prints(op) else after_print
     for position, group in arrivals.items():
         if position:
             block.insert_ops_after(group, ops[position - 1])
