@@ -80,6 +80,12 @@ def _work(op: Operation) -> Work:
             return _of_kernel(op)
         case plan.LaunchOp():
             return Work(op.summary.data, op.operations.data, op.traffic.data)
+        case plan.CumsumOp() | plan.ArgsortOp():
+            source, result, *_ = op.views
+            summary = f"{_sizes(source.squeezed().shape)} {op.name.removeprefix('plan.')}"
+            if result.shape != source.shape:
+                summary += f", first {result.shape[1]}"
+            return Work(summary, source.size, bytes_of(source) + bytes_of(result))
         case plan.ScatterAddOp():
             updates = op.updates
             return Work(f"{_sizes(updates.shape)} scatter_add", updates.size, 3 * bytes_of(updates))

@@ -19,6 +19,7 @@ from kina.targets.cpu.select import SelectKernelsPass
 from kina.targets.cuda.costs import CudaCosts
 from kina.transforms.ad import ReverseADPass
 from kina.transforms.batching import MapsToScansPass
+from kina.transforms.convolution import TransposeConvolutionsPass
 from kina.transforms.destructure import DestructurePass
 from kina.transforms.inline import InlinePass
 from kina.transforms.plan.bufferize import BufferizePass
@@ -62,6 +63,7 @@ def lower(
 def plan_passes(targets: Targets) -> list[ModulePass]:
     """From the differentiated `kina` dialect to launches of outlined kernels."""
     return [
+        TransposeConvolutionsPass(),
         *(each for target in targets.values() for each in target.prepare),
         SplitReductionsPass(),
         ConvertKinaToLinalgPass(definitions=False),

@@ -8,6 +8,7 @@ format.
 from xdsl.ir import Dialect
 
 from kina.dialects.plan.access import AccessOp, LayoutsAttr
+from kina.dialects.plan.axes import ArgsortOp, CumsumOp
 from kina.dialects.plan.buffers import (
     DEVICE,
     HOST,
@@ -32,10 +33,12 @@ Plan = Dialect(
     "plan",
     [
         AllocOp,
+        ArgsortOp,
         CheckIndexOp,
         ConstantOp,
         ContractOp,
         CopyOp,
+        CumsumOp,
         KernelOp,
         LaunchOp,
         LoadOp,
@@ -53,10 +56,12 @@ __all__ = [
     "STORE",
     "AccessOp",
     "AllocOp",
+    "ArgsortOp",
     "CheckIndexOp",
     "ConstantOp",
     "ContractOp",
     "CopyOp",
+    "CumsumOp",
     "DynamicOffset",
     "KernelOp",
     "LaunchOp",

@@ -10,6 +10,7 @@ from kina.codegen.symbols import load
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import View
+from kina.targets.cpu.axes.calls import axis_call
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import product_arguments
 from kina.transforms.plan.memory.arena import padded
@@ -28,12 +29,14 @@ class CpuCalls(Calls):
         self._arena = frame.reserve_slot()
         self._scratch_bytes = 0
         self._products: set[str] = set()
+        self._sources: set[str] = set()
         self._is_parallel = False
 
     def add_needs(self, body: CompiledBody) -> CompiledBody:
         return body._replace(
             scratch_bytes=self._scratch_bytes,
             product_types=frozenset(self._products),
+            sources=frozenset(self._sources),
             is_parallel=self._is_parallel or bool(self._products),
         )
 
@@ -55,6 +58,11 @@ class CpuCalls(Calls):
                 self._copy(e, op)
             case plan.ContractOp():
                 frame.run(e, "kina_multiply", *self._product(e, op))
+            case plan.CumsumOp() | plan.ArgsortOp():
+                name, tasks, table = axis_call(frame, e, op)
+                self._sources.add(name)
+                self._is_parallel |= tasks > 1
+                frame.run(e, f"kina_{name}", frame.symbols.table(e, table))
             case plan.KernelOp() if isinstance(launch := op.body.block.last_op, plan.LaunchOp):
                 self._kernel(e, op, launch)
             case _:

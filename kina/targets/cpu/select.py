@@ -11,6 +11,7 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.kina import Placement
 from kina.dialects.plan import NestOp
+from kina.targets.cpu.axes.select import SelectSort
 from kina.targets.cpu.gemm.select import SelectProduct
 from kina.transforms.plan.rewriting import insert_before, rewrite_steps
 from kina.transforms.to_linalg.scalars import add
@@ -43,9 +44,9 @@ class ScatterRowByRow(RewritePattern):
 
 
 class SelectKernelsPass(ModulePass):
-    """Restate the host's contractions and scatters as what the CPU has code for."""
+    """Restate the host's contractions, scatters and sorts as what the CPU has code for."""
 
     name = "kina-select-kernels"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_steps(op, [SelectProduct(), ScatterRowByRow()])
+        rewrite_steps(op, [SelectProduct(), ScatterRowByRow(), SelectSort()])

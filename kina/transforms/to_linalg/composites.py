@@ -14,12 +14,15 @@ from xdsl.rewriter import Rewriter
 
 from kina.dialects import kina as k
 from kina.transforms.decompose import DECOMPOSITIONS
+from kina.transforms.decompose.axes import EXPAND_ARGSORT, EXPAND_CUMSUM
 from kina.transforms.editing import apply_patterns
 from kina.transforms.to_linalg.marks import COMPOSITE, Composite
 
 COMPOSITES: dict[type[Operation], RewritePattern | None] = {
     k.CheckIndexOp: None,
     k.ScatterAddOp: None,
+    k.CumsumOp: EXPAND_CUMSUM,
+    k.ArgsortOp: EXPAND_ARGSORT,
 }
 """For each, the pattern that restates it in simpler ops, or None if it has a lowering."""
 

@@ -58,5 +58,9 @@ class Composite(NamedTuple):
         names = cast(ArrayAttr[StringAttr], self.attribute.data["dtypes"])
         return [DType[name.data] for name in names]
 
+    def flags(self, *names: str) -> dict[str, Attribute]:
+        """Those of these unit properties that the op has."""
+        return {name: self.attribute.data[name] for name in names if name in self.attribute.data}
+
     def number(self, name: str) -> int:
         return cast(IntegerAttr, self.attribute.data[name]).value.data

@@ -1,5 +1,6 @@
 """The plan's op for each composite, in place of the function that defines it."""
 
+import math
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import func
@@ -47,8 +48,35 @@ def _check_index(buffers: Buffers, call: func.CallOp, composite: Composite) -> S
     return [indices]
 
 
+def _along_axis(
+    buffers: Buffers, call: func.CallOp, composite: Composite
+) -> tuple[View, View, View]:
+    """The operand and a new result as `[outer, length, inner]`, and the result in its own shape."""
+    axis, result = composite.number("axis"), buffers.like(call.results[0])
+
+    def folded(view: View) -> View:
+        before, length, after = view.shape[:axis], view.shape[axis], view.shape[axis + 1 :]
+        return buffers.reshaped(view, (math.prod(before), length, math.prod(after)))
+
+    return folded(buffers.view(call.operands[0])), folded(result), result
+
+
+def _cumsum(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequence[View]:
+    source, sums, result = _along_axis(buffers, call, composite)
+    buffers.emit(plan.CumsumOp.on(source, sums)).properties |= composite.flags("reverse")
+    return [result]
+
+
+def _argsort(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequence[View]:
+    keys, order, result = _along_axis(buffers, call, composite)
+    buffers.emit(plan.ArgsortOp.on(keys, order, [])).properties |= composite.flags("descending")
+    return [result]
+
+
 CONVERSIONS: dict[str, Callable[[Buffers, func.CallOp, Composite], Sequence[View]]] = {
+    "argsort": _argsort,
     "check_index": _check_index,
+    "cumsum": _cumsum,
     "scatter_add": _scatter_add,
 }
 """By the name of the `kina` op. Each gives the views of the results."""

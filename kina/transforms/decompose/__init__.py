@@ -5,6 +5,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Tensor
+from kina.transforms.decompose.axes import EXPAND_OVERLAP_ADD, WidenAlongAxis
 from kina.transforms.editing import LONGEST_F32_SUM
 from kina.transforms.simplify.views import FoldEmpty
 
@@ -88,4 +89,6 @@ DECOMPOSITIONS = (
     AccumulateHalvesInF32(),
     AccumulateLongScattersInF64(),
     ExpandSmallPowers(),
+    WidenAlongAxis(),
+    EXPAND_OVERLAP_ADD,
 )

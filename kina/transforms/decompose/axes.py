@@ -1,9 +1,15 @@
 """The ops along an axis, restated in simpler ones."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
+
 from kina.dialects import kina as k
-from kina.dialects.kina import DType
-from kina.transforms.editing import terminator
-from kina.transforms.terms import Term, where
+from kina.dialects.kina import DType, Placement
+from kina.transforms.editing import replace, terminator
+from kina.transforms.terms import Term, Terms, where
 
 
 def _along(line: Term, axis: int, shape: k.Shape) -> Term:
@@ -22,7 +28,7 @@ def _both(first: Term, *others: Term) -> Term:
     return first.apply(k.AndOp, _both(*others)) if others else first
 
 
-def overlap_add(op: k.OverlapAddOp, x: Term) -> Term:
+def _overlap_add(op: k.OverlapAddOp, x: Term) -> Term:
     """Each position looks up the elements that land on it, so that no two write to one place."""
     axis, stride, dilation = op.axis.data, op.stride.data, op.dilation.data
     (count, size), length = x.type.shape[axis : axis + 2], op.type.shape[axis]
@@ -52,7 +58,7 @@ def overlap_add(op: k.OverlapAddOp, x: Term) -> Term:
     return where(_along(lands, axis, shape), found, 0).sum([axis])
 
 
-def cumsum(op: k.CumsumOp, x: Term) -> Term:
+def _cumsum(op: k.CumsumOp, x: Term) -> Term:
     """Each step doubles how far back a sum reaches, so its error is that of a tree of sums."""
     axis, length, reach = op.axis.data, op.type.shape[op.axis.data], 1
     while reach < length:
@@ -94,7 +100,7 @@ def _compare_and_swap(op: k.ArgsortOp, keys: Term, order: Term, mask: Term) -> t
     return where(swaps, other_keys, keys), where(swaps, other_order, order)
 
 
-def argsort(op: k.ArgsortOp, x: Term) -> Term:
+def _argsort(op: k.ArgsortOp, x: Term) -> Term:
     """A loop over the steps of a bitonic sorting network."""
     emit, axis = x.emit, op.axis.data
     order = emit(k.IotaOp(x.type.with_dtype(DType.I32), axis))
@@ -107,3 +113,50 @@ def argsort(op: k.ArgsortOp, x: Term) -> Term:
         emit.insert(loop := k.ScanOp([x.value, order.value], [steps.value], body, len(masks)))
         order = emit.term(loop.results[1])
     return order.slice(axis, 0, op.type.shape[axis])
+
+
+@dataclass
+class Restate(RewritePattern):
+    """Replaces each op of one kind, on one placement or on any, by what `rule` makes of it."""
+
+    kind: type[k.AxisOp]
+    rule: Callable[[Any, Term], Term]
+    placement: Placement | None = None
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: k.AxisOp, rewriter: PatternRewriter, /) -> None:
+        if not isinstance(op, self.kind) or self.placement not in (None, op.type.placement):
+            return
+        before = op.prev_op
+        result = self.rule(op, Terms(op, op.location).term(op.x))
+        new = op.prev_op
+        while new is not None and new is not before:  # so that other patterns see them too
+            for inner in new.walk():
+                rewriter.handle_operation_insertion(inner)
+            new = new.prev_op
+        rewriter.replace(op, [], [result.value])
+
+
+EXPAND_OVERLAP_ADD = Restate(k.OverlapAddOp, _overlap_add)
+EXPAND_CUMSUM = Restate(k.CumsumOp, _cumsum)
+EXPAND_ARGSORT = Restate(k.ArgsortOp, _argsort)
+
+_WIDER = {DType.F16: DType.F32, DType.BF16: DType.F32, DType.I8: DType.I32, DType.U8: DType.I32}
+_WIDER_KEYS = _WIDER | {DType.U32: DType.I64}
+
+
+class WidenAlongAxis(RewritePattern):
+    """Leaves sums of 32 or 64 bits, and keys of those widths that are floats or signed."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: k.CumsumOp | k.ArgsortOp, rewriter: PatternRewriter, /) -> None:
+        wider = _WIDER if isinstance(op, k.CumsumOp) else _WIDER_KEYS
+        if (dtype := wider.get(k.Tensor.of(op.x).dtype)) is None:
+            return
+        x, axis = k.CastOp(op.x, dtype), op.axis.data
+        if isinstance(op, k.CumsumOp):
+            sums = k.CumsumOp(x.result, axis, op.reverse is not None)
+            replace(rewriter, op, x, sums, k.CastOp(sums.result, op.type.dtype))
+        else:
+            count, descending = op.type.shape[axis], op.descending is not None
+            replace(rewriter, op, x, k.ArgsortOp(x.result, axis, count, descending))

@@ -1,0 +1,1 @@
+"""The kernels that walk an axis: running sums, and sorts."""
