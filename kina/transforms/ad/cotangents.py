@@ -61,8 +61,10 @@ class _Sum:
         else:
             self.dense = part if self.dense is None else _add(self.dense, part)
 
-    def total(self, tensor: k.Tensor, emit: Terms) -> Term:
-        """The sum, in the dtype of `tensor` or in a wider one."""
+    def total(self, tensor: k.Tensor, emit: Terms, is_final: bool = False) -> Term:
+        """The sum, in the dtype of `tensor` or a wider one. A final sum is about to be rounded."""
+        # One last part is rounded as it is added, and the rest of a half type is left untouched.
+        widens = not (is_final and self.dense and len(self.windows) + len(self.rows) == 1)
         loose: list[Window] = []
         for axis in sorted({window.axis for window in self.windows}):
             windows = [window for window in self.windows if window.axis == axis]
@@ -75,11 +77,11 @@ class _Sum:
             self.dense = emit.full(tensor, 0).update_slice(axis, start, term)
         total = self.dense or emit.full(wide(tensor), 0)
         for axis, start, term in loose:
-            total = widen(total)
+            total = widen(total) if widens else total
             old = total.slice(axis, start, term.type.shape[axis])
-            total = total.update_slice(axis, start, _add(old, term))
+            total = total.update_slice(axis, start, _add(old, term).cast(total.type.dtype))
         for shape, positions, term in self.rows:
-            table = widen(total).reshape(shape)
+            table = (widen(total) if widens else total).reshape(shape)
             updates = term.cast(table.type.dtype).value
             total = emit(k.ScatterAddOp(table.value, positions, updates)).reshape(tensor.shape)
         return total
@@ -138,7 +140,13 @@ class Cotangents:
         own = k.Tensor.of(value)
         if value not in self._sums:
             return self._emit.full(tensor or own, 0)
-        return self._sums.pop(value).total(own, self._emit).cast((tensor or own).dtype)
+        total = self._sums.pop(value).total(own, self._emit, is_final=tensor is None)
+        return total.cast((tensor or own).dtype)
+
+    def take_rows(self, value: SSAValue) -> list[Rows]:
+        """Remove the cotangent of `value`, if it is only that of gathers. Otherwise give none."""
+        parts = self._sums[value]
+        return [] if parts.dense or parts.windows else self._sums.pop(value).rows
 
     def take(self, value: SSAValue) -> Term | None:
         return self.take_or_zeros(value) if value in self._sums else None

@@ -8,7 +8,7 @@ as that saves no more memory than keeping them would. A widened or dequantised v
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from kina.dialects import kina as k
 from kina.transforms.editing import (
@@ -140,6 +140,13 @@ class _Planner:
         if cost.chain > _LONGEST_CHAIN or len(cost.origins) > _MOST_ORIGINS:
             return False
         own = bytes_of([value])
+        is_part = isinstance(op, k.SliceOp | k.GatherOp)
+        if (
+            is_part
+            and self._is_state(op.operands[0])
+            and bytes_of(op.operands[:1]) > own * _WIDEST_SOURCE
+        ):
+            return False
         if not cost.origins or (isinstance(op, CHEAP_OPS) and bytes_of(cost.origins) < own):
             return True
         if value in self._in_memory or isinstance(op, k.ConcatOp):
@@ -147,9 +154,22 @@ class _Planner:
         if isinstance(op, k.ElementwiseOp) and k.Tensor.of(value).size <= self._small:
             return False
         extra = bytes_of(cost.origins - self._saved)
-        if isinstance(op, k.SliceOp | k.GatherOp):
+        if is_part:
             return extra <= own * _WIDEST_SOURCE
         return isinstance(op, VIEWS) or value not in self._needed or extra <= own + own // _SMALL
+
+    def _is_state(self, value: SSAValue) -> bool:
+        """Whether a branch has `value` from a loop around it, which would have to stack it all."""
+        while isinstance(view := value.owner, k.ReshapeOp | k.TransposeOp):
+            value = view.x
+        home = block_of(value)
+        if home is None or home is self._block or not isinstance(self._block.parent_op(), k.IfOp):
+            return False
+        if isinstance(value, BlockArgument):
+            return (
+                isinstance(loop := home.parent_op(), k.ScanOp) and value.index < loop.carried.data
+            )
+        return home.parent_op() is not None and not isinstance(value.owner, CHEAP_OPS)
 
 
 def _matmul_operands(block: Block) -> set[SSAValue]:

@@ -17,9 +17,18 @@ def elementwise(op: k.UniformOp | k.WhereOp, sweep: ReverseSweep, cotangents: Co
 
 def linear(op: k.TensorOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
     t = cotangents.take_or_zeros(op.result)
-    for position, operand in enumerate(op.operands):
+    # An update's part is read from `t` before the part of what it updates is written over `t`.
+    for position, operand in reversed(list(enumerate(op.operands))):
         if operand in sweep.active:
             cotangents.add(operand, TRANSPOSES[type(op)](op, position, k.Tensor.of(operand), t))
+
+
+def reshape(op: k.ReshapeOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
+    """The cotangent of a gather stays sparse, since it has the shape of its table with it."""
+    for part in cotangents.take_rows(op.result):
+        cotangents.add(op.x, part)
+    if op.result in cotangents:
+        linear(op, sweep, cotangents)
 
 
 def concat(op: k.ConcatOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:

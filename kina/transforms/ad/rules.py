@@ -20,6 +20,7 @@ from kina.transforms.ad.sweeps import Rule
 RULES: dict[type[Operation], Rule] = {
     **dict.fromkeys((*UNARY, *BINARY, k.WhereOp), Rule(forward.elementwise, reverse.elementwise)),
     **dict.fromkeys(TRANSPOSES, Rule(forward.linear, reverse.linear)),
+    k.ReshapeOp: Rule(forward.linear, reverse.reshape),
     k.ConcatOp: Rule(forward.linear, reverse.concat),
     k.MatmulOp: Rule(forward.matmul, reverse.matmul),
     k.MaxOp: Rule(forward.extreme, reverse.extreme),

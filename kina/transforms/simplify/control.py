@@ -47,7 +47,7 @@ class FoldEmptyScan(RewritePattern):
 
 
 class ForwardScanValues(RewritePattern):
-    """A carry that never changes is its first value, and rows are stacked in one place only."""
+    """A carry that never changes is its first value, and rows are read and stacked only once."""
 
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: k.ScanOp, rewriter: PatternRewriter, /) -> None:
@@ -56,6 +56,10 @@ class ForwardScanValues(RewritePattern):
             if k.yielded(body)[index] in (body.args[index], initial):
                 rewriter.replace_all_uses_with(body.args[index], initial)
                 rewriter.replace_all_uses_with(op.results[index], initial)
+        rows: dict[SSAValue, SSAValue] = {}
+        for item, row in zip(op.items, body.args[carried:], strict=True):
+            if rows.setdefault(item, row) is not row and row.first_use:
+                rewriter.replace_all_uses_with(row, rows[item])
         items = dict[SSAValue, SSAValue](zip(body.args[carried:], op.items, strict=True))
         for stack, row in zip(op.results[carried:], k.yielded(body)[carried:], strict=True):
             rewriter.replace_all_uses_with(stack, items.setdefault(row, stack))
