@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from xdsl.dialects.func import FuncOp
+from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import (
     Attribute,
     Block,
@@ -53,6 +53,20 @@ def makes_halves(op: Operation) -> bool:
     """
     types = (k.Tensor.of(result) for result in op.results)
     return not isinstance(op, FREE_OPS) and any(tensor.dtype.is_half for tensor in types)
+
+
+def may_print(op: Operation) -> bool:
+    """Whether `op` is or holds a print, or a call of a function that could hold one."""
+    return any(isinstance(inner, k.PrintOp | k.HandleOp | CallOp) for inner in op.walk())
+
+
+def erase_prints(block: Block) -> None:
+    """Erase the prints that running `block` reaches. Those of a custom rule run later, and stay."""
+    for op in list(block.ops):
+        if isinstance(op, k.PrintOp):
+            block.erase_op(op)
+        for region in (op.body,) if isinstance(op, k.CustomOp) else op.regions:
+            erase_prints(region.block)
 
 
 def apply_patterns(region: Region, patterns: Sequence[RewritePattern]) -> None:

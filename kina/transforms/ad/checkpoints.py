@@ -5,7 +5,7 @@ from xdsl.ir import SSAValue
 from kina.dialects import kina as k
 from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.sweeps import ReverseSweep
-from kina.transforms.editing import terminator
+from kina.transforms.editing import erase_prints, terminator
 
 
 def reverse_checkpoint(op: k.CheckpointOp, sweep: ReverseSweep, outer: Cotangents) -> None:
@@ -13,6 +13,7 @@ def reverse_checkpoint(op: k.CheckpointOp, sweep: ReverseSweep, outer: Cotangent
     seeds = [outer.take(result) for result in op.results]
     copies: dict[SSAValue, SSAValue] = {}
     body = op.clone(copies).body.detach_block(0)
+    erase_prints(body)
     sweep.active.update([copy for value, copy in copies.items() if value in sweep.active])
 
     inner, end = sweep.new_cotangents(), terminator(body)

@@ -9,7 +9,7 @@ from kina.transforms.ad.activity import active_values
 from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.linearity import nonlinear_op
 from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep, Sweep
-from kina.transforms.editing import copy_op, inline_region, terminator
+from kina.transforms.editing import copy_op, erase_prints, inline_region, terminator
 from kina.transforms.errors import TransformError
 
 
@@ -25,6 +25,7 @@ def reverse_jvp(op: k.CustomJvpOp, sweep: ReverseSweep, outer: Cotangents) -> No
     seeds = [outer.take(y) for y in op.derived]
     emit, varying = sweep.emit, [x for x in op.seeded if x in sweep.active]
     rule = _copy_rule(op, [None if x in sweep.active else emit.zeros(x) for x in op.seeded])
+    erase_prints(rule)  # it is transposed and never run, so it has no tangents to show
     if culprit := nonlinear_op(rule, rule.args):
         raise _not_linear(op, culprit)
 

@@ -29,7 +29,7 @@ from kina.transforms.terms import Terms
 
 def expand_map(op: k.MapOp, unshared: Iterable[SSAValue] = ()) -> None:
     """`unshared` are values that each row needs its own of, although they are equal."""
-    if op.length.data == 0:
+    if op.length.data == 0 or k.prints(op):  # a loop prints the rows one by one, in order
         _replace_by_scan(op)
         return
     body = op.body.block

@@ -14,6 +14,7 @@ from kina.transforms.editing import (
     bytes_of,
     copy_op,
     makes_halves,
+    may_print,
     operands_within,
 )
 from kina.transforms.simplify.dead_code import has_effect
@@ -62,8 +63,10 @@ class HoistInvariants(RewritePattern):
         # A custom gradient, such as a clipped one, is applied on each iteration and not to the sum.
         if self.differentiated and (makes_halves(op) or _holds(op, k.CustomVjpOp)):
             return False
-        # A `while` may take no step, so what could fail or never end is left to it.
-        return isinstance(loop, k.ScanOp) or not (has_effect(op) or _holds(op, k.WhileOp))
+        if not has_effect(op) and not _holds(op, k.WhileOp):
+            return True
+        # What could fail or never end must not run before a print, or where the loop takes no step.
+        return isinstance(loop, k.ScanOp) and not may_print(loop)
 
 
 def _holds(op: Operation, kind: type[Operation]) -> bool:
