@@ -36,8 +36,8 @@ class CompiledBody(NamedTuple):
     """What its kernels need for each thread, besides the scratch of a matrix product."""
     product_types: frozenset[str] = frozenset()
     """Which of `f32` and `f64` it needs a GEMM for."""
-    sources: frozenset[str] = frozenset()
-    """The C files of the other kernels that it calls, without their `.c`."""
+    support: frozenset[str] = frozenset()
+    """The C files that it needs besides those of every library, without their suffix."""
     is_parallel: bool = False
     """Whether any of its work is large enough for more than one thread."""
     device_arena_bytes: int | None = None

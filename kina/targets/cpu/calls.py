@@ -29,14 +29,14 @@ class CpuCalls(Calls):
         self._arena = frame.reserve_slot()
         self._scratch_bytes = 0
         self._products: set[str] = set()
-        self._sources: set[str] = set()
+        self._support: set[str] = set()
         self._is_parallel = False
 
     def add_needs(self, body: CompiledBody) -> CompiledBody:
         return body._replace(
             scratch_bytes=self._scratch_bytes,
             product_types=frozenset(self._products),
-            sources=frozenset(self._sources),
+            support=frozenset(self._support),
             is_parallel=self._is_parallel or bool(self._products),
         )
 
@@ -60,7 +60,7 @@ class CpuCalls(Calls):
                 frame.run(e, "kina_multiply", *self._product(e, op))
             case plan.CumsumOp() | plan.ArgsortOp():
                 name, tasks, table = axis_call(frame, e, op)
-                self._sources.add(name)
+                self._support.add(name)
                 self._is_parallel |= tasks > 1
                 frame.run(e, f"kina_{name}", frame.symbols.table(e, table))
             case plan.KernelOp() if isinstance(launch := op.body.block.last_op, plan.LaunchOp):
