@@ -30,6 +30,8 @@ class Status(IntEnum):
     UNSUPPORTED_CPU = 5
     OVERLAPPING_RESULTS = 6
     DEVICE_FAILED = 7
+    INTERRUPTED = 8
+    """A signal handler of Python raised. A caller in C never gets this, and the header omits it."""
 
 
 STATUS_TEXT = {

@@ -17,11 +17,13 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import DiagnosticException
 
 from kina.codegen.bodies import CompiledBody, Step
+from kina.codegen.interrupts import add_polls
 from kina.codegen.steps import describe, is_step
 from kina.codegen.symbols import POINTER, Symbols, element_address, load
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import IntsAttr, Placement
+from kina.dialects.kina.module import describe_location
 from kina.dialects.plan import View
 from kina.transforms.plan.memory.arena import ARENA_ATTRIBUTE, SHAREABLE_ATTRIBUTE
 from kina.transforms.plan.rewriting import erase, planned_functions, steps_in
@@ -93,7 +95,9 @@ class Frame:
             index = e.convert("extui" if op.unsigned else "extsi", index, i64)
 
         def fail(e: Builder) -> list[SSAValue]:
-            self.symbols.call(e, "kina_index_error", self.call)
+            limit = e.constant(op.limit.data, i64)
+            where = self.symbols.text(e, describe_location(op.location))
+            self.symbols.call(e, "kina_fail_on_index", self.call, index, limit, where)
             return []
 
         e.when(e.compare("uge", index, op.limit.data), fail)
@@ -140,7 +144,7 @@ def _record(frame: Frame, e: Builder, step: Step, number: int) -> None:
 
 def _lower_ops(
     frame: Frame, ops: list[Operation], calls: Mapping[Placement, Calls], numbers: Iterator[int]
-) -> Iterator[Step]:
+) -> Iterator[tuple[Operation, Step]]:
     for op in ops:
         e = Builder(lambda new, op=op: Rewriter.insert_op(new, InsertPoint.before(op)))
         step = describe(op) if is_step(op) else None
@@ -151,7 +155,7 @@ def _lower_ops(
         if step:
             if frame.profile:
                 _record(frame, e, step, next(numbers))
-            yield step
+            yield op, step
 
 
 def _lower_function(
@@ -165,7 +169,8 @@ def _lower_function(
     # A function that never touches a device stays one that runs without it.
     used = {Placement.HOST, *map(placement_of, ops), *map(plan.placement_of, frame.places)}
     calls = {place: targets[place](frame) for place in Placement if place in used}
-    steps = tuple(_lower_ops(frame, ops, calls, numbers))
+    steps = dict(_lower_ops(frame, ops, calls, numbers))
+    add_polls(function, frame.call, frame.symbols, steps)
     for op in reversed(ops):
         erase(op)
     for leaf in reversed(entry.args[2:]):
@@ -177,7 +182,7 @@ def _lower_function(
         symbol=symbol,
         slot_count=frame.slot_count,
         arena_bytes=cast(IntegerAttr, function.attributes[ARENA_ATTRIBUTE]).value.data,
-        steps=steps,
+        steps=tuple(steps.values()),
         shareable=frozenset(zip(pairs[::2], pairs[1::2], strict=True)),
     )
     for each in calls.values():

@@ -62,6 +62,10 @@ class Symbols:
             )
         return e.add(llvm.AddressOfOp(self._data[contents], POINTER)).result
 
+    def text(self, e: Builder, text: str) -> SSAValue:
+        """The address of a C string."""
+        return self.data(e, text.encode(errors="replace") + b"\0")
+
     def table(self, e: Builder, numbers: Sequence[int]) -> SSAValue:
         """The address of a constant array of `int64_t`."""
         return self.data(e, struct.pack(f"<{len(numbers)}q", *numbers), i64)

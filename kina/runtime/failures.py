@@ -11,5 +11,7 @@ _FIXES = {
 
 def failure_text(code: int, cause: str = "") -> str:
     status = Status(code)
-    fix = f"; {_FIXES[status]}" if status in _FIXES else ""
+    # Only an old library does not name the index itself.
+    needs_fix = status in _FIXES and not (cause and status is Status.INDEX_OUT_OF_RANGE)
+    fix = f"; {_FIXES[status]}" if needs_fix else ""
     return f"{STATUS_TEXT[status]}{': ' if cause else ''}{cause}{fix}"

@@ -34,10 +34,10 @@ class Function(LoadedCode):
     """Takes an argument for each parameter, by position or name, and optionally `out=`."""
 
     def __init__(
-        self, export: Export, call: Callable[..., int], last_error: Callable[[], str] = str
+        self, export: Export, call: Callable[..., int], explain: Callable[[int], str] = lambda _: ""
     ) -> None:
         self._export = export
-        self._call, self._last_error = call, last_error
+        self._call, self._explain = call, explain
         self._count = len(export.parameters)
         self._parameters = export.parameter_leaves
         self._is_flat = all(isinstance(tree, TensorType) for tree in export.parameters.values())
@@ -142,7 +142,7 @@ class Function(LoadedCode):
         return views
 
     def _fail(self, status: int, cause: str = "") -> NoReturn:
-        text = failure_text(status, cause or self._last_error())
+        text = failure_text(status, cause or self._explain(status))
         raise RunError(f"{self.__name__}: {text}", int(status)) from None
 
 

@@ -71,7 +71,7 @@ class Library(Exports[Function]):
         index, native = list(self).index(name), self._native
         if native.uses_device:
             return DeviceFunction(native, index)
-        return Function(native.exports[index], native.bind(index), native.last_error)
+        return Function(native.exports[index], native.bind(index), native.explain)
 
     def _profile(self) -> str | None:
         return self._native.profile()

@@ -22,6 +22,7 @@ from kina.signature import (
     PYTHON_SYMBOL,
     SIGNATURES_SYMBOL,
     Export,
+    Status,
     read_exports,
 )
 
@@ -35,6 +36,7 @@ _NEW_BUILTIN = ctypes.PYFUNCTYPE(
 )(("PyCFunction_NewEx", ctypes.pythonapi))
 _BUILTIN_NAME = ctypes.c_char_p(b"call_export")
 _METH_FASTCALL = 0x80
+_RAISE_INTERRUPTION = -1
 
 
 class _Bridge(ctypes.Structure):
@@ -65,7 +67,8 @@ class NativeLibrary:
         # Each function holds its row: its index, then a PyMethodDef. The cycle collector ignores
         # arrays, so this one goes only when nothing, not even a `__del__`, can make a call.
         method = (_address(_BUILTIN_NAME), self._bridge.call, _METH_FASTCALL, 0)
-        self._rows = np.array([(index, *method) for index in range(len(self.exports))], np.uint64)
+        indices = [*range(len(self.exports)), _RAISE_INTERRUPTION]
+        self._rows = np.array([(index, *method) for index in indices], np.int64)
         handle = ctypes.c_void_p(library._handle)
         close = weakref.finalize(self._rows, ctypes.CDLL(None).dlclose, handle)
         close.atexit = False  # A daemon thread may still be in a call.
@@ -75,8 +78,13 @@ class NativeLibrary:
         """The report on the calls since the last one, or None if the library keeps none."""
         return _text_from(self._profile) if self._profile else None
 
-    def last_error(self) -> str:
-        """What more there is to say of this thread's last call. An old library says nothing."""
+    def explain(self, status: int) -> str:
+        """The details of a call that gave `status`, if the library is recent enough to have any.
+
+        If a signal stopped the call, this raises what its handler did.
+        """
+        if status == Status.INTERRUPTED:
+            self._builtin(_RAISE_INTERRUPTION)()
         return _text_from(self._last_error) if self._last_error else ""
 
     def bind(self, index: int) -> Callable[..., int]:
@@ -86,6 +94,9 @@ class NativeLibrary:
         for number, dtype in enumerate(ELEMENTS):
             if dtype in used:
                 self._bridge.dtypes[number] = id(numpy_dtype(dtype))
+        return self._builtin(index)
+
+    def _builtin(self, index: int) -> Callable[..., int]:
         row = self._rows[index]
         return _NEW_BUILTIN(row[1:].ctypes.data, row, None)
 

@@ -12,7 +12,7 @@ from kina.tools.kinac import main
 HERE = Path(__file__).parent / "c"
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wconversion", "-Werror"]
 C11, CXX17 = ["cc", "-std=c11", "-x", "c"], ["c++", "-std=c++17", "-x", "c++"]
-PORTABLE_CASES = ["descriptors", "overlaps", "trees", "threads", "rounding"]
+PORTABLE_CASES = ["descriptors", "overlaps", "trees", "threads", "rounding", "bad_index"]
 THREADS = {"KINA_NUM_THREADS": 3}
 IS_X86 = os.uname().machine == "x86_64"
 

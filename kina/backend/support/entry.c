@@ -34,13 +34,17 @@ typedef struct {
   int32_t copy_count;
 } frame;
 
-static _Thread_local char explanation[512];
+static _Thread_local char explanation[1024];
 
 void kina_explain(const char *format, ...) {
   va_list arguments;
   va_start(arguments, format);
   vsnprintf(explanation, sizeof explanation, format, arguments);
   va_end(arguments);
+}
+
+void kina_explain_index(int64_t index, int64_t limit, const char *where) {
+  kina_explain("%lld is not in [0, %lld), at %s", (long long)index, (long long)limit, where);
 }
 
 const char *kina_explanation(void) { return explanation; }
@@ -153,12 +157,23 @@ static int lay_out(const kina_export *function, const kina_call *call, kina_bloc
   return 1;
 }
 
-_Noreturn void kina_index_error(kina_call *call) { longjmp(call->failure, 1); }
+_Noreturn void kina_fail_on_index(kina_call *call, int64_t index, int64_t limit, const char *where) {
+  kina_explain_index(index, limit, where);
+  longjmp(call->failure, KINA_INDEX_OUT_OF_RANGE);
+}
+
+int (*kina_is_interrupted)(void);
+
+void kina_poll(kina_call *call) {
+  if (kina_is_interrupted && kina_is_interrupted()) longjmp(call->failure, KINA_INTERRUPTED);
+}
 
 static int32_t run_body(kina_body *body, kina_call *call, char **slots) {
-  if (setjmp(call->failure)) return KINA_INDEX_OUT_OF_RANGE;
-  body(call, slots);
-  return KINA_OK;
+  switch (setjmp(call->failure)) {
+    case 0: body(call, slots); return KINA_OK;
+    case KINA_INTERRUPTED: return KINA_INTERRUPTED;
+    default: return KINA_INDEX_OUT_OF_RANGE;
+  }
 }
 
 // The host may round otherwise, or flush subnormals. Workers inherit the mode that starts them.

@@ -52,7 +52,15 @@ int32_t kina_enter_pointers(const kina_export *function, void *const *data);
 
 // Notes why this thread's call is about to fail, for `kina_explanation` to give until its next one.
 __attribute__((format(printf, 1, 2))) void kina_explain(const char *format, ...);
+void kina_explain_index(int64_t index, int64_t limit, const char *where);
 const char *kina_explanation(void);
+
+// Ends the call with "index out of range". Only the caller's thread may call it.
+_Noreturn void kina_fail_on_index(kina_call *call, int64_t index, int64_t limit, const char *where);
+
+// Long loops call this often. If `kina_is_interrupted` is set and says so, it ends the call.
+void kina_poll(kina_call *call);
+extern int (*kina_is_interrupted)(void);
 
 // workspace.c: memory that one caller at a time uses, and that later calls use again.
 typedef struct {

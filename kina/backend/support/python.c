@@ -1,6 +1,16 @@
 // Makes each export a built-in function of Python that takes NumPy arrays as they are. It needs no
 // link to Python or NumPy, since `kina/runtime/native.py` hands over the little that it uses.
+#define _GNU_SOURCE
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
 #include "entry.h"
+
+// These are there only in a process that runs Python, and are used only after `kina.load`.
+__attribute__((weak)) int PyGILState_Ensure(void), PyErr_CheckSignals(void);
+__attribute__((weak)) void PyGILState_Release(int), PyErr_Fetch(void **, void **, void **),
+    PyErr_Restore(void *, void *, void *);
 
 // What follows the header in an ndarray. It is part of NumPy's binary interface.
 typedef struct {
@@ -12,6 +22,7 @@ typedef struct {
 } array;
 
 enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400, DTYPES = 10 };
+enum { MILLISECONDS_BETWEEN_SIGNAL_CHECKS = 50, RAISE_INTERRUPTION = -1 };
 
 typedef struct {
   const kina_export *function;
@@ -50,11 +61,37 @@ static void release_gil(void *context) {
   ((arguments *)context)->thread = kina_python.release_gil();
 }
 
+// The exception of the signal handler that stopped a call. Only the main thread runs handlers.
+static void *interruption[3];
+
+static int is_interrupted(void) {
+  static _Thread_local int64_t next_check;
+  struct timespec time;
+  if (!kina_python.header_bytes || clock_gettime(CLOCK_MONOTONIC_COARSE, &time)) return 0;
+  const int64_t now = time.tv_sec * 1000 + time.tv_nsec / 1000000;
+  if (now < next_check) return 0;
+  next_check = now + MILLISECONDS_BETWEEN_SIGNAL_CHECKS;
+  if (syscall(SYS_gettid) != getpid()) return 0;
+  const int state = PyGILState_Ensure(), has_raised = PyErr_CheckSignals() != 0;
+  if (has_raised) PyErr_Fetch(&interruption[0], &interruption[1], &interruption[2]);
+  PyGILState_Release(state);
+  return has_raised;
+}
+
+__attribute__((constructor)) static void watch_for_signals(void) {
+  kina_is_interrupted = PyErr_CheckSignals ? is_interrupted : NULL;
+}
+
 // `self` is an array that starts with the export's index. Unless there is a plain, dense array of
 // the right type for each leaf, nothing runs and the code is KINA_BAD_DESCRIPTOR.
 static void *call_export(const char *self, const char *const *objects, ptrdiff_t count) {
   const array *row = (const array *)(self + kina_python.header_bytes);
-  arguments given = {&kina_exports[*(const int64_t *)row->data], objects, NULL};
+  const int64_t index = *(const int64_t *)row->data;
+  if (index == RAISE_INTERRUPTION) {
+    PyErr_Restore(interruption[0], interruption[1], interruption[2]);
+    return NULL;
+  }
+  arguments given = {&kina_exports[index], objects, NULL};
   int32_t status = KINA_BAD_DESCRIPTOR;
   if (count == given.function->parameter_count + given.function->result_count)
     status = kina_enter(given.function, locate_array, release_gil, &given);

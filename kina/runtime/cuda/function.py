@@ -158,7 +158,8 @@ class DeviceFunction(Function):
         if status == Status.OVERLAPPING_RESULTS:
             raise ArgumentError("two leaves of `out` overlap in memory")
         if status:
-            raise RunError(failure_text(status, self._failure().decode(errors="replace")), status)
+            cause = self._native.explain(status) or self._failure().decode(errors="replace")
+            raise RunError(failure_text(status, cause), status)
 
     def _convert_and_enter(self, leaves: list[Any], numbers: bytes | None) -> None:
         given = zip(leaves, self._parameters, strict=False)

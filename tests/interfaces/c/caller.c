@@ -115,6 +115,19 @@ static void rounding(void) {
   fesetround(FE_TONEAREST);
 }
 
+static void bad_index(void) {
+  static float table[6], row[3];
+  int32_t index = -7;
+  kina_memref_f32_2 t = kina_view_f32_2(table, 2, 3);
+  kina_memref_i32_0 i = kina_view_i32_0(&index);
+  kina_memref_f32_1 out = kina_view_f32_1(row, 3);
+  CHECK(guest_pick(&t, &i, &out) == KINA_INDEX_OUT_OF_RANGE);
+  CHECK(strstr(guest_last_error(), "-7 is not in [0, 2), at "));
+  CHECK(strstr(guest_last_error(), "guest.kina:8:"));
+  index = 1;
+  CHECK(guest_pick(&t, &i, &out) == KINA_OK && !*guest_last_error());
+}
+
 static void no_memory(void) {
   static float data[32768 * 2], total;
   kina_memref_f32_2 x = kina_view_f32_2(data, 32768, 2);
@@ -136,7 +149,7 @@ int main(int count, char **words) {
 #define CASE(name) if (!strcmp(words[i], #name)) { name(); continue; }
   for (int i = 1; i < count; i++) {
     CASE(descriptors) CASE(overlaps) CASE(trees) CASE(threads)
-    CASE(forks) CASE(rounding) CASE(no_memory) CASE(old_cpu)
+    CASE(forks) CASE(rounding) CASE(no_memory) CASE(old_cpu) CASE(bad_index)
     CHECK(!"a known case");
   }
   return 0;
