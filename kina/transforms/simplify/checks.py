@@ -7,7 +7,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 from xdsl.rewriter import InsertPoint
 
 from kina.dialects import kina as k
-from kina.transforms.editing import FREE_OPS, VIEWS, copy_op, insert_operands
+from kina.transforms.editing import FREE_OPS, VIEWS, copy_op, insert_operands, may_print
 
 
 def _is_below(index: SSAValue, limit: int) -> bool:
@@ -43,7 +43,7 @@ class CheckRowsBeforeLoop(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: k.CheckIndexOp, rewriter: PatternRewriter, /) -> None:
         loop, row = op.parent_op(), op.index
-        if not isinstance(loop, k.ScanOp) or k.Tensor.of(row).size == 0 or k.prints(loop):
+        if not isinstance(loop, k.ScanOp) or k.Tensor.of(row).size == 0 or may_print(loop):
             return
         views: list[k.TensorOp] = []  # these keep every element, so they can follow the check
         while isinstance(view := row.owner, k.ReshapeOp | k.TransposeOp | k.BroadcastOp):
@@ -115,7 +115,7 @@ def move_checks_early(block: Block) -> None:
             op.detach()
         else:
             ready[op] = position + 1
-            after_print = position + 1 if k.prints(op) else after_print
+            after_print = position + 1 if may_print(op) else after_print
     for position, group in arrivals.items():
         if position:
             block.insert_ops_after(group, ops[position - 1])

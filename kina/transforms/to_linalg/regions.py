@@ -25,7 +25,7 @@ def lower_while(b: LinalgBuilder, op: k.WhileOp) -> Sequence[SSAValue]:
 
     before.erase_op(terminator(before))
     test = LinalgBuilder(op, before.add_op)
-    condition = scalars.widen(test, test.element(goes_on, type), type.dtype)
+    condition = scalars.widen(test, test.element(goes_on, type), k.DType.Bool)
     test.add(scf.ConditionOp(condition, *before.args))
     Rewriter.replace_op(terminator(after), scf.YieldOp(*k.yielded(after)))
     for block in blocks:
