@@ -111,8 +111,8 @@ def build_library(
         pipeline=TO_LLVM,
         table=table_source(interface, bodies, product_scratch),
         product_types={element for body in bodies for element in body.product_types},
+        support={name for body in bodies for name in body.support}.union(["profile"] * profile),
         public=interface.public + (for_python if kind == "shared" else []),
-        profile=profile,
         device=device,
     )
     return BuiltLibrary(binary, interface.header(binary))

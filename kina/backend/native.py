@@ -71,13 +71,13 @@ class NativeBuild:
         self._executor = executor
         self._objects: dict[str, Future[None]] = {}
 
-    def start_support(self, product_types: Iterable[str], profile: bool = False) -> list[str]:
+    def start_support(self, product_types: Iterable[str], extra: Iterable[str] = ()) -> list[str]:
         """Starts whichever of the support objects is not under way, and names them all."""
         jobs: dict[str, tuple[Callable[..., None], *tuple[str, ...]]] = {}
         for element in sorted(product_types):
             jobs[f"kernels_{element}"] = (self._gemm_kernels, element)
             jobs[f"gemm_{element}"] = (self._support, "gemm", f"-DKINA_GEMM_ELEMENT={element}")
-        for source in _BASELINE_SOURCES + _TUNED_SOURCES + ("profile",) * profile:
+        for source in *_BASELINE_SOURCES, *_TUNED_SOURCES, *sorted(extra):
             jobs[source] = (self._support, source)
         for name, (job, *arguments) in jobs.items():
             if name not in self._objects:
@@ -103,12 +103,12 @@ class NativeBuild:
         pipeline: str,
         table: str,
         product_types: Iterable[str],
+        support: Iterable[str],
         public: Sequence[str],
-        profile: bool,
         device: "DeviceCode | None",
     ) -> bytes:
         """Links the program, the C of its `table`, and the support code."""
-        names = self.start_support(product_types, profile)
+        names = self.start_support(product_types, support)
         if device:
             names += [*_DEVICE_SOURCES, "device_program"]
             for source in _DEVICE_SOURCES:

@@ -58,6 +58,14 @@ def _of_contraction(op: plan.ContractOp) -> Work:
     return Work(summary, 2 * batch * m * n * k, sum(map(bytes_of, op.views)))
 
 
+def _of_attention(op: plan.ScoredOp) -> Work:
+    """As if no score were masked."""
+    (*heads, t, n), d, e = op.score_shape, op.k.shape[-1], op.v.shape[-1]
+    products = d + e if isinstance(op, plan.AttentionOp) else 3 * d + 2 * e
+    summary = f"{op.name.removeprefix('plan.')} {_sizes((t, d, n))} in {math.prod(heads)}"
+    return Work(summary, 2 * math.prod(op.score_shape) * products, sum(map(bytes_of, op.views)))
+
+
 def _of_kernel(kernel: plan.KernelOp) -> Work:
     work = (
         describe_nests(kernel)
@@ -76,6 +84,8 @@ def _work(op: Operation) -> Work:
     match op:
         case plan.ContractOp():
             return _of_contraction(op)
+        case plan.ScoredOp():
+            return _of_attention(op)
         case plan.KernelOp():
             return _of_kernel(op)
         case plan.LaunchOp():

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from xdsl.passes import ModulePass
 
 from kina.codegen.host_calls import Calls, Frame
+from kina.transforms.attention.recognise import HasKernel
 
 Passes = Sequence[ModulePass]
 
@@ -13,6 +14,8 @@ Passes = Sequence[ModulePass]
 class Target(NamedTuple):
     """Its passes, by where they run. Each leaves the work of other targets alone."""
 
+    has_attention_kernel: HasKernel
+    """Asked before differentiation, and again of each gradient. Any other stays plain ops."""
     prepare: Passes
     """On the `kina` dialect, after differentiation: restates what it has no kernel for."""
     select: Passes

@@ -11,13 +11,19 @@ from xdsl.passes import ModulePass
 from kina.codegen.bodies import CompiledBody
 from kina.codegen.host_calls import lower_to_calls
 from kina.codegen.target import Target
-from kina.dialects.kina import Placement, Tensor
+from kina.dialects.kina import Placement, ScoredOp, Tensor
 from kina.targets.cpu.costs import CpuCosts
 from kina.targets.cpu.description import Target as Processor
 from kina.targets.cpu.pipeline import cpu_target
 from kina.targets.cpu.select import SelectKernelsPass
 from kina.targets.cuda.costs import CudaCosts
 from kina.transforms.ad import ReverseADPass
+from kina.transforms.attention import (
+    DecomposeAttentionPass,
+    RecogniseAttentionPass,
+    decompose_attention,
+    recognise_attention,
+)
 from kina.transforms.batching import MapsToScansPass
 from kina.transforms.convolution import TransposeConvolutionsPass
 from kina.transforms.destructure import DestructurePass
@@ -30,7 +36,8 @@ from kina.transforms.simplify import SimplifyPass
 from kina.transforms.split_reductions import split_reductions
 from kina.transforms.to_linalg import ConvertKinaToLinalgPass
 
-DIFFERENTIATE = (InlinePass, DestructurePass, SimplifyPass, ReverseADPass, InlinePass, SimplifyPass)
+_FLATTEN, _TIDY = (InlinePass, DestructurePass, SimplifyPass), (InlinePass, SimplifyPass)
+DIFFERENTIATE = (*_FLATTEN, ReverseADPass, *_TIDY)
 
 TO_LLVM = (
     "builtin.module(convert-linalg-to-loops,convert-scf-to-cf,convert-vector-to-llvm,"
@@ -50,7 +57,7 @@ def lower(
     module: ModuleOp, processor: Processor, stop_at_linalg: bool = False, profile: bool = False
 ) -> list[CompiledBody]:
     """Takes the frontend's module, in place, to one that holds only upstream dialects."""
-    _run(module, (kind() for kind in DIFFERENTIATE))
+    _differentiate(module, processor)
     targets = _targets(processor, _uses_device(module))
     _run(module, plan_passes(targets))
     bodies = lower_to_calls(module, {place: t.calls for place, t in targets.items()}, profile)
@@ -58,6 +65,20 @@ def lower(
         for each in (each for target in targets.values() for each in target.finish):
             each.apply(Context(), module)
     return bodies
+
+
+def _differentiate(module: ModuleOp, processor: Processor) -> None:
+    """`DIFFERENTIATE`, with attention as one op wherever its target has a kernel for that."""
+
+    def has_kernel(op: ScoredOp) -> bool:
+        place = op.score_type.placement
+        return _targets(processor, place is Placement.DEVICE)[place].has_attention_kernel(op)
+
+    _run(module, (kind() for kind in _FLATTEN))
+    recognise_attention(module, has_kernel)
+    _run(module, [ReverseADPass()])
+    decompose_attention(module, has_kernel)
+    _run(module, (kind() for kind in _TIDY))
 
 
 def plan_passes(targets: Targets) -> list[ModulePass]:
@@ -146,4 +167,5 @@ def all_passes() -> list[type[ModulePass]]:
     finish = (type(each) for target in targets.values() for each in target.finish)
     planning = map(type, plan_passes(targets))
     last = MapsToScansPass, PlanBuffersPass, ConvertPlanToCallsPass, *finish
-    return list(dict.fromkeys((*DIFFERENTIATE, *planning, *last)))
+    first = *_FLATTEN, RecogniseAttentionPass, ReverseADPass, DecomposeAttentionPass
+    return list(dict.fromkeys((*first, *planning, *last)))

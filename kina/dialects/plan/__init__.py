@@ -8,6 +8,7 @@ format.
 from xdsl.ir import Dialect
 
 from kina.dialects.plan.access import AccessOp, LayoutsAttr
+from kina.dialects.plan.attention import AttentionGradientOp, AttentionOp, ScoredOp
 from kina.dialects.plan.axes import ArgsortOp, CumsumOp
 from kina.dialects.plan.buffers import (
     DEVICE,
@@ -34,6 +35,8 @@ Plan = Dialect(
     [
         AllocOp,
         ArgsortOp,
+        AttentionOp,
+        AttentionGradientOp,
         CheckIndexOp,
         ConstantOp,
         ContractOp,
@@ -57,6 +60,8 @@ __all__ = [
     "AccessOp",
     "AllocOp",
     "ArgsortOp",
+    "AttentionGradientOp",
+    "AttentionOp",
     "CheckIndexOp",
     "ConstantOp",
     "ContractOp",
@@ -70,6 +75,7 @@ __all__ = [
     "Plan",
     "PositionsOp",
     "ScatterAddOp",
+    "ScoredOp",
     "View",
     "YieldOp",
     "buffer_type",

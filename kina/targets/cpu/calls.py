@@ -10,6 +10,7 @@ from kina.codegen.symbols import load
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import View
+from kina.targets.cpu.attention.table import call_attention, kernel_of
 from kina.targets.cpu.axes.calls import axis_call
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import product_arguments
@@ -63,6 +64,8 @@ class CpuCalls(Calls):
                 self._support.add(name)
                 self._is_parallel |= tasks > 1
                 frame.run(e, f"kina_{name}", frame.symbols.table(e, table))
+            case plan.ScoredOp():
+                self._attention(e, op)
             case plan.KernelOp() if isinstance(launch := op.body.block.last_op, plan.LaunchOp):
                 self._kernel(e, op, launch)
             case _:
@@ -86,6 +89,12 @@ class CpuCalls(Calls):
     def _product(self, e: Builder, op: plan.ContractOp) -> tuple[SSAValue, SSAValue]:
         self._products.add(str(op.accumulator))
         return product_arguments(self.frame, e, op)
+
+    def _attention(self, e: Builder, op: plan.ScoredOp) -> None:
+        tiles = call_attention(self.frame, e, op)
+        self._scratch_bytes = max(self._scratch_bytes, tiles.scratch_bytes)
+        self._support.add(kernel_of(op))
+        self._is_parallel = True
 
     def _kernel(self, e: Builder, kernel: plan.KernelOp, launch: plan.LaunchOp) -> None:
         if _is_tiny(kernel, launch) and any(enclosing_loops(kernel)):

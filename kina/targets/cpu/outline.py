@@ -18,6 +18,7 @@ from kina.dialects.builder import INDEX, Builder, define
 from kina.dialects.kina import IntAttr, Placement
 from kina.dialects.plan import NestOp, View
 from kina.dialects.plan.scalars import body_key
+from kina.targets.cpu.attention.outline import OutlineAttention
 from kina.targets.cpu.tile_loops import Given, Operand, Table, TileLoops, arranged, emit_loops
 from kina.targets.cpu.tiling import Tiling, task_count, tile_epilogue, tile_rows
 from kina.transforms.plan.rewriting import copy_to_kernel, erase, insert_before, rewrite_steps
@@ -122,4 +123,4 @@ class OutlineKernelsPass(ModulePass):
     name = "kina-outline-kernels"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_steps(op, [StridedCopyToKernel(), OutlineKernel(op)])
+        rewrite_steps(op, [StridedCopyToKernel(), OutlineKernel(op), OutlineAttention(op)])

@@ -2,6 +2,7 @@
 
 from kina.codegen.bf16 import LowerBF16Pass
 from kina.codegen.target import Target
+from kina.targets.cpu.attention.select import has_kernel
 from kina.targets.cpu.calls import CpuCalls
 from kina.targets.cpu.description import Target as Processor
 from kina.targets.cpu.expand_math import ExpandMathPass
@@ -12,6 +13,7 @@ from kina.targets.cpu.vectorize import VectorizePass
 
 def cpu_target(processor: Processor) -> Target:
     return Target(
+        has_attention_kernel=has_kernel,
         prepare=[],
         select=[SelectKernelsPass()],
         outline=[OutlineKernelsPass(), LowerBF16Pass()],

@@ -11,6 +11,7 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.kina import Placement
 from kina.dialects.plan import NestOp
+from kina.targets.cpu.attention.select import SumGradientsInF32
 from kina.targets.cpu.axes.select import SelectSort
 from kina.targets.cpu.gemm.select import SelectProduct
 from kina.transforms.plan.rewriting import insert_before, rewrite_steps
@@ -49,4 +50,4 @@ class SelectKernelsPass(ModulePass):
     name = "kina-select-kernels"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_steps(op, [SelectProduct(), ScatterRowByRow(), SelectSort()])
+        rewrite_steps(op, [SelectProduct(), ScatterRowByRow(), SelectSort(), SumGradientsInF32()])

@@ -112,7 +112,7 @@ def _strided(
     return view.result
 
 
-class _Generic:
+class Generic:
     """Gathers the operands and the body of a `linalg.generic` on memrefs."""
 
     def __init__(self, e: Builder, pointers: Sequence[SSAValue], sizes: Sequence[int | SSAValue]):
@@ -146,7 +146,8 @@ class _Generic:
         if not self._inputs:
             self.read(Operand(output.argument, (0,) * len(self._sizes), False))
 
-    def write(self, operand: Operand, combiner: str, value: SSAValue) -> None:
+    def write(self, operand: Operand, combiner: str, value: SSAValue, fresh: bool = True) -> None:
+        """A reduction that is not `fresh` goes on from what the output holds."""
         kept = tuple(axis for axis, stride in enumerate(operand.strides) if stride)
         shape, strides = [self._sizes[a] for a in kept], [operand.strides[a] for a in kept]
         view = _strided(
@@ -155,8 +156,9 @@ class _Generic:
         self._outputs.append((view, kept))
         old = self._element(view)
         if combiner != plan.STORE:
-            start = self._e.constant(identity_of(combiner, value.type), value.type)
-            self._e.add(linalg.FillOp([start], [view], []))
+            if fresh:
+                start = self._e.constant(identity_of(combiner, value.type), value.type)
+                self._e.add(linalg.FillOp([start], [view], []))
             flags = {"fastmath": REASSOCIATE} if combiner == "addf" else {}
             value = self.inner.value(f"arith.{combiner}", [old, value], value.type, **flags)
         self._results.append(value)
@@ -178,7 +180,7 @@ def emit_loops(
     given: Sequence[SSAValue],
 ) -> None:
     sizes = [given[size.which] if isinstance(size, Given) else size for size in tile.sizes]
-    generic, count = _Generic(e, pointers, sizes), len(nest.inputs)
+    generic, count = Generic(e, pointers, sizes), len(nest.inputs)
     inputs, outputs = tile.operands[:count], tile.operands[count:]
     elements = [generic.read(operand) for operand in inputs]
     tables = [_strided(e, pointers[t.argument], t.shape, t.strides) for t in tile.tables]

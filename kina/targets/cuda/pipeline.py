@@ -11,6 +11,7 @@ from kina.targets.cuda.simt.temporaries import SpillTemporariesPass
 
 def cuda_target() -> Target:
     return Target(
+        has_attention_kernel=lambda _: False,
         prepare=[ExpandDeviceAxesPass()],
         select=[SpillTemporariesPass()],
         outline=[OutlineDeviceKernelsPass(), LowerBF16Pass(), ExpandDeviceMathPass()],

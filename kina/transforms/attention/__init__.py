@@ -16,25 +16,12 @@ from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriteWalker
+from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker
 
 from kina.dialects import kina as k
-from kina.transforms.attention.decompose import decompose
+from kina.transforms.attention.decompose import DecomposeAttention
 from kina.transforms.attention.recognise import HasKernel, RecogniseAttention
 from kina.transforms.simplify.dead_code import remove_dead_code
-
-
-def recognise_attention(module: ModuleOp, has_kernel: HasKernel) -> None:
-    """What no kernel would run is left as it was written, so that its gradient redoes no work."""
-    walker = PatternRewriteWalker(RecogniseAttention(has_kernel), apply_recursively=False)
-    for function in module.ops:
-        if isinstance(function, FuncOp) and walker.rewrite_region(function.body):
-            remove_dead_code(function)
-
-
-def decompose_attention(module: ModuleOp, has_kernel: HasKernel) -> None:
-    for op in [op for op in module.walk() if isinstance(op, k.ScoredOp) and not has_kernel(op)]:
-        decompose(op)
 
 
 @dataclass(frozen=True)
@@ -55,3 +42,16 @@ class DecomposeAttentionPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         decompose_attention(op, lambda _: False)
+
+
+def recognise_attention(module: ModuleOp, has_kernel: HasKernel) -> None:
+    """What no kernel would run is left as it was written, so that its gradient redoes no work."""
+    walker = PatternRewriteWalker(RecogniseAttention(has_kernel), apply_recursively=False)
+    for function in module.ops:
+        if isinstance(function, FuncOp) and walker.rewrite_region(function.body):
+            remove_dead_code(function)
+
+
+def decompose_attention(module: ModuleOp, has_kernel: HasKernel) -> None:
+    for op in [op for op in module.walk() if isinstance(op, k.ScoredOp) and not has_kernel(op)]:
+        DecomposeAttention().match_and_rewrite(op, PatternRewriter(op))

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from xdsl.ir import Block, SSAValue
-from xdsl.rewriter import Rewriter
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from kina.dialects import kina as k
 from kina.transforms.terms import Term, Terms, where
@@ -92,5 +92,7 @@ def decomposition(op: k.ScoredOp, emit: Terms) -> list[SSAValue]:
     return [term.value for term in _gradient(op, emit)]
 
 
-def decompose(op: k.ScoredOp) -> None:
-    Rewriter.replace_op(op, [], decomposition(op, Terms(op, op.location)))
+class DecomposeAttention(RewritePattern):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: k.ScoredOp, rewriter: PatternRewriter, /) -> None:
+        rewriter.replace(op, [], decomposition(op, Terms(op, op.location)))

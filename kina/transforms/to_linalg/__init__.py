@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects import func
-from xdsl.dialects.builtin import FunctionType, ModuleOp
+from xdsl.dialects.builtin import FunctionType, ModuleOp, TensorType
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
@@ -22,7 +22,8 @@ from kina.transforms.to_linalg.tensors import LOWERINGS
 
 
 def _lowered_types(types: Sequence[Attribute]) -> list[Attribute]:
-    return [lowered(Tensor.of(type)) for type in types]
+    """The regions of composites are functions of scalars, which stay."""
+    return [lowered(Tensor.of(type)) if isinstance(type, TensorType) else type for type in types]
 
 
 class LowerOp(RewritePattern):

@@ -13,12 +13,16 @@ from xdsl.pattern_rewriter import RewritePattern
 from xdsl.rewriter import Rewriter
 
 from kina.dialects import kina as k
+from kina.transforms.attention.decompose import DecomposeAttention
 from kina.transforms.decompose import DECOMPOSITIONS
 from kina.transforms.decompose.axes import EXPAND_ARGSORT, EXPAND_CUMSUM
 from kina.transforms.editing import apply_patterns
+from kina.transforms.to_linalg.attention import scalar_function
 from kina.transforms.to_linalg.marks import COMPOSITE, Composite
 
 COMPOSITES: dict[type[Operation], RewritePattern | None] = {
+    k.AttentionOp: DecomposeAttention(),
+    k.AttentionGradientOp: DecomposeAttention(),
     k.CheckIndexOp: None,
     k.ScatterAddOp: None,
     k.CumsumOp: EXPAND_CUMSUM,
@@ -45,14 +49,18 @@ def outline_composites(module: ModuleOp, definitions: bool) -> None:
     """Without `definitions`, the callees are only declared."""
     names: dict[Hashable, str] = {}
     for op in [op for op in module.walk() if type(op) in COMPOSITES]:
-        composite = Composite.describing(op)
+        regions = [
+            scalar_function(f"kina.region.{len(names)}.{number}", region.block)
+            for number, region in enumerate(op.regions)
+        ]
+        composite = Composite.describing(op, regions)
         types = (*op.operand_types, *op.result_types)
         key = op if op.regions else (op.name, *types, *op.properties.items())
         if key not in names:
             names[key] = f"kina.{composite.name}.{len(names)}"
-            callee = _callee(op, names[key], definitions)
-            callee.attributes[COMPOSITE] = UnitAttr()
-            module.body.block.add_op(callee)
+            for function in _callee(op, names[key], definitions), *regions:
+                function.attributes[COMPOSITE] = UnitAttr()
+                module.body.block.add_op(function)
         call = func.CallOp(names[key], op.operands, op.result_types)
         call.attributes[COMPOSITE], call.location = composite.attribute, op.location
         Rewriter.replace_op(op, call)

@@ -3,17 +3,21 @@
 They are built-in attributes, which upstream MLIR reads and ignores.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple, cast
 
+from xdsl.dialects import func
 from xdsl.dialects.builtin import (
     ArrayAttr,
     DenseArrayBase,
     DictionaryAttr,
     IntegerAttr,
     StringAttr,
+    SymbolRefAttr,
     i64,
 )
 from xdsl.ir import Attribute, Operation
+from xdsl.traits import SymbolTable
 
 from kina.dialects.kina import DType, IntAttr, IntsAttr, Tensor
 
@@ -33,14 +37,16 @@ def _built_in(attribute: Attribute) -> Attribute:
 
 
 class Composite(NamedTuple):
-    """What a call keeps of its op: the name, the operands' dtypes, and the properties."""
+    """What a call keeps of its op: the name, the operands' dtypes, properties and regions."""
 
     attribute: DictionaryAttr
 
     @staticmethod
-    def describing(op: Operation) -> "Composite":
+    def describing(op: Operation, regions: Sequence[func.FuncOp]) -> "Composite":
         dtypes = ArrayAttr([StringAttr(Tensor.of(x).dtype.name) for x in op.operands])
         properties = {name: _built_in(value) for name, value in op.properties.items()}
+        if regions:
+            properties["regions"] = ArrayAttr([SymbolRefAttr(each.sym_name) for each in regions])
         name = StringAttr(op.name.removeprefix("kina."))
         return Composite(DictionaryAttr({"op": name, "dtypes": dtypes, **properties}))
 
@@ -61,6 +67,11 @@ class Composite(NamedTuple):
     def flags(self, *names: str) -> dict[str, Attribute]:
         """Those of these unit properties that the op has."""
         return {name: self.attribute.data[name] for name in names if name in self.attribute.data}
+
+    def regions(self, call: Operation) -> list[func.FuncOp]:
+        """The op's regions, each as a function of scalars."""
+        names = cast(ArrayAttr[SymbolRefAttr], self.attribute.data["regions"])
+        return [cast(func.FuncOp, SymbolTable.lookup_symbol(call, name)) for name in names]
 
     def number(self, name: str) -> int:
         return cast(IntegerAttr, self.attribute.data[name]).value.data

@@ -12,6 +12,7 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import DType, IntAttr
 from kina.dialects.plan import View
+from kina.transforms.plan.bufferize import attention
 from kina.transforms.plan.bufferize.buffers import Buffers
 from kina.transforms.to_linalg.marks import Composite
 from kina.transforms.to_linalg.scalars import as_i64
@@ -75,6 +76,8 @@ def _argsort(buffers: Buffers, call: func.CallOp, composite: Composite) -> Seque
 
 CONVERSIONS: dict[str, Callable[[Buffers, func.CallOp, Composite], Sequence[View]]] = {
     "argsort": _argsort,
+    "attention": attention.attention,
+    "attention_gradient": attention.gradient,
     "check_index": _check_index,
     "cumsum": _cumsum,
     "scatter_add": _scatter_add,

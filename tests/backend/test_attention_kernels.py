@@ -1,0 +1,212 @@
+"""The CPU's attention kernels, against the same programs in F64 on the reference evaluator."""
+
+import io
+import os
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pytest
+from hard.test_processors import WAYS, _request
+from kit import ROOT, command, needs, run, signature
+from ml_dtypes import bfloat16
+from ops.oracles import interpreted
+
+import kina
+from kina.compiler.request import Request
+from kina.compiler.stages import compiling
+
+PRELUDE = """import nn in
+let along = fn(s, axis) { iota(I32, shape(s), axis) } in
+let each = fn(x, s) { x.broadcast(shape(s)) } in
+let written = fn(q, k, v, f) { nn.softmax(f(q.matmul(k.transpose()) * 0.25)).matmul(v) } in
+let up_to = fn(q, k, at) {
+  let all = [shape(q)[1], shape(k)[1]] in
+  iota(I32, all, 1) <= iota(I32, all, 0) + at.broadcast(all)
+} in
+"""
+
+
+class Case(NamedTuple):
+    body: str
+    q: tuple
+    k: tuple
+    others: dict = {}  # noqa: RUF012
+    """A shape stands for floating values."""
+    e: int = 0
+    dtype: type = np.float32
+    differentiated: bool = True
+
+    def arguments(self, dtype=None):
+        """In `dtype` they have the very values that they have in the case's own."""
+        rng, v = np.random.default_rng(0), (*self.k[:-1], self.e or self.k[-1])
+        given = {"q": self.q, "k": self.k, "v": v, **self.others}
+        given["seed"] = (*self.q[:-1], v[-1])
+        return {
+            name: np.array(rng.standard_normal(x), self.dtype).astype(dtype or self.dtype)
+            if isinstance(x, tuple)
+            else x
+            for name, x in given.items()
+        }
+
+    def source(self, name, dtype=None):
+        arguments = self.arguments(dtype)
+        names, body = ", ".join([*arguments][:-1]), self.body
+        if self.differentiated:
+            body = f"handle (fn({names}) {{ {body} }})({names}) with reverseMode(seed)"
+        return f"let {name} = fn({signature(arguments)}) {{ {body} }} in\n"
+
+
+def decoding(q, k, at, dtype):
+    body = "nn.attention(q, k, v, mask = up_to(q, k, at))"
+    return Case(body, q, k, {"at": np.array(at, np.int32)}, dtype=dtype, differentiated=False)
+
+
+CAUSAL = "nn.attention(q, k, v, causal = true)"
+SPARSE = np.random.default_rng(1).random((21, 70)) < 0.03
+CASES = {
+    "odd sizes": Case(CAUSAL, (2, 3, 37, 7), (2, 3, 53, 7), e=24),
+    "rows before any key": Case(CAUSAL, (2, 50, 40), (1, 20, 40), e=80),
+    "several blocks and rounds": Case(CAUSAL, (2, 530, 64), (1, 530, 64)),
+    "many groups": Case(CAUSAL, (6, 6, 33, 16), (6, 6, 33, 16)),
+    "heads in one strip": Case(CAUSAL, (12, 3, 16), (2, 600, 16)),
+    "one key": Case("nn.attention(q, k, v)", (2, 5, 3), (2, 1, 3)),
+    "bf16": Case(CAUSAL, (4, 19, 24), (2, 40, 24), e=5, dtype=bfloat16),
+    "f16": Case(CAUSAL, (4, 19, 24), (2, 40, 24), e=5, dtype=np.float16),
+    "a mask and a bias": Case(
+        "nn.attention(q, k, v, mask, bias)",
+        (4, 21, 8),
+        (2, 70, 8),
+        {"mask": SPARSE, "bias": (21, 70)},
+    ),
+    "summed gradients": Case(
+        "nn.attention(q, k, v, true, bias, true, scale)",
+        (2, 520, 64),
+        (1, 520, 64),
+        {"bias": (520,), "scale": (2, 1, 1)},
+    ),
+    "soft cap in a window": Case(
+        """written(q, k, v, fn(s) {
+          let back = along(s, 0) - along(s, 1) in
+          where(back >= 0 && back < each(width, s), 3 * tanh(s / 3), -inf)
+        })""",
+        (300, 16),
+        (300, 16),
+        {"width": np.array(40, np.int32)},
+    ),
+    "a length for each sequence": Case(
+        "written(q, k, v, fn(s) { where(along(s, 2) < each(lengths, s), s, -inf) })",
+        (3, 5, 16),
+        (3, 300, 16),
+        {"lengths": np.int32([1, 300, 2**31 - 1]).reshape(3, 1, 1)},
+    ),
+    "a row that is only very low": Case(
+        "written(q, k, v, fn(s) { where(along(s, 1) < along(s, 0), s, -1e30) })", (9, 8), (9, 8)
+    ),
+    "a row of NaN": Case(
+        "written(q, k, v, fn(s) { where(along(s, 1) < along(s, 0), s, -inf) })",
+        (3, 16),
+        (600, 16),
+        differentiated=False,
+    ),
+    "strided operands": Case(
+        """let turned = fn(x) { (x.transpose() + x.transpose()).transpose() } in
+        nn.attention(turned(q), turned(k), turned(v), bias = bias.transpose()) / 8""",
+        (2, 20, 20),
+        (2, 35, 20),
+        {"bias": (35, 20)},
+    ),
+    "first token": decoding((3, 1, 64), (3, 700, 64), 0, np.float32),
+    "bf16 cache": decoding((6, 1, 64), (2, 1100, 64), 777, bfloat16),
+    "f16 cache": decoding((7, 1, 80), (1, 600, 80), 599, np.float16),
+    "a few tokens": decoding((4, 2, 32), (4, 600, 32), 255, bfloat16),
+    "before the start": decoding((2, 1, 16), (2, 600, 16), -1, np.float32),
+    "a position that wraps": decoding((1, 2, 16), (1, 40, 16), 2**31 - 1, np.float32),
+}
+SOURCE = PRELUDE + "".join(case.source(f"p{n}") for n, case in enumerate(CASES.values()))
+
+
+@cache
+def expected(name):
+    case = CASES[name]
+    evaluate = interpreted(PRELUDE + case.source("f", np.float64))
+    return evaluate("f", *case.arguments(np.float64).values())
+
+
+def check(name, results):
+    tolerance = {bfloat16: 2e-2, np.float16: 2e-3}.get(CASES[name].dtype, 2e-5)
+    for got, want in zip(results, expected(name), strict=True):
+        largest = np.abs(np.nan_to_num(want)).max()
+        atol = tolerance * max(largest, 1)
+        np.testing.assert_allclose(got.astype(np.float64), want, 0, atol, err_msg=name)
+
+
+@pytest.fixture(scope="module")
+def library():
+    return kina.compile_source(SOURCE)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_values_and_gradients(library, name):
+    results = library[f"p{[*CASES].index(name)}"](*CASES[name].arguments().values())
+    check(name, results if isinstance(results, tuple) else [results])
+
+
+def test_every_case_runs_as_attention():
+    with compiling(Request(SOURCE, {})) as compilation:
+        report = compilation.report()
+    assert "matmul" not in report
+    assert len(re.findall(r"attention \d", report)) == len(CASES)
+
+
+def test_blocks_past_the_position_are_not_read(library):
+    arguments = CASES["bf16 cache"].arguments()
+    arguments["k"][:, 778:] = arguments["v"][:, 778:] = np.nan
+    check("bf16 cache", [library[f"p{[*CASES].index('bf16 cache')}"](*arguments.values())])
+
+
+def test_scores_that_are_not_finite_give_nan_in_their_row_alone():
+    q, k = np.ones((1, 4, 16), np.float32), np.ones((1, 300, 16), np.float32)
+    bias = np.zeros((4, 300), np.float32)
+    bias[0, 299], bias[1, 0], bias[2, :299] = np.nan, np.inf, -np.inf
+    got = run("nn.attention(q, k, k, bias = bias)", "import nn in", q=q, k=k, bias=bias)
+    np.testing.assert_allclose(got[0, :, 0], [np.nan, np.nan, 1, 1], 1e-6)
+
+
+def answers(launcher, folder, threads):
+    """The bytes of every leaf after every call."""
+    calls = [
+        [*case.arguments().values(), *(x.astype(case.dtype) * 0 for x in expected(name))]
+        for name, case in CASES.items()
+    ]
+    finished = subprocess.run(
+        [*launcher, folder / "runner", folder / "library.so"],
+        input=b"".join(_request([np.asarray(x) for x in leaves]) for leaves in calls),
+        env={**os.environ, "KINA_NUM_THREADS": str(threads)},
+        capture_output=True,
+    )
+    assert finished.returncode == 0, finished.stderr.decode()
+    answer = io.BytesIO(finished.stdout)
+    for (name, case), leaves in zip(CASES.items(), calls, strict=True):
+        assert answer.read(4) == bytes(4)
+        leaves = [np.frombuffer(answer.read(x.nbytes), x.dtype).reshape(x.shape) for x in leaves]
+        check(name, leaves[len(case.arguments()) :])
+    return finished.stdout
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="runs x86-64 code")
+@pytest.mark.parametrize("cpu", WAYS)
+def test_each_processor_and_any_count_of_threads(cpu, tmp_path):
+    compiler, launcher, feature = WAYS[cpu]
+    needs(compiler, *launcher[:1])
+    if feature and feature not in Path("/proc/cpuinfo").read_text().split():
+        pytest.skip(f"this processor lacks {feature}")
+    with compiling(Request(SOURCE, {}, cpu=cpu)) as compilation:
+        (tmp_path / "library.so").write_bytes(compilation.build("shared", "export").binary)
+    command(compiler, ROOT / "tests/hard/runner.c", "-ldl", "-o", tmp_path / "runner")
+    bits = answers(launcher, tmp_path, 3)
+    if cpu != "aarch64":
+        assert answers([], tmp_path, 1) == answers([], tmp_path, 7) == bits
