@@ -21,7 +21,8 @@ def lower_checkpoint(b: LinalgBuilder, op: k.CheckpointOp) -> Sequence[SSAValue]
 def lower_while(b: LinalgBuilder, op: k.WhileOp) -> Sequence[SSAValue]:
     types = [lowered(Tensor.of(result)) for result in op.results]
     before, after = blocks = [region.detach_block(0) for region in op.regions]
-    (goes_on,), type = k.yielded(before), Tensor.of(k.yielded(before)[0])
+    (goes_on,) = k.yielded(before)
+    type = Tensor.of(goes_on).with_dtype(k.DType.Bool)  # its op is lowered already, to give bytes
 
     before.erase_op(terminator(before))
     test = LinalgBuilder(op, before.add_op)
