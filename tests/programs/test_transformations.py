@@ -150,7 +150,7 @@ CASES = {
         "d(custom_vjp(fn(x) { x * v }, fn(x, y, ct) { ct * v * 2 }))(v)", 2 * V, v=V
     ),
     "jacobians_of_trees": case(
-        "ad.jacobian(fn({v, w}) { (v.matmul(w), sum(v)) })({v, w})",
+        "ad.jacobian(fn((v, w)) { (v.matmul(w), sum(v)) })((v, w))",
         (W.T, np.einsum("i,jk->jik", V, np.eye(2)), np.ones(3), np.zeros((3, 2))),
         v=V,
         w=W,
