@@ -22,7 +22,10 @@ def lower_while(b: LinalgBuilder, op: k.WhileOp) -> Sequence[SSAValue]:
     types = [lowered(Tensor.of(result)) for result in op.results]
     before, after = blocks = [region.detach_block(0) for region in op.regions]
     (goes_on,) = k.yielded(before)
-    type = Tensor.of(goes_on).with_dtype(k.DType.Bool)  # its op is lowered already, to give bytes
+    # The regions are lowered first, so the condition may have either form of its type by now.
+    on_device = Tensor(k.DType.Bool, (), k.Placement.DEVICE)
+    is_on_device = goes_on.type in (on_device.ir, lowered(on_device))
+    type = on_device if is_on_device else Tensor(k.DType.Bool, ())
 
     before.erase_op(terminator(before))
     test = LinalgBuilder(op, before.add_op)
