@@ -6,6 +6,7 @@ GPT2 = {"vocab": 50257, "width": 768, "heads": 12, "layers": 12}
 SIZES = {
     "nano": {"vocab": 65, "context": 64, "width": 128, "heads": 4, "layers": 4, "batch": 12},
     "gpt2": dict(GPT2, context=64, batch=4),
+    "long": {"vocab": 65, "context": 1024, "width": 256, "heads": 4, "layers": 4, "batch": 2},
     "decode": dict(GPT2, context=256, batch=1),
 }
 LLAMA = {
