@@ -122,4 +122,4 @@ def _likely_product_types(module: ModuleOp) -> set[str]:
     """Known before lowering, so that their kernels can be built meanwhile."""
     types = {op.type for op in module.walk() if isinstance(op, k.MatmulOp)}
     dtypes = {type.dtype for type in types if type.placement is k.Placement.HOST}
-    return {"f64" if dtype is k.DType.F64 else "f32" for dtype in dtypes}
+    return {{k.DType.F64: "f64", k.DType.I32: "i32"}.get(dtype, "f32") for dtype in dtypes}

@@ -74,9 +74,10 @@ class NativeBuild:
     def start_support(self, product_types: Iterable[str], extra: Iterable[str] = ()) -> list[str]:
         """Starts whichever of the support objects is not under way, and names them all."""
         jobs: dict[str, tuple[Callable[..., None], *tuple[str, ...]]] = {}
-        for element in sorted(product_types):
-            jobs[f"kernels_{element}"] = (self._gemm_kernels, element)
-            jobs[f"gemm_{element}"] = (self._support, "gemm", f"-DKINA_GEMM_ELEMENT={element}")
+        for variant in gemm.kernel_variants(product_types):
+            jobs[f"kernels_{variant}"] = (self._gemm_kernels, variant)
+        for name, source, flags in gemm.c_objects(self.target, product_types):
+            jobs[name] = (self._support, source, *flags)
         for source in *_BASELINE_SOURCES, *_TUNED_SOURCES, *sorted(extra):
             jobs[source] = (self._support, source)
         for name, (job, *arguments) in jobs.items():
@@ -173,8 +174,9 @@ class NativeBuild:
         command = (*flags, *INCLUDES, "-c", str(path), "-o", f"{name}.o")
         self._cached_object(name, key, lambda: self._cc(*command))
 
-    def _gemm_kernels(self, name: str, element: str) -> None:
-        recipe = (gemm.kernels_mlir(self.target, element), gemm.TO_LLVM, _GEMM_OPT)
+    def _gemm_kernels(self, name: str, variant: str) -> None:
+        extensions = gemm.EXTENSION_FLAGS.get(variant, ())
+        recipe = (gemm.kernels_mlir(self.target, variant), gemm.TO_LLVM, _GEMM_OPT, extensions)
         key = cache.key_of(self._toolchain.identity(), self._llvm_flags, _LLC, recipe)
         self._cached_object(name, key, lambda: self._compile_mlir(name, *recipe))
 
@@ -187,9 +189,17 @@ class NativeBuild:
         else:
             path.write_bytes(cached)
 
-    def _compile_mlir(self, name: str, mlir: str, pipeline: str, flags: Sequence[str]) -> None:
+    def _compile_mlir(
+        self,
+        name: str,
+        mlir: str,
+        pipeline: str,
+        flags: Sequence[str],
+        extensions: Sequence[str] = (),
+    ) -> None:
         self._optimise(name, mlir, pipeline, flags)
-        self._llvm("llc", *_LLC, *self._llvm_flags, "-filetype=obj", f"{name}.opt", f"-o={name}.o")
+        machine = *self._llvm_flags, *extensions
+        self._llvm("llc", *_LLC, *machine, "-filetype=obj", f"{name}.opt", f"-o={name}.o")
 
     def _optimise(self, name: str, mlir: str, pipeline: str, flags: Sequence[str]) -> None:
         source, lowered, translated = f"{name}.mlir", f"{name}.mlirbc", f"{name}.ll"

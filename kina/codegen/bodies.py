@@ -35,7 +35,7 @@ class CompiledBody(NamedTuple):
     scratch_bytes: int = 0
     """What its kernels need for each thread, besides the scratch of a matrix product."""
     product_types: frozenset[str] = frozenset()
-    """Which of `f32` and `f64` it needs a GEMM for."""
+    """The kinds of GEMM that it calls, such as `f32` and `bytes`."""
     support: frozenset[str] = frozenset()
     """The C files that it needs besides those of every library, without their suffix."""
     is_parallel: bool = False

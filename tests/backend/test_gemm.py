@@ -20,7 +20,7 @@ CPUS = ["native"] + ["x86-64-v2", "x86-64-v3"] * (platform.machine() == "x86_64"
 DTYPES = {"f32": np.float32, "f64": np.float64}
 MOST_THREADS = 5
 
-Epilogue = ctypes.CFUNCTYPE(None, c_void_p, c_int64, c_int64, c_int64, c_int64, c_int)
+Epilogue = ctypes.CFUNCTYPE(None, c_void_p, POINTER(c_int64))
 
 
 class Call(ctypes.Structure):
@@ -28,7 +28,13 @@ class Call(ctypes.Structure):
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("strides", c_int64 * 2), ("batch", POINTER(c_int64)))
+    _fields_ = (
+        ("data", c_void_p),
+        ("strides", c_int64 * 2),
+        ("batch", POINTER(c_int64)),
+        ("storage", c_int),
+        ("evaluator", c_void_p),
+    )
 
 
 class Product(ctypes.Structure):
@@ -102,7 +108,7 @@ class Multiplier:
         c = room[..., padding:]
         product = Product(m, n, k, len(batch), integers(batch), *map(matrix, (a, b, c)))
         if epilogue:
-            product.epilogue = Epilogue(lambda _, *block: epilogue(c, *block))
+            product.epilogue = Epilogue(lambda _, block: epilogue(c, *block[1:5]))
         call = Call(threads, self.scratch.ctypes.data, self.scratch.strides[0])
         self.function(ctypes.byref(call), ctypes.byref(product))
         assert np.isnan(room[..., :padding]).all()
@@ -208,9 +214,9 @@ def test_the_bits_do_not_depend_on_the_threads(product):
 
 
 def test_the_epilogue_gets_each_finished_element_once(product):
-    def square_and_add_one(c, row, rows, column, columns, thread):
+    def square_and_add_one(c, row, rows, column, columns):
         block = c[row : row + rows, column : column + columns]
-        block[...] = block * block + 1 if 0 <= thread < 3 else np.nan
+        block[...] = block * block + 1
 
     for (m, k, n), (left, right) in itertools.product(METHODS, DENSE):
         a, b = product.operand("a", left, (), m, k), product.operand("b", right, (), k, n)

@@ -14,7 +14,7 @@ MAY_IMPORT = {
     "transforms": BASE | {"xdsl", "numpy", "dialects"},
     "interpreter": BASE | {"xdsl", "numpy", "dialects", "runtime"},
     "codegen": BASE | {"xdsl", "dialects", "transforms"},
-    "targets": BASE | {"xdsl", "dialects", "transforms", "codegen", "backend"},
+    "targets": BASE | {"xdsl", "numpy", "dialects", "transforms", "codegen", "backend"},
     "backend": BASE | {"xdsl", "dialects", "codegen", "targets", "compiler"},
     "runtime": BASE | {"numpy"},
 }

@@ -34,30 +34,4 @@ void kina_parallel(const kina_call *call, kina_task *task, void *context, int64_
 // pool.c: `KINA_NUM_THREADS`, or else the cores that the process may use. It never changes.
 int kina_thread_count(void);
 
-// A strided operand of a product. Strides count elements, and may be 0.
-typedef struct {
-  char *data;
-  int64_t row_stride, column_stride;
-  const int64_t *batch_strides;
-} kina_matrix;
-
-// Called once for each block of the product, when it is finished and still in cache.
-typedef void kina_epilogue(void *context, int64_t row, int64_t rows, int64_t column,
-                           int64_t columns, int thread);
-
-// c = a b for each position in the batch. Every size is at least 1, the columns of `c` have stride
-// 1, and `c` overlaps neither `a` nor `b`. The bits do not depend on the number of threads.
-typedef struct {
-  int64_t m, n, k;
-  int64_t batch_rank;
-  const int64_t *batch_sizes;
-  kina_matrix a, b, c;
-  kina_epilogue *epilogue;  // may be NULL, and is when there is a batch
-  void *epilogue_context;
-} kina_product;
-
-// gemm.c: these use the first `KINA_GEMM_SCRATCH` bytes of each thread's scratch.
-void kina_gemm_f32(const kina_call *call, const kina_product *product);
-void kina_gemm_f64(const kina_call *call, const kina_product *product);
-
 #endif

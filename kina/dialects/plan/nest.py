@@ -137,8 +137,7 @@ class KernelOp(IRDLOperation):
 
     @property
     def product(self) -> ContractOp | None:
-        first = self.body.block.first_op
-        return first if isinstance(first, ContractOp) else None
+        return next((op for op in self.body.block.ops if isinstance(op, ContractOp)), None)
 
     @property
     def placement(self) -> Placement:

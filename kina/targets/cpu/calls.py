@@ -12,8 +12,9 @@ from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import View
 from kina.targets.cpu.attention.table import call_attention, kernel_of
 from kina.targets.cpu.axes.calls import axis_call
+from kina.targets.cpu.description import Target as Processor
 from kina.targets.cpu.entries import as_memref, entry, operand_types
-from kina.targets.cpu.gemm.calls import product_arguments
+from kina.targets.cpu.gemm.calls import ProductCall
 from kina.transforms.plan.memory.arena import padded
 from kina.transforms.plan.rewriting import enclosing_loops
 
@@ -25,8 +26,9 @@ _INLINE_TRAFFIC = 4096
 
 
 class CpuCalls(Calls):
-    def __init__(self, frame: Frame):
+    def __init__(self, frame: Frame, processor: Processor):
         super().__init__(frame)
+        self._processor = processor
         self._arena = frame.reserve_slot()
         self._scratch_bytes = 0
         self._products: set[str] = set()
@@ -58,7 +60,9 @@ class CpuCalls(Calls):
             case plan.CopyOp() if op.is_contiguous:
                 self._copy(e, op)
             case plan.ContractOp():
-                frame.run(e, "kina_multiply", *self._product(e, op))
+                self._product(e, op)
+            case plan.KernelOp() if op.product:
+                self._product(e, op.product, *op.nests)
             case plan.CumsumOp() | plan.ArgsortOp():
                 name, tasks, table = axis_call(frame, e, op)
                 self._support.add(name)
@@ -86,9 +90,11 @@ class CpuCalls(Calls):
         table = [size, *frame.place(e, source), *frame.place(e, target)]
         frame.run(e, "kina_copy", frame.symbols.table(e, table))
 
-    def _product(self, e: Builder, op: plan.ContractOp) -> tuple[SSAValue, SSAValue]:
-        self._products.add(str(op.accumulator))
-        return product_arguments(self.frame, e, op)
+    def _product(
+        self, e: Builder, op: plan.ContractOp, epilogue: plan.NestOp | None = None
+    ) -> None:
+        call = ProductCall(self.frame, e, self._place)
+        self._products.add(call.emit(op, epilogue, self._processor))
 
     def _attention(self, e: Builder, op: plan.ScoredOp) -> None:
         tiles = call_attention(self.frame, e, op)
@@ -113,11 +119,7 @@ class CpuCalls(Calls):
             strides = (stride * plan.itemsize(view.buffer) for stride in view.strides)
             table += [*self._place(e, view), *strides]
         function = entry(frame.symbols, e, launch.kernel.string_value())
-        operands = frame.symbols.table(e, table), function
-        if product := kernel.product:
-            frame.run(e, "kina_multiply_and_launch", *self._product(e, product), *operands)
-        else:
-            frame.run(e, "kina_launch", *operands)
+        frame.run(e, "kina_launch", frame.symbols.table(e, table), function)
 
     def _place(self, e: Builder, view: View) -> Place:
         """A position is passed as an address, so one that moves borrows a slot too."""

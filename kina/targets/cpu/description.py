@@ -24,3 +24,8 @@ class Target:
     @property
     def has_fma(self) -> bool:
         return bool(self.features & {"fma", "neon"})
+
+    @property
+    def widens_f16(self) -> bool:
+        """Whether one instruction makes F32 of F16."""
+        return bool(self.features & {"f16c", "neon"})

@@ -1,11 +1,14 @@
 """Ways to call an outlined kernel, which takes memrefs, with bare addresses."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
     DenseArrayBase,
     FunctionType,
+    MemRefType,
     SymbolRefAttr,
     UnrealizedConversionCastOp,
     i64,
@@ -15,9 +18,15 @@ from xdsl.ir import Attribute, SSAValue
 from kina.codegen.symbols import POINTER, Symbols, element_address, load
 from kina.dialects.builder import INDEX, Builder, define
 
-_ENTRY = FunctionType.from_lists([POINTER, INDEX, INDEX], [])
+ENTRY = FunctionType.from_lists([POINTER, INDEX, INDEX], [])
 _SIZES = llvm.LLVMArrayType(1, i64)
 _DESCRIPTOR = llvm.LLVMStructType.from_type_list([POINTER, POINTER, i64, _SIZES, _SIZES])
+
+
+@cache
+def argument_type(element: Attribute) -> Attribute:
+    """A kernel gets a position as a number, and anything else as memory from there on."""
+    return INDEX if element == INDEX else MemRefType(element, [DYNAMIC_INDEX])
 
 
 def operand_types(symbols: Symbols, kernel: str) -> Sequence[Attribute]:
@@ -48,5 +57,5 @@ def entry(symbols: Symbols, e: Builder, kernel: str) -> SSAValue:
         return []
 
     if (name := f"{kernel}_entry") not in symbols.functions:
-        symbols.add(define(name, _ENTRY.inputs.data, unpack))
-    return e.value("func.constant", [], _ENTRY, value=SymbolRefAttr(name))
+        symbols.add(define(name, ENTRY.inputs.data, unpack))
+    return e.value("func.constant", [], ENTRY, value=SymbolRefAttr(name))

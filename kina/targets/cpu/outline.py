@@ -4,10 +4,9 @@ Kernels with the same structure share one function, whatever memory they work on
 """
 
 from collections.abc import Hashable, Sequence
-from functools import cache
 
 from xdsl.context import Context
-from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
@@ -19,15 +18,10 @@ from kina.dialects.kina import IntAttr, Placement
 from kina.dialects.plan import NestOp, View
 from kina.dialects.plan.scalars import body_key
 from kina.targets.cpu.attention.outline import OutlineAttention
+from kina.targets.cpu.entries import argument_type
 from kina.targets.cpu.tile_loops import Given, Operand, Table, TileLoops, arranged, emit_loops
-from kina.targets.cpu.tiling import Tiling, task_count, tile_epilogue, tile_rows
+from kina.targets.cpu.tiling import Tiling, task_count, tile_rows
 from kina.transforms.plan.rewriting import copy_to_kernel, erase, insert_before, rewrite_steps
-
-
-@cache
-def _argument_type(element: Attribute) -> Attribute:
-    """A kernel gets a position as a number, and anything else as memory from there on."""
-    return INDEX if element == INDEX else MemRefType(element, [DYNAMIC_INDEX])
 
 
 class _Arguments:
@@ -75,21 +69,21 @@ class StridedCopyToKernel(RewritePattern):
 
 
 class OutlineKernel(RewritePattern):
-    """Leaves in a kernel its temporaries or its product, and a launch."""
+    """Leaves in a kernel its temporaries, and a launch. A product calls its epilogue itself."""
 
     def __init__(self, module: ModuleOp):
         self._module = module
         self._names: dict[Hashable, str] = {}
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if not isinstance(op, plan.KernelOp) or op.placement is not Placement.HOST:
+        if not isinstance(op, plan.KernelOp) or op.placement is not Placement.HOST or op.product:
             return
         nests, work = op.nests, describe_nests(op)
-        tiling = tile_epilogue(nests[0]) if op.product else tile_rows(nests, op.outer.data)
+        tiling = tile_rows(nests, op.outer.data)
         _shrink_temporaries(op, tiling)
         arguments = _Arguments(op, tiling)
         loops = [(nest, arguments.loops_of(nest)) for nest in nests]
-        types = [_argument_type(plan.element_of(view.buffer)) for view in arguments.numbers]
+        types = [argument_type(plan.element_of(view.buffer)) for view in arguments.numbers]
         launch = plan.LaunchOp.on(
             list(arguments.numbers),
             kernel=SymbolRefAttr(self._function(types, loops)),

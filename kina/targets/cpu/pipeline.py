@@ -1,5 +1,7 @@
 """The CPU's passes, from top to bottom."""
 
+from functools import partial
+
 from kina.codegen.bf16 import LowerBF16Pass
 from kina.codegen.target import Target
 from kina.targets.cpu.attention.select import has_kernel
@@ -17,6 +19,6 @@ def cpu_target(processor: Processor) -> Target:
         prepare=[],
         select=[SelectKernelsPass()],
         outline=[OutlineKernelsPass(), LowerBF16Pass()],
-        calls=CpuCalls,
+        calls=partial(CpuCalls, processor=processor),
         finish=[VectorizePass(processor.vector_bytes // 4), ExpandMathPass(processor.has_fma)],
     )

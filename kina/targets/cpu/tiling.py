@@ -92,8 +92,3 @@ def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
         return Tiling(shape[: axis + 1], (None,), tile, nests)
     even = next((size for size in range(tile, tile // 2, -1) if shape[axis] % size == 0), None)
     return Tiling(shape[: axis + 1], (even,), even or tile, nests)
-
-
-def tile_epilogue(nest: NestOp) -> Tiling:
-    """The product chooses its blocks, so both of their sizes are known only at run time."""
-    return Tiling(nest.shape, (None, None), nest.shape[-1], [nest])

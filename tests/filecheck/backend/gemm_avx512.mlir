@@ -12,8 +12,8 @@
 // CHECK:       scf.for %{{\w+}} = %{{\w+}} to %arg2
 // CHECK:       %{{\w+}}:24 = scf.for
 
-// Operands have only an element's alignment, and the end of a row is read under a mask.
+// Operands have only a half type's alignment, and the end of a row is read under a mask.
 // CHECK-LABEL: llvm.func hidden @kina_dots_f32(
-// CHECK:       llvm.load {{.*}} {alignment = 4 : i64} : !llvm.ptr -> vector<16xf32>
+// CHECK:       llvm.load {{.*}} {alignment = 2 : i64} : !llvm.ptr -> vector<16xf32>
 // CHECK:       %[[LIVE:\w+]] = vector.create_mask
 // CHECK:       llvm.intr.masked.load %{{\w+}}, %[[LIVE]]

@@ -1,14 +1,17 @@
-"""The matrix product's inner loops, in MLIR's vector dialect.
+"""The matrix product: its inner loops, in MLIR's vector dialect, and how to build its C.
 
-`support/gemm_kernels.h` declares them, and `support/gemm.c` cuts a product into calls of them.
+`select.py` and `calls.py` lower a `plan.contract` to a call of `contract.c`. That calls `gemm.c`,
+which cuts the product into calls of the loops that `gemm_kernels.h` declares, or for scaled bytes
+`bytes.c`, which has loops of its own.
 """
 
-from kina.targets.cpu.description import Target
-from kina.targets.cpu.gemm import dots, packing, tiles
-from kina.targets.cpu.gemm.emitter import Emitter
-from kina.targets.cpu.gemm.tiling import Tiling
+from collections.abc import Iterable
+from typing import NamedTuple
 
-__all__ = ["TO_LLVM", "c_defines", "kernels_mlir"]
+from kina.targets.cpu.description import Target
+from kina.targets.cpu.gemm import dots, packing, scratch, tiles
+from kina.targets.cpu.gemm.emitter import Emitter
+from kina.targets.cpu.gemm.tiling import PAIRED, Tiling
 
 TO_LLVM = (
     "builtin.module(convert-scf-to-cf,convert-vector-to-llvm,convert-arith-to-llvm,"
@@ -16,24 +19,73 @@ TO_LLVM = (
 )
 """The `mlir-opt` pipeline that takes the kernels to the LLVM dialect."""
 
-_SCRATCH_BYTES = 1 << 20
+BYTES = "bytes"
+"""The kind of product that `bytes.c` runs. Every other kind is a variant of `gemm.c`."""
+
+EXTENSION_FLAGS = {"bf16": ("-mattr=+avx512bf16",)}
+"""LLVM's flags for the variants that `gemm.c` calls only once it has checked the processor."""
+
+_BYTE_DOT_FLAGS = {"avx512f": "-mavx512vnni", "neon": "-march=armv8.2-a+dotprod"}
 
 
-def kernels_mlir(target: Target, element: str) -> str:
-    """The kernels for `element`, which is `f32` or `f64`."""
-    emitter = Emitter(Tiling.of(target, element))
+class CObject(NamedTuple):
+    name: str
+    source: str
+    flags: tuple[str, ...]
+
+
+def kernel_variants(kinds: Iterable[str]) -> list[str]:
+    """The variants whose kernels these kinds of product call or fall back on."""
+    own = {"f32" if kind == BYTES else kind for kind in kinds}
+    return sorted(own | {PAIRED[variant] for variant in own if variant in PAIRED})
+
+
+def kernels_mlir(target: Target, variant: str) -> str:
+    emitter = Emitter(Tiling(variant, target))
     tiles.emit(emitter)
     dots.emit(emitter)
     packing.emit(emitter)
     return emitter.text()
 
 
+def c_objects(target: Target, kinds: Iterable[str]) -> list[CObject]:
+    """What to compile for these kinds of product."""
+    kinds = set(kinds)
+    objects = [
+        CObject(f"gemm_{variant}", "gemm", _variant_flags(Tiling(variant, target)))
+        for variant in kernel_variants(kinds)
+    ]
+    if BYTES in kinds:
+        flags = _variant_flags(Tiling("f32", target))
+        for feature in target.features & _BYTE_DOT_FLAGS.keys():
+            extended = (*flags, "-DKINA_WITH_BYTE_DOTS", _BYTE_DOT_FLAGS[feature])
+            objects.append(CObject("bytes_with_dots", "bytes", extended))
+            flags = (*flags, "-DKINA_MAY_HAVE_BYTE_DOTS")
+        objects.append(CObject("bytes", "bytes", flags))
+    return objects + [CObject("contract", "contract", ())] * bool(kinds)
+
+
+def _variant_flags(tiling: Tiling) -> tuple[str, ...]:
+    flags = [f"-DKINA_GEMM_ELEMENT={tiling.variant}"]
+    flags += [f"-DKINA_GEMM_READS_{half.upper()}" for half in tiling.halves]
+    if tiling.variant in PAIRED:
+        flags.append(f"-DKINA_GEMM_UNPAIRED=kina_gemm_{tiling.element}")
+    return tuple(flags)
+
+
 def c_defines(target: Target) -> dict[str, int]:
-    """What the support code must know of the kernels, whatever their element type."""
-    tiling = Tiling.of(target, "f32")
+    """What the support code must know of the kernels, whatever their variant."""
+    tiling = Tiling("f32", target)
     return {
-        "KINA_GEMM_SCRATCH": _SCRATCH_BYTES,
-        "KINA_GEMM_VECTOR_BYTES": tiling.vector_bytes,
+        "KINA_GEMM_SCRATCH": scratch.BYTES,
+        "KINA_GEMM_PIECE_BYTES": scratch.PIECE_BYTES,
+        "KINA_GEMM_PIECE_LINES": scratch.PIECE_LINES,
+        "KINA_GEMM_PIECE_BUFFER": scratch.PIECE_BUFFER,
+        "KINA_GEMM_STRIP_BUFFER": scratch.STRIP_BUFFER,
+        "KINA_GEMM_STRIP_ROWS": scratch.STRIP_ROWS,
+        "KINA_GEMM_SUMS_PITCH": scratch.SUMS_PITCH,
+        "KINA_GEMM_VECTOR_BYTES": target.vector_bytes,
+        "KINA_GEMM_VECTOR_REGISTERS": target.vector_registers,
         "KINA_GEMM_TILE_ROWS": tiling.rows,
         "KINA_GEMM_TILE_VECTORS": tiling.vectors,
         "KINA_GEMM_TILE_UNROLL": tiles.UNROLL,

@@ -1,29 +1,116 @@
-"""The arguments of `kina_multiply`, in `support/launch.c`."""
+"""Calls a product: chooses its kernels, and writes the tables that `contract.c` reads."""
 
-from xdsl.dialects.builtin import FunctionType, SymbolRefAttr
+from collections.abc import Callable, Sequence
+
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import FunctionType, SymbolRefAttr, UnrealizedConversionCastOp, f32, i32
 from xdsl.ir import SSAValue
 
-from kina.codegen.host_calls import Frame, unknown
+from kina.codegen.host_calls import Frame, Place, unknown
 from kina.codegen.symbols import POINTER
 from kina.dialects import plan
 from kina.dialects.builder import Builder
-from kina.dialects.plan.scalars import is_identity
+from kina.dialects.plan import ContractOp, NestOp, View
+from kina.targets.cpu.description import Target
+from kina.targets.cpu.entries import ENTRY, entry
+from kina.targets.cpu.gemm import BYTES, sides
+from kina.targets.cpu.gemm.byte_formats import ScaledBytes, byte_operands
+from kina.targets.cpu.gemm.sides import Side, Storage
+from kina.targets.cpu.gemm.walks import (
+    Walk,
+    define_kernel,
+    is_local,
+    walk_of_epilogue,
+    walk_of_side,
+)
 
-_GEMM = FunctionType.from_lists([POINTER, POINTER], [])
+_FEWEST_PAIRED_ROWS = 7
+"""With fewer, `gemm.c` would hand the product to the variant without pairs."""
 
 
-def product_arguments(frame: Frame, e: Builder, op: plan.ContractOp) -> tuple[SSAValue, SSAValue]:
-    """The table of the product, and the GEMM for its type."""
-    if op.ranks.data[1:] != (1, 1, 1) or not all(is_identity(r.block) for r in op.regions):
-        raise unknown(op)
-    a, b, c = op.views
-    if c.strides[-1] > 1:  # the transposed product has the contiguous rows that a GEMM writes
-        swap = [*range(len(c.shape) - 2), -1, -2]
-        a, b, c = b.permuted(swap), a.permuted(swap), c.permuted(swap)
-    *batch, m, n = c.shape
-    table = [m, n, a.shape[-1], len(batch), *batch]
-    for view in (a, b, c):
+def _variant(op: ContractOp, a: Side, b: Side, processor: Target) -> str:
+    if a.extent >= _FEWEST_PAIRED_ROWS:
+        may_have_dots = op.accumulator == f32 and "avx512f" in processor.features
+        if may_have_dots and all(map(sides.is_exact_in_bf16, (a, b))):
+            return "bf16"
+        has_dots = op.accumulator == i32 and "sse2" in processor.features
+        if has_dots and all(map(sides.is_exact_in_i16, (a, b))):
+            return "i16"
+    return str(op.accumulator)
+
+
+def _runs_bytes(operands: Sequence[ScaledBytes], processor: Target) -> bool:
+    has_f16 = any(side.scale_storage is Storage.F16 for side in operands)
+    has_dots = bool(processor.features & {"ssse3", "neon"})
+    return has_dots and (processor.widens_f16 or not has_f16)
+
+
+class ProductCall:
+    """`place` says where a view starts, for a table."""
+
+    def __init__(self, frame: Frame, e: Builder, place: Callable[[Builder, View], Place]):
+        self._frame, self._e, self._place = frame, e, place
+
+    def emit(self, op: ContractOp, epilogue: NestOp | None, processor: Target) -> str:
+        """Gives the kind of product that it has called."""
+        (a, b), sums = Side.both(op), sides.result_matrix(op, op.outputs[0])
+        if op.has_epilogue or sums is None:
+            raise unknown(op)
+        _, m, n, k = op.loops.sizes
+        table = [m, n, k, len(op.loops.batch), *op.loops.batch]
+        table += self._matrix(sums, Storage.NOTHING if is_local(sums) else Storage.ACCUMULATOR_TYPE)
+        walks = [epilogue and walk_of_epilogue(op, epilogue)]
+        if (operands := byte_operands(a, b)) and _runs_bytes(operands, processor):
+            table += self._bytes(operands[0], False) + self._bytes(operands[1], True)
+            self._call("kina_contract_bytes", table, BYTES, 4, walks)
+            return BYTES
+        for side, is_b in (a, False), (b, True):
+            table += self._matrix(*side.stored(), is_b)
+            walks.append(None if side.plain() else walk_of_side(side, not is_b))
+        variant = _variant(op, a, b, processor)
+        self._call("kina_contract", table, variant, 2, walks)
+        for walk in filter(None, walks[1:]):
+            walk.nest.erase()  # it is in no block, but it uses the buffers
+        return variant
+
+    def _matrix(self, view: View, storage: Storage, is_b: bool = False) -> list[int]:
+        """The last axes of a side's view are its indices and then k, which for B are its rows."""
         *batch_strides, row, column = view.strides
-        table += [*frame.place(e, view), row, column if view.shape[-1] > 1 else 1, *batch_strides]
-    gemm = SymbolRefAttr(frame.symbols.declare(f"kina_gemm_{op.accumulator}", _GEMM.inputs.data))
-    return frame.symbols.table(e, table), e.value("func.constant", [], _GEMM, value=gemm)
+        if is_b:
+            row, column = column, row
+        if view.shape[-2 if is_b else -1] == 1:
+            column = 1
+        place = Place(0) if storage is Storage.NOTHING else self._place(self._e, view)
+        return [*place, storage, row, column, *batch_strides]
+
+    def _bytes(self, side: ScaledBytes, is_b: bool) -> list[int]:
+        codes = self._matrix(side.codes, Storage.BYTES, is_b)
+        scales = self._matrix(side.scales, side.scale_storage, is_b)
+        return [*codes, *scales, side.blocks_per_scale, side.flip, side.zero, side.nibble_distance]
+
+    def _walk(self, walk: Walk | None) -> list[SSAValue]:
+        """Its table and its kernel."""
+        e, symbols = self._e, self._frame.symbols
+        if walk is None:
+            null = e.add(llvm.ZeroOp(result_types=[POINTER])).res
+            return [null, e.add(UnrealizedConversionCastOp.get([null], [ENTRY])).results[0]]
+        views, rank, local = walk.arguments, walk.grid_rank, walk.local
+        table = [walk.line_rank, walk.unit_rank, walk.unit, int(walk.is_along_k)]
+        table += (
+            [views.index(local), walk.pitch, plan.itemsize(local.buffer)] if local else [-1, 0, 0]
+        )
+        table += [len(views), rank, 1, 1, *walk.nest.shape[:rank]]
+        for view in views:
+            place = Place(0) if view == local else self._place(e, view)
+            table += [*place, *(s * plan.itemsize(view.buffer) for s in view.strides[:rank])]
+        return [symbols.table(e, table), entry(symbols, e, define_kernel(symbols, walk))]
+
+    def _call(
+        self, name: str, table: list[int], kind: str, arity: int, walks: Sequence[Walk | None]
+    ) -> None:
+        e, symbols = self._e, self._frame.symbols
+        symbol = SymbolRefAttr(symbols.declare(f"kina_gemm_{kind}", [POINTER] * arity))
+        type = FunctionType.from_lists([POINTER] * arity, [])
+        gemm = e.value("func.constant", [], type, value=symbol)
+        kernels = [value for walk in walks for value in self._walk(walk)]
+        self._frame.run(e, name, symbols.table(e, table), gemm, *kernels)

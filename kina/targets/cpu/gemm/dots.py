@@ -1,41 +1,50 @@
 """The dot products of one vector with many, for a matrix that is read once along its rows."""
 
-from collections.abc import Callable
-
 from kina.targets.cpu.gemm.emitter import INTEGER, POINTER, Emitter, Value
 
-GROUP = 8
+GROUP = 4
 """How many rows are read side by side. Memory is fastest with several streams in flight."""
 
 
 def emit(e: Emitter) -> None:
-    with e.function(
-        "dots", x=POINTER, rows=POINTER, stride=INTEGER, count=INTEGER, depth=INTEGER, sums=POINTER
-    ) as parameters:
-        x, matrix, stride, count, depth, sums = parameters
-        # A short group repeats its last row.
-        rows = [matrix + (count - 1).at_most(row) * stride for row in range(GROUP)]
-        e.store(_sum_each(e, _multiply_lanes(e, x, rows, depth)), sums)
+    for half in None, *e.tiling.halves:
+        with e.function(
+            f"dots_{half}" if half else "dots",
+            x=POINTER,
+            rows=POINTER,
+            stride=INTEGER,
+            count=INTEGER,
+            depth=INTEGER,
+            sums=POINTER,
+        ) as (x, matrix, stride, count, depth, sums):
+            # A short group repeats its last row.
+            starts = ((count - 1).at_most(row) * stride for row in range(GROUP))
+            rows = [e.address(matrix, start, "i8") for start in starts]
+            e.store(_sum_each(e, _multiply_lanes(e, x, rows, depth, half)), sums)
 
 
-def _multiply_lanes(e: Emitter, x: Value, rows: list[Value], depth: Value) -> list[Value]:
+def _load(e: Emitter, row: Value, k: Value, mask: Value | None, half: str | None = None) -> Value:
+    stored = "i16" if half else e.tiling.element
+    address = e.address(row, k, stored)
+    vector = e.load_masked(address, mask, stored) if mask else e.load(address, element=stored)
+    return e.widen(vector, half) if half else vector
+
+
+def _multiply_lanes(
+    e: Emitter, x: Value, rows: list[Value], depth: Value, half: str | None
+) -> list[Value]:
     """For each row, a vector whose lanes add up to its dot product with `x`."""
 
-    def add_products(load: Callable[[Value], Value], k: Value, sums: list[Value]) -> list[Value]:
-        factor = load(x + k)
-        pairs = zip(rows, sums, strict=True)
-        return [e.multiply_add(factor, load(row + k), total) for row, total in pairs]
-
-    def add_whole(k: Value, sums: list[Value]) -> list[Value]:
-        return add_products(e.load, k, sums)
+    def add_products(k: Value, sums: list[Value], mask: Value | None = None) -> list[Value]:
+        factor, pairs = _load(e, x, k, mask), zip(rows, sums, strict=True)
+        return [e.multiply_add(factor, _load(e, row, k, mask, half), total) for row, total in pairs]
 
     def add_rest(k: Value, sums: list[Value]) -> list[Value]:
-        mask = e.mask(depth - k)
-        return add_products(lambda address: e.load_masked(address, mask), k, sums)
+        return add_products(k, sums, e.mask(depth - k))
 
     lanes = e.tiling.lanes
     whole = depth.rounded_down(lanes)
-    sums = e.fold(add_whole, [e.zeros()] * len(rows), 0, whole, lanes)
+    sums = e.fold(add_products, [e.zeros()] * len(rows), 0, whole, lanes)
     return e.fold(add_rest, sums, whole, depth, lanes)
 
 

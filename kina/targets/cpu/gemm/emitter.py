@@ -13,6 +13,15 @@ from kina.targets.cpu.gemm.tiling import Tiling
 INTEGER = "i64"
 POINTER = "!llvm.ptr"
 
+_LEAST_ALIGNMENT = 2
+"""That of a half type, which may be read in pairs."""
+
+_PMADDWD = {
+    16: "llvm.x86.sse2.pmadd.wd",
+    32: "llvm.x86.avx2.pmadd.wd",
+    64: "llvm.x86.avx512.pmaddw.d.512",
+}
+
 # The kernels are unrolled here where it pays. More would only cost compile time.
 _AS_WRITTEN = (
     "{loop_annotation = #llvm.loop_annotation<"
@@ -99,11 +108,11 @@ class Emitter:
     # Functions and control flow
 
     def _symbol(self, name: str) -> str:
-        return f"@kina_{name}_{self.tiling.element}"
+        return f"@kina_{name}_{self.tiling.variant}"
 
     @contextmanager
     def function(self, name: str, **parameters: str) -> Generator[list[Value]]:
-        """Defines `kina_<name>_<element>`, which only the library itself can call."""
+        """Defines `kina_<name>_<variant>`, which only the library itself can call."""
         values = [Value(self, f"%{key}", type) for key, type in parameters.items()]
         signature = _commas(f"{value}: {value.type}" for value in values)
         head = f"llvm.func hidden {self._symbol(name)}({signature})"
@@ -177,13 +186,13 @@ class Emitter:
         options = f"rw = 0 : i32, hint = {4 - level} : i32, cache = 1 : i32"
         self._write(f'"llvm.intr.prefetch"({address}) <{{{options}}}> : ({POINTER}) -> ()')
 
-    # Memory, which has no more than an element's alignment
+    # Memory
 
-    def _vector_type(self, lanes: int | None = None) -> str:
-        return f"vector<{lanes or self.tiling.lanes}x{self.tiling.element}>"
+    def _vector_type(self, lanes: int | None = None, element: str | None = None) -> str:
+        return f"vector<{lanes or self.tiling.lanes}x{element or self.tiling.element}>"
 
     def _alignment(self, type: str) -> str:
-        return f"{{alignment = {self.tiling.element_bytes} : {type}}}"
+        return f"{{alignment = {_LEAST_ALIGNMENT} : {type}}}"
 
     def _load(self, address: Value, type: str) -> Value:
         operation = f"llvm.load {address} {self._alignment('i64')} : {POINTER} -> {type}"
@@ -192,8 +201,8 @@ class Emitter:
     def load_element(self, address: Value) -> Value:
         return self._load(address, self.tiling.element)
 
-    def load(self, address: Value, lanes: int | None = None) -> Value:
-        return self._load(address, self._vector_type(lanes))
+    def load(self, address: Value, lanes: int | None = None, element: str | None = None) -> Value:
+        return self._load(address, self._vector_type(lanes, element))
 
     def store(self, value: Value, address: Value) -> None:
         types = f"{value.type}, {POINTER}"
@@ -205,9 +214,9 @@ class Emitter:
         bound = self._define(f"arith.index_cast {live} : {INTEGER} to index", "index")
         return self._define(f"vector.create_mask {bound} : {type}", type)
 
-    def load_masked(self, address: Value, mask: Value) -> Value:
+    def load_masked(self, address: Value, mask: Value, element: str | None = None) -> Value:
         """The lanes that are left out are not read, and come back as zero."""
-        zeros = self.zeros(_lanes(mask))
+        zeros = self.zeros(_lanes(mask), element)
         operands = (address, mask, zeros)
         signature = f"{self._alignment('i32')} : ({_types(operands)}) -> {zeros.type}"
         return self._define(f"llvm.intr.masked.load {_commas(operands)} {signature}", zeros.type)
@@ -218,21 +227,62 @@ class Emitter:
 
     # Vectors
 
-    def zeros(self, lanes: int | None = None) -> Value:
-        type = self._vector_type(lanes)
-        return self._define(f"arith.constant dense<0.0> : {type}", type)
+    def zeros(self, lanes: int | None = None, element: str | None = None) -> Value:
+        type = self._vector_type(lanes, element)
+        return self._define(f"llvm.mlir.zero : {type}", type)
+
+    def _convert(self, operation: str, value: Value, lanes: int, element: str) -> Value:
+        type = self._vector_type(lanes, element)
+        return self._define(f"{operation} {value} : {value.type} to {type}", type)
+
+    def widen(self, bits: Value, half: str) -> Value:
+        """The F32 values of a vector of `i16` that holds a half type."""
+        lanes = _lanes(bits)
+        if half == "f16":
+            halves = self._convert("arith.bitcast", bits, lanes, half)
+            return self._convert("arith.extf", halves, lanes, "f32")
+        wide = self._convert("arith.extui", bits, lanes, "i32")
+        sixteen = self._define(f"arith.constant dense<16> : {wide.type}", wide.type)
+        return self._convert("arith.bitcast", self.arith("shli", wide, sixteen), lanes, "f32")
 
     def broadcast(self, element: Value) -> Value:
         type = self._vector_type()
         return self._define(f"vector.broadcast {element} : {element.type} to {type}", type)
 
     def add(self, left: Value, right: Value) -> Value:
-        return self.arith("addf", left, right)
+        return self.arith("addi" if self.tiling.element == "i32" else "addf", left, right)
 
     def multiply_add(self, left: Value, right: Value, addend: Value) -> Value:
-        if not self.tiling.has_fma:  # `vector.fma` would become calls of libm
-            return self.add(self.arith("mulf", left, right), addend)
-        return self._define(f"vector.fma {left}, {right}, {addend} : {left.type}", left.type)
+        match self.tiling.variant:
+            case "bf16":
+                return self._dot_bf16_pairs(left, right, addend)
+            case "i16":
+                return self.add(self._dot_i16_pairs(left, right), addend)
+            case "i32":
+                return self.add(self.arith("muli", left, right), addend)
+            case _ if not self.tiling.target.has_fma:  # `vector.fma` would become calls of libm
+                return self.add(self.arith("mulf", left, right), addend)
+            case _:
+                operation = f"vector.fma {left}, {right}, {addend} : {left.type}"
+                return self._define(operation, left.type)
+
+    def _pairs(self, *vectors: Value) -> list[Value]:
+        half = self.tiling.variant
+        return [self._convert("llvm.bitcast", each, 2 * _lanes(each), half) for each in vectors]
+
+    def _intrinsic(self, name: str, operands: Sequence[Value], type: str) -> Value:
+        signature = f"({_types(operands)}) -> {type}"
+        return self._define(
+            f'llvm.call_intrinsic "{name}"({_commas(operands)}) : {signature}', type
+        )
+
+    def _dot_bf16_pairs(self, left: Value, right: Value, addend: Value) -> Value:
+        operands = [addend, *self._pairs(left, right)]
+        return self._intrinsic("llvm.x86.avx512bf16.dpbf16ps.512", operands, addend.type)
+
+    def _dot_i16_pairs(self, left: Value, right: Value) -> Value:
+        name = _PMADDWD[self.tiling.target.vector_bytes]
+        return self._intrinsic(name, self._pairs(left, right), left.type)
 
     def shuffle(self, left: Value, right: Value, picks: Iterable[int]) -> Value:
         lanes = list(picks)

@@ -3,8 +3,8 @@
 //
 // The method, the depth of slabs and the parts of k fix the order of every sum, so they depend only
 // on sizes and strides. The number of threads may change nothing but the bounds of blocks.
-#include "gemm_blocks.h"
-#include "support.h"
+#include "cpu.h"
+#include "gemm_computed.h"
 
 enum {
   // Work counts multiply-adds.
@@ -16,18 +16,18 @@ enum {
   MIN_DOT_DEPTH = 8,
   // Of B, for each task that reads it only once. Less would make short streams.
   STREAM_ELEMENTS = 1024 * 1024 / ELEMENT_BYTES,
-  MAX_IN_PLACE_ROWS = 3 * TILE_ROWS,
   MIN_STREAMED_COLUMNS = 512 / ELEMENT_BYTES + 1,
   // Hardware prefetchers follow only a few rows at once.
   STREAMED_DEPTH = 8,
   MAX_STREAMED_SLABS = 4096,
   SHORT_BLOCK_ROWS = STRIP_ROWS,
-  MAX_BLOCK_ROWS = 8 * STRIP_ROWS,
   // Whole tiles on every target, and wide enough for an epilogue's vectors.
   COLUMN_UNIT = 64,
+  DOT_COLUMN_UNIT = LINE_ELEMENTS,
   MIN_PART_DEPTH = 512,
   MAX_PARTS = 64,
   PARTIAL_ELEMENTS = 128 * 1024 / ELEMENT_BYTES,
+  MIN_SHARED_PARTIALS = PARTIAL_ELEMENTS / 4,
   TASKS_PER_THREAD = 16,
 };
 
@@ -46,16 +46,13 @@ typedef enum {
   PACKED,    // tiles read a packed copy of B
 } method;
 
-// A size, cut into `count` pieces of `size`, of which the last may be short.
-typedef struct {
-  int64_t size, count;
-} cut;
-
 typedef struct {
   const kina_call *call;
   const kina_product *product;
   block whole;
-  bool swapped;  // `whole` is the transpose of the product
+  int64_t whole_depth;  // in steps of k, which may be paired in `whole`
+  bool swapped;         // `whole` is the transpose of the product
+  bool is_computed;     // a side has an evaluator
   method method;
   int64_t batch, slab_depth;
   cut parts, rows, columns;
@@ -63,20 +60,14 @@ typedef struct {
   packed_slab *held;  // by each thread
 } plan;
 
-static cut cut_into(int64_t total, int64_t pieces, int64_t unit) {
-  if (pieces <= 1) return (cut){total, 1};
-  int64_t size = round_up(divide_up(total, pieces), unit);
-  return (cut){size, divide_up(total, size)};
+// Of a side with an evaluator, the view only tells which way its pieces are contiguous.
+static view view_of(const kina_matrix *matrix, bool is_b) {
+  if (!matrix->evaluator)
+    return (view){(element *)matrix->data, matrix->row_stride, matrix->column_stride};
+  return matrix->evaluator->is_along_k == is_b ? (view){NULL, 1, 0} : (view){NULL, 0, 1};
 }
 
-// Even pieces of at most `limit`, rounded down to whole units.
-static cut cut_to_fit(int64_t total, int64_t limit, int64_t unit) {
-  return cut_into(total, total <= limit ? 1 : divide_up(total, limit - limit % unit), unit);
-}
-
-static view view_of(const kina_matrix *matrix) {
-  return (view){(element *)matrix->data, matrix->row_stride, matrix->column_stride};
-}
+static bool keeps_sums(const plan *job) { return job->product->c.storage != KINA_NOTHING; }
 
 static bool is_tiny(const block *work) {
   return max(work->m, max(work->n, work->k)) <= MAX_SCALAR_WORK &&
@@ -94,10 +85,13 @@ static void orient(plan *job) {
         (block){transposed(work->b), transposed(work->a), transposed(work->c), 1, work->m, work->k};
 }
 
-static method choose_method(const block *work) {
-  if (is_tiny(work)) return SCALARS;
+static method choose_method(const plan *job) {
+  const block *work = &job->whole;
+  if (IS_PAIRED || !keeps_sums(job)) return PACKED;
+  if (is_tiny(work) && !job->is_computed) return SCALARS;
   if (work->m <= MAX_DOT_ROWS && work->b.row_stride == 1 && work->k >= MIN_DOT_DEPTH) return DOTS;
   if (work->m > MAX_IN_PLACE_ROWS || work->b.column_stride != 1) return PACKED;
+  if (job->is_computed) return IN_PLACE;
   bool is_large = work->k * work->n * ELEMENT_BYTES > PANELS_BYTES;
   if (work->n < MIN_STREAMED_COLUMNS || !is_large) return IN_PLACE;
   return work->m <= TILE_ROWS ? STREAMED : PACKED;
@@ -110,7 +104,8 @@ static cut choose_parts(const plan *job) {
   // Keep streams long. They run along the rows of B in one method, and its columns in the other.
   if (job->method == STREAMED) least = min(least, divide_up(STREAM_ELEMENTS, work->n));
   if (job->method == DOTS && work->n > COLUMN_UNIT) least = MAX_DOT_DEPTH;
-  if (job->batch > 1 || work->k < 2 * least || work->c.column_stride != 1) return (cut){work->k, 1};
+  if (job->batch > 1 || work->k < 2 * least || work->c.column_stride != 1 || !keeps_sums(job))
+    return (cut){work->k, 1};
   int64_t room = min(MAX_PARTS, divide(PARTIAL_ELEMENTS, work->m * work->n));
   int64_t parts = 1;
   while (2 * parts <= min(room, divide(work->k, least))) parts *= 2;
@@ -123,6 +118,8 @@ static int64_t choose_slab_depth(const plan *job) {
   // little with that line to afford losing it.
   if (job->method == PACKED && job->whole.a.column_stride != 1 && TILE_COLUMNS <= LINE_ELEMENTS)
     limit /= 2;
+  if (job->method == PACKED && job->product->a.evaluator)
+    limit = min(limit, PIECE_LENGTH / STEPS_PER_ELEMENT);
   if (job->method == DOTS)
     limit = job->whole.a.column_stride == 1 ? MAX_DOT_DEPTH : divide(MAX_DOT_DEPTH, job->whole.m);
   if (job->method == STREAMED) limit = min(limit, max(STREAMED_DEPTH, k / MAX_STREAMED_SLABS));
@@ -130,9 +127,15 @@ static int64_t choose_slab_depth(const plan *job) {
 }
 
 static int64_t widest_block(const plan *job) {
+  if (!keeps_sums(job)) return SUMS_PITCH - LINE_ELEMENTS;
+  if (job->method == IN_PLACE && job->is_computed) return MAX_STREAMED_COLUMNS;
   if (job->method != DOTS && job->method != PACKED) return MAX_BLOCK_COLUMNS;
   int64_t elements = job->method == DOTS ? 2 * STREAM_ELEMENTS : PANELS_BYTES / ELEMENT_BYTES;
   return min(MAX_BLOCK_COLUMNS, divide(elements, job->slab_depth));
+}
+
+static int64_t column_unit(const plan *job) {
+  return job->method == DOTS ? DOT_COLUMN_UNIT : COLUMN_UNIT;
 }
 
 // How many tasks the product can keep busy for long enough to repay handing them out.
@@ -167,7 +170,7 @@ static void balance(plan *job) {
     cut rows = cut_into(work->m, row_count, TILE_ROWS);
     int64_t most_columns = fewest_columns + divide_up(threads, row_count);
     for (int64_t column_count = fewest_columns; column_count <= most_columns; column_count++) {
-      cut columns = cut_into(work->n, column_count, COLUMN_UNIT);
+      cut columns = cut_into(work->n, column_count, column_unit(job));
       double time = grid_time(job, rows, columns);
       if (time >= best) continue;
       best = time;
@@ -181,7 +184,7 @@ static void choose_blocks(plan *job) {
   const block *work = &job->whole;
   int64_t tasks = worthwhile_tasks(job), products = job->batch * job->parts.count;
   job->rows = cut_to_fit(work->m, MAX_BLOCK_ROWS, TILE_ROWS);
-  job->columns = cut_to_fit(work->n, widest_block(job), COLUMN_UNIT);
+  job->columns = cut_to_fit(work->n, widest_block(job), column_unit(job));
   bool packs_once = job->columns.count == 1 && job->slab_depth >= work->k;
   if (packs_once && work->m >= SHORT_BLOCK_ROWS * job->call->threads) {
     // Short blocks then cost nothing. They even out the threads, and reach the epilogue warmer.
@@ -195,12 +198,8 @@ static void choose_blocks(plan *job) {
       tasks == 1 ? job->block_count : max(1, divide(job->block_count, 4 * tasks));
 }
 
-// Takes the next digit off a mixed-radix number.
-static int64_t take_digit(int64_t *number, int64_t radix) {
-  if (radix == 1) return 0;
-  int64_t rest = divide(*number, radix), digit = *number - rest * radix;
-  *number = rest;
-  return digit;
+static workspace *workspace_of(const plan *job, int thread) {
+  return &((scratch *)kina_scratch(job->call, thread))->space;
 }
 
 static view partial_result(const plan *job, int64_t part) {
@@ -210,35 +209,66 @@ static view partial_result(const plan *job, int64_t part) {
 
 typedef struct {
   block work;
-  int64_t row, column;
+  int64_t batch, row, column, start;
 } placed_block;
 
 // Blocks are numbered by batch, part, row and column, so a thread's share is a range of rows.
-static placed_block block_at(const plan *job, int64_t index) {
+static placed_block block_at(const plan *job, int64_t index, int thread) {
   if (index == job->block_count) return (placed_block){0};
   int64_t column = take_digit(&index, job->columns.count) * job->columns.size;
   int64_t row = take_digit(&index, job->rows.count) * job->rows.size;
-  int64_t part = take_digit(&index, job->parts.count);
-  block work = slab_of(&job->whole, part * job->parts.size, job->parts.size);
+  int64_t part = take_digit(&index, job->parts.count), start = part * job->parts.size;
+  block work = slab_of(&job->whole, start, job->parts.size);
   if (job->parts.count > 1) work.c = partial_result(job, part);
   const kina_product *product = job->product;
-  for (int64_t axis = product->batch_rank - 1; axis >= 0; axis--) {
-    int64_t position = take_digit(&index, product->batch_sizes[axis]);
-    (job->swapped ? &work.b : &work.a)->data += position * product->a.batch_strides[axis];
-    (job->swapped ? &work.a : &work.b)->data += position * product->b.batch_strides[axis];
-    work.c.data += position * product->c.batch_strides[axis];
-  }
+  (job->swapped ? &work.b : &work.a)->data += batch_offset(product, &product->a, index);
+  (job->swapped ? &work.a : &work.b)->data += batch_offset(product, &product->b, index);
+  work.c.data += batch_offset(product, &product->c, index);
   work.a = from(work.a, row, 0);
   work.b = from(work.b, 0, column);
-  work.c = from(work.c, row, column);
+  work.c = keeps_sums(job) ? from(work.c, row, column)
+                           : (view){workspace_of(job, thread)->sums, SUMS_PITCH, 1};
   work.m = min(job->rows.size, work.m - row);
   work.n = min(job->columns.size, work.n - column);
-  return (placed_block){work, row, column};
+  return (placed_block){work, index, row, column, start};
+}
+
+static side side_of(const plan *job, const placed_block *place, bool is_b) {
+  const kina_matrix *matrix = is_b ? &job->product->b : &job->product->a;
+  int64_t bytes = matrix->storage == KINA_ACCUMULATOR_TYPE ? ELEMENT_BYTES : sizeof(uint16_t);
+  char *data = matrix->data + batch_offset(job->product, matrix, place->batch) * bytes;
+  view stored = {(element *)data, matrix->row_stride, matrix->column_stride};
+  return (side){.matrix = matrix,
+                .stored = is_b ? transposed(stored) : stored,
+                .batch = place->batch,
+                .index = is_b ? place->column : place->row,
+                .k = place->start,
+                .whole_depth = job->whole_depth};
+}
+
+static void multiply_computed_block(const plan *job, const placed_block *place, int thread) {
+  workspace *space = workspace_of(job, thread);
+  for (int64_t k = 0; k < place->work.k; k += job->slab_depth) {
+    block slab = slab_of(&place->work, k, job->slab_depth);
+    side a = side_from(side_of(job, place, false), 0, k);
+    side b = side_from(side_of(job, place, true), 0, k);
+    if (IS_PAIRED || job->method == PACKED) {
+      multiply_packed_sides(a, b, &slab, k > 0, space, &job->held[thread]);
+      continue;
+    }
+    slab.a = dense_rows(a, slab.m, slab.k, space);
+    if (job->method == IN_PLACE)
+      multiply_rows_of_side(b, &slab, k > 0, space);
+    else if (b.matrix->evaluator)
+      multiply_dots_of_side(b, &slab, k > 0, space);
+    else
+      multiply_dots(&slab, k > 0, space);
+  }
 }
 
 static void multiply_block(const plan *job, const block *work, const block *following, int thread) {
   if (job->method == SCALARS) return multiply_scalars(work);
-  workspace *space = &((scratch *)kina_scratch(job->call, thread))->space;
+  workspace *space = workspace_of(job, thread);
   int64_t depth = job->slab_depth, count = divide_up(work->k, depth);
   for (int64_t index = 0; index < count; index++) {
     block slab = job->method == STREAMED ? interleaved_slab(work, index, count)
@@ -255,56 +285,113 @@ static void multiply_block(const plan *job, const block *work, const block *foll
   }
 }
 
-static void finish(const plan *job, const placed_block *done, int thread) {
-  kina_epilogue *epilogue = job->product->epilogue;
-  void *context = job->product->epilogue_context;
-  if (epilogue == NULL) return;
+static void finish(const plan *job, const placed_block *done) {
+  if (job->product->epilogue == NULL) return;
+  const block *work = &done->work;
+  char *sums = (char *)work->c.data;
+  kina_finished finished = {done->batch, done->row, work->m, done->column, work->n, sums};
   if (job->swapped)
-    epilogue(context, done->column, done->work.n, done->row, done->work.m, thread);
-  else
-    epilogue(context, done->row, done->work.m, done->column, done->work.n, thread);
+    finished = (kina_finished){done->batch, done->column, work->n, done->row, work->m, sums};
+  job->product->epilogue(job->product->epilogue_context, &finished);
 }
 
 static void run_task(void *context, int64_t task, int thread) {
   const plan *job = context;
   int64_t first = task * job->blocks_per_task;
   int64_t end = min(first + job->blocks_per_task, job->block_count);
-  placed_block following = block_at(job, first);
+  placed_block following = block_at(job, first, thread);
   for (int64_t index = first; index < end; index++) {
     placed_block current = following;
-    following = block_at(job, index + 1);
-    multiply_block(job, &current.work, &following.work, thread);
-    if (job->parts.count == 1) finish(job, &current, thread);
+    following = block_at(job, index + 1, thread);
+    if (job->is_computed)
+      multiply_computed_block(job, &current, thread);
+    else
+      multiply_block(job, &current.work, &following.work, thread);
+    if (job->parts.count == 1) finish(job, &current);
   }
 }
 
-static void add_parts(const plan *job) {
-  const block *work = &job->whole;
+// A task takes one of the plan's bands of rows.
+static void add_parts(void *context, int64_t task, int thread) {
+  (void)thread;
+  const plan *job = context;
+  placed_block band = {job->whole, .row = task * job->rows.size};
+  block *work = &band.work;
+  work->c = from(work->c, band.row, 0);
+  work->m = min(job->rows.size, work->m - band.row);
   for (int64_t part = 0; part < job->parts.count; part++)
-    TYPED(kina_write_rows)(partial_result(job, part).data, work->n, work->c.data,
+    TYPED(kina_write_rows)(at(partial_result(job, part), band.row, 0), work->n, work->c.data,
                            work->c.row_stride, work->m, work->n, part > 0);
-  finish(job, &(placed_block){*work, 0, 0}, 0);
+  finish(job, &band);
 }
 
 static void plan_and_run(const kina_call *call, const kina_product *product, const block *whole) {
   packed_slab held[call->threads];
   for (int thread = 0; thread < call->threads; thread++) held[thread].data = NULL;
-  plan job = {.call = call, .product = product, .whole = *whole, .batch = 1, .held = held};
-  for (int64_t axis = 0; axis < product->batch_rank; axis++)
-    job.batch *= product->batch_sizes[axis];
+  plan job = {.call = call,
+              .product = product,
+              .whole = *whole,
+              .whole_depth = product->k,
+              .is_computed = product->a.evaluator || product->b.evaluator,
+              .batch = batch_count(product),
+              .held = held};
   orient(&job);
-  job.method = choose_method(&job.whole);
+  job.method = choose_method(&job);
   job.parts = choose_parts(&job);
   job.slab_depth = choose_slab_depth(&job);
   choose_blocks(&job);
   kina_parallel(call, run_task, &job, divide_up(job.block_count, job.blocks_per_task));
-  if (job.parts.count > 1) add_parts(&job);
+  if (job.parts.count == 1) return;
+  bool is_worth_sharing = job.parts.count * whole->m * whole->n >= MIN_SHARED_PARTIALS;
+  job.rows = cut_into(job.whole.m, is_worth_sharing ? call->threads : 1, 1);
+  kina_parallel(call, add_parts, &job, job.rows.count);
 }
 
-void TYPED(kina_gemm)(const kina_call *call, const kina_product *product) {
-  block whole = {view_of(&product->a), view_of(&product->b), view_of(&product->c),
-                 product->m,           product->n,           product->k};
-  if (product->batch_rank > 0 || !is_tiny(&whole)) return plan_and_run(call, product, &whole);
-  multiply_scalars(&whole);
-  if (product->epilogue) product->epilogue(product->epilogue_context, 0, whole.m, 0, whole.n, 0);
+static block whole_of(const kina_product *product) {
+  return (block){view_of(&product->a, false), view_of(&product->b, true),
+                 view_of(&product->c, false), product->m,
+                 product->n,                  divide_up(product->k, STEPS_PER_ELEMENT)};
 }
+
+#ifndef KINA_GEMM_UNPAIRED
+
+void TYPED(kina_gemm)(const kina_call *call, const kina_product *product) {
+  block whole = whole_of(product);
+  bool is_plain = !product->a.evaluator && !product->b.evaluator && whole.c.data;
+  if (!is_plain || product->batch_rank > 0 || !is_tiny(&whole))
+    return plan_and_run(call, product, &whole);
+  multiply_scalars(&whole);
+  kina_finished all = {0, 0, whole.m, 0, whole.n, product->c.data};
+  if (product->epilogue) product->epilogue(product->epilogue_context, &all);
+}
+
+#else
+
+// BF16 that is contiguous along k is already a matrix of pairs, unless a stride or k is odd.
+static void read_pairs_in_place(const kina_product *product, kina_matrix *matrix, int64_t *stride,
+                                int64_t *batch_strides) {
+  int64_t odd = product->k | *stride;
+  for (int64_t axis = 0; axis < product->batch_rank; axis++) {
+    odd |= matrix->batch_strides[axis];
+    batch_strides[axis] = matrix->batch_strides[axis] / 2;
+  }
+  if (matrix->storage != KINA_BF16 || odd & 1) return;
+  *stride /= 2;
+  matrix->batch_strides = batch_strides;
+  matrix->storage = KINA_ACCUMULATOR_TYPE;
+  matrix->evaluator = NULL;
+}
+
+// Pairs pay only where there is more arithmetic than memory to read.
+void TYPED(kina_gemm)(const kina_call *call, const kina_product *product) {
+  if (product->m <= MAX_DOT_ROWS || !(IS_INTEGER || has_extension(BF16_DOTS)))
+    return KINA_GEMM_UNPAIRED(call, product);
+  kina_product paired = *product;
+  int64_t a_strides[product->batch_rank + 1], b_strides[product->batch_rank + 1];
+  read_pairs_in_place(product, &paired.a, &paired.a.row_stride, a_strides);
+  read_pairs_in_place(product, &paired.b, &paired.b.column_stride, b_strides);
+  block whole = whole_of(&paired);
+  plan_and_run(call, &paired, &whole);
+}
+
+#endif

@@ -7,6 +7,7 @@
 #include <stddef.h>
 
 #include "gemm_kernels.h"
+#include "product.h"
 
 enum {
   // Packed B stays in the second-level cache, beside the slab that will replace it.
@@ -16,7 +17,7 @@ enum {
   MAX_TILE_DEPTH = 2048 / ELEMENT_BYTES,
   MAX_DOT_DEPTH = 4096,
   // The rows of A that are prefetched or packed together.
-  STRIP_ROWS = 8 * TILE_ROWS,
+  STRIP_ROWS = KINA_GEMM_STRIP_ROWS,
   // The fewest rows whose sums hide the latency of a multiply-add.
   BUSY_TILE_ROWS = 4,
   // Keeps panels out of each other's cache sets.
@@ -25,6 +26,11 @@ enum {
   CROWDED_BYTES = 1024,
   MAX_BLOCK_COLUMNS = 4096,
   LOOKAHEAD_ROWS = 3 * STRIP_ROWS,
+  MAX_IN_PLACE_ROWS = 3 * TILE_ROWS,
+  MAX_BLOCK_ROWS = 8 * STRIP_ROWS,
+  SUMS_PITCH = KINA_GEMM_SUMS_PITCH / ELEMENT_BYTES,
+  // Of a block of few rows, whose B is evaluated along its rows.
+  MAX_STREAMED_COLUMNS = 8192 / ELEMENT_BYTES,
 };
 
 typedef struct {
@@ -41,27 +47,29 @@ typedef struct {
 // What a thread keeps in its scratch.
 typedef struct {
   element panels[PANELS_BYTES / ELEMENT_BYTES + MAX_BLOCK_COLUMNS / TILE_COLUMNS * PANEL_PADDING];
-  element slivers[STRIP_ROWS / TILE_ROWS * (MAX_TILE_DEPTH * SLIVER_PITCH + PANEL_PADDING)];
+  union {  // a piece is never so crowded that it has to be packed
+    element slivers[STRIP_ROWS / TILE_ROWS * (MAX_TILE_DEPTH * SLIVER_PITCH + PANEL_PADDING)];
+    _Alignas(LINE_BYTES) element piece_of_a[KINA_GEMM_STRIP_BUFFER / ELEMENT_BYTES];
+  };
+  _Alignas(LINE_BYTES) element piece_of_b[KINA_GEMM_PIECE_BUFFER / ELEMENT_BYTES];
+  _Alignas(LINE_BYTES) element sums[MAX_BLOCK_ROWS * SUMS_PITCH];  // that are stored nowhere else
   element ragged_tile[TILE_ROWS * TILE_COLUMNS + LANES];
   int64_t c_line_offsets[MAX_TILE_DEPTH / TILE_UNROLL];
   element gathered[MAX_DOT_DEPTH];
 } workspace;
+_Static_assert(MAX_IN_PLACE_ROWS * MAX_STREAMED_COLUMNS < MAX_BLOCK_ROWS * SUMS_PITCH, "");
 
 // The slab of B that is in a workspace's panels. Blocks that share it pack it once.
 typedef struct {
-  _Alignas(LINE_BYTES) const element *data;
+  _Alignas(LINE_BYTES) const void *data;
   int64_t k, n;
+  int64_t batch, column, start;  // where it is in a side that has no address
 } packed_slab;
 
-static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
-
-// A 64-bit division takes as long as a small tile on some processors.
-static inline int64_t divide(int64_t a, int64_t b) {
-  return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b;
+static inline bool is_same_slab(const packed_slab *a, const packed_slab *b) {
+  return a->data == b->data && a->k == b->k && a->n == b->n && a->batch == b->batch &&
+         a->column == b->column && a->start == b->start;
 }
-static inline int64_t divide_up(int64_t a, int64_t b) { return divide(a + b - 1, b); }
-static inline int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
 
 static inline element *at(view matrix, int64_t row, int64_t column) {
   return matrix.data + row * matrix.row_stride + column * matrix.column_stride;
@@ -101,26 +109,32 @@ static inline void multiply_scalars(const block *work) {
 
 // The columns of a group lie far apart, and the next group takes the neighbour of each. Memory
 // then sees a few long streams, which it serves a third faster than many short ones.
-static void multiply_dots(const block *slab, bool accumulate, workspace *space) {
-  view a = slab->a;
-  if (a.column_stride != 1) {
-    a = (view){space->gathered, slab->k, 1};
-    for (int64_t row = 0; row < slab->m; row++)
-      for (int64_t k = 0; k < slab->k; k++) *at(a, row, k) = *at(slab->a, row, k);
-  }
+static void run_dots(dots_kernel *kernel, const block *slab, const char *b, int64_t column_bytes,
+                     bool accumulate) {
   int64_t groups = divide_up(slab->n, DOT_GROUP), count = divide_up(slab->n, groups);
   for (int64_t first = 0; first < groups; first++) {
     if (first + (count - 1) * groups >= slab->n) count--;
     // Rows of A take turns on a group, so that B comes from memory once.
     for (int64_t row = 0; row < slab->m; row++) {
       element sums[DOT_GROUP];
-      TYPED(kina_dots)(at(a, row, 0), at(slab->b, 0, first), groups * slab->b.column_stride, count,
-                       slab->k, sums);
+      kernel(at(slab->a, row, 0), b + first * column_bytes, groups * column_bytes, count, slab->k,
+             sums);
       element *c = at(slab->c, row, first);
       for (int64_t i = 0; i < count; i++, c += groups * slab->c.column_stride)
         *c = accumulate ? *c + sums[i] : sums[i];
     }
   }
+}
+
+static void multiply_dots(const block *slab, bool accumulate, workspace *space) {
+  block dense = *slab;
+  if (slab->a.column_stride != 1) {
+    dense.a = (view){space->gathered, slab->k, 1};
+    for (int64_t row = 0; row < slab->m; row++)
+      for (int64_t k = 0; k < slab->k; k++) *at(dense.a, row, k) = *at(slab->a, row, k);
+  }
+  run_dots(TYPED(kina_dots), &dense, (const char *)slab->b.data,
+           slab->b.column_stride * ELEMENT_BYTES, accumulate);
 }
 
 // Memory that will be read soon, as contiguous rows. Each full tile prefetches one line from each
@@ -161,10 +175,15 @@ typedef struct {
   int64_t step;
 } panels;
 
+static inline panels empty_panels(int64_t k, workspace *space) {
+  return (panels){{space->panels, TILE_COLUMNS, 1}, k * TILE_COLUMNS + PANEL_PADDING};
+}
+
 static panels pack_b(view b, int64_t k, int64_t n, workspace *space, packed_slab *held) {
-  panels packed = {{space->panels, TILE_COLUMNS, 1}, k * TILE_COLUMNS + PANEL_PADDING};
-  if (held->data == b.data && held->k == k && held->n == n) return packed;
-  *held = (packed_slab){b.data, k, n};
+  panels packed = empty_panels(k, space);
+  packed_slab wanted = {.data = b.data, k, n};
+  if (is_same_slab(held, &wanted)) return packed;
+  *held = wanted;
   if (b.column_stride == 1)
     TYPED(kina_pack_panels)(b.data, b.row_stride, k, n, space->panels, packed.step);
   else if (b.row_stride == 1)

@@ -1,5 +1,5 @@
 // The kernels that `kina.targets.cpu.gemm` generates, for the element type `KINA_GEMM_ELEMENT`.
-// Strides count elements.
+// Strides count elements. In `bf16` and `i16`, an element of A or B holds two steps of k.
 #ifndef KINA_GEMM_KERNELS_H
 #define KINA_GEMM_KERNELS_H
 
@@ -11,10 +11,20 @@
 
 typedef float element_f32;
 typedef double element_f64;
+typedef uint32_t element_i32;  // so that it wraps
+typedef element_f32 element_bf16;
+typedef element_i32 element_i16;
 typedef TYPED(element) element;
 
 enum {
   ELEMENT_BYTES = sizeof(element),
+  IS_INTEGER = _Generic((element)0, uint32_t: 1, default: 0),
+#ifdef KINA_GEMM_UNPAIRED
+  IS_PAIRED = 1,
+#else
+  IS_PAIRED = 0,
+#endif
+  STEPS_PER_ELEMENT = 1 + IS_PAIRED,
   LINE_BYTES = 64,
   LINE_ELEMENTS = LINE_BYTES / ELEMENT_BYTES,
   LANES = KINA_GEMM_VECTOR_BYTES / ELEMENT_BYTES,
@@ -48,8 +58,10 @@ void TYPED(kina_tile)(const tile *operands, int64_t rows, int64_t vectors);
 void TYPED(kina_tiles_across)(const tile *operands, int64_t rows, int64_t columns);
 
 // sums[i] is the dot product of `x` and row i, for at most `DOT_GROUP` rows.
-void TYPED(kina_dots)(const element *x, const element *rows, int64_t stride, int64_t count,
-                      int64_t depth, element sums[DOT_GROUP]);
+typedef void dots_kernel(const element *x, const char *rows, int64_t stride_in_bytes, int64_t count,
+                         int64_t depth, element sums[DOT_GROUP]);
+// For rows of elements, and of each half type.
+dots_kernel TYPED(kina_dots), TYPED(kina_dots_bf16), TYPED(kina_dots_f16);
 
 // Cuts a `depth` by `width` source into panels, and pads the last to whole vectors.
 typedef void pack_kernel(const element *source, int64_t stride, int64_t depth, int64_t width,

@@ -1,71 +1,80 @@
-"""Cuts a contraction down to what `gemm.c` takes: plain matrices, and an epilogue in memory."""
+"""Decides which way round the CPU takes a contraction, and where its sums go."""
 
-from xdsl.dialects.builtin import IntegerType
-from xdsl.ir import Block, Operation
+from typing import cast
+
+from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
-from kina.dialects.builder import Builder
 from kina.dialects.kina import Placement
-from kina.dialects.plan import ContractOp, NestOp, View
-from kina.dialects.plan.scalars import is_identity
-from kina.transforms.plan.rewriting import (
-    allocate,
-    detach_epilogue,
-    erase,
-    insert_after,
-    insert_before,
-    store_side,
-)
+from kina.dialects.plan import ContractOp, View
+from kina.targets.cpu.gemm.byte_formats import byte_operands
+from kina.targets.cpu.gemm.sides import Side, result_matrix
+from kina.transforms.plan.rewriting import allocate, detach_epilogue, insert_after
+
+_LEAST_LOCAL_BYTES = 256 * 1024
+"""Smaller sums stay in the cache wherever they are."""
+_LEAST_LOCAL_SIDE = 32
+"""A thinner product has methods of its own, which need wide blocks."""
 
 
-def _is_matrix(view: View, batch: int, first: int) -> bool:
-    """Whether the `first` axes after the batch can be merged, and so can the rest."""
-    (merged,) = plan.coalesced([view], batch + first)
-    return len(merged.shape) <= batch + first + 1 and (
-        len(plan.coalesced([view], batch, batch + first)[0].shape) <= len(view.shape) - first + 1
-    )
+def _stored_sums(op: ContractOp) -> list[tuple[View, View]]:
+    """Each output that is the sum itself and could be accumulated in, with its matrix."""
+    views = (view for n, view in enumerate(op.outputs) if op.stores_the_sum(n))
+    return [(view, matrix) for view in views if (matrix := result_matrix(op, view))]
 
 
-def _place_for_sums(op: ContractOp) -> View:
-    """An output that is the sum itself, or else a temporary."""
-    batch, rows, _, _ = op.ranks.data
-    for n, view in enumerate(op.outputs):
-        if op.stores_the_sum(n) and _is_matrix(view, batch, rows):
-            return view
-    return allocate(op, op.accumulator, op.outputs[0].shape, op.outputs[0])
+def _is_better_transposed(op: ContractOp) -> bool:
+    a, b = Side.both(op)
+    as_given, swapped = byte_operands(a, b), byte_operands(b, a)
+    if as_given or swapped:  # the larger side is the one to stream
+        return not as_given or (bool(swapped) and b.extent < a.extent)
+    if not (a.plain() and b.plain()) and 1 in (a.extent, b.extent):
+        return a.extent > 1
+    return any(matrix.strides[-1] > 1 for _, matrix in _stored_sums(op)[:1])
 
 
-def _as_reduction(op: ContractOp) -> None:
-    lhs, rhs, result = (view.squeezed() for view in op.over_all_loops())
-    body = Block(arg_types=[op.accumulator] * 2)
-    body.add_op(plan.YieldOp(Builder.at_end(body)("muli", *body.args)))
-    insert_before(op, plan.KernelOp([NestOp.of([lhs, rhs], [result], body, ["addi"])], 0))
-    erase(op)
+def _transpose(op: ContractOp) -> None:
+    batch, rows, columns, reduction = op.ranks.data
+    views, split, end = op.over_all_loops(), batch + rows, batch + rows + columns
+    order = [*range(batch), *range(split, end), *range(batch, split), *range(end, end + reduction)]
+    lhs, rhs, inputs, outputs = op.groups
+    views = [*views[len(lhs) :][: len(rhs)], *views[: len(lhs)], *views[len(lhs) + len(rhs) :]]
+    op.set_groups([rhs, lhs, inputs, outputs])
+    op.set_loops([view.permuted(order) for view in views], (batch, columns, rows, reduction))
+    left, right = op.lhs_body.detach_block(0), op.rhs_body.detach_block(0)
+    op.lhs_body.add_block(right)
+    op.rhs_body.add_block(left)
+
+
+def _keeps_sums_local(op: ContractOp, sums: View) -> bool:
+    """Whether each block of sums should go no further than the scratch of its thread."""
+    _, m, n, _ = op.loops.sizes
+    is_large = sums.size * plan.itemsize(sums.buffer) >= _LEAST_LOCAL_BYTES
+    return is_large and min(m, n) >= _LEAST_LOCAL_SIDE and not byte_operands(*Side.both(op))
 
 
 class SelectProduct(RewritePattern):
+    """Leaves a contraction that writes one matrix with contiguous rows.
+
+    Any epilogue becomes a nest that follows it in a kernel, and runs on each finished block.
+    """
+
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, ContractOp) or op.placement is not Placement.HOST:
             return
-        batch, rows, _, reduction = op.ranks.data
-        if not is_identity(op.lhs_body.block) or not _is_matrix(op.lhs[0], batch, rows):
-            store_side(op, "lhs")
-        if not is_identity(op.rhs_body.block) or not _is_matrix(op.rhs[0], batch, reduction):
-            store_side(op, "rhs")
-        sums = _place_for_sums(op)
-        nest = detach_epilogue(op, sums) if op.outputs != [sums] else None
         op.merge_loops()
-        is_integer = isinstance(op.accumulator, IntegerType)
-        if nest is not None:
-            matrices = [view.reshaped(op.outputs[0].shape) for view in nest.loop_views]
-            if op.loops.batch or None in matrices or is_integer:
-                nest.set_loop_views([view.squeezed() for view in nest.loop_views])
-                insert_after(op, plan.KernelOp([nest], 0))
-            else:
-                nest.set_loop_views([view for view in matrices if view])
-                insert_after(op, kernel := plan.KernelOp([nest], 0))
-                op.detach()
-                kernel.body.block.insert_op_before(op, nest)
-        if is_integer:
-            _as_reduction(op)
+        if _is_better_transposed(op):
+            _transpose(op)
+        stored = next((view for view, matrix in _stored_sums(op) if matrix.strides[-1] <= 1), None)
+        if op.outputs == [stored] and not op.inputs:
+            return
+        sums = stored or allocate(op, op.accumulator, op.outputs[0].shape, op.outputs[0])
+        nest = detach_epilogue(op, sums)
+        insert_after(op, kernel := plan.KernelOp([nest], 0))
+        moved: list[Operation] = [op]
+        if not stored and _keeps_sums_local(op, sums):
+            moved.insert(0, cast(Operation, sums.buffer.owner))
+        for each in moved:
+            each.detach()
+            kernel.body.block.insert_op_before(each, nest)

@@ -103,12 +103,9 @@ def _multiply_any(e: Emitter, tile: _Tile, rows: int, vectors: int) -> None:
 
 
 def _multiply_across(e: Emitter, first: _Tile, rows: int, columns: Value) -> None:
-    tiling, row_offsets = e.tiling, first.row_offsets(e, rows)
-    with e.loop(0, columns, tiling.columns) as column:
+    with e.loop(0, columns, e.tiling.columns) as column:
         tile = replace(first, b=first.b + column, c=first.c + column)
-        step = _outer_product(e, tile, row_offsets, tiling.vectors)
-        sums = e.fold(step, [e.zeros()] * (rows * tiling.vectors), 0, tile.depth)
-        _write_back(e, tile, sums, tiling.vectors)
+        _multiply_any(e, tile, rows, e.tiling.vectors)
 
 
 def _prefetch_row(e: Emitter, row: Value) -> None:

@@ -1,36 +1,45 @@
-"""The block of the result that the inner loop keeps in registers."""
+"""The variants of the product, and the block of the result that each keeps in registers."""
 
 from dataclasses import dataclass
 
 from kina.targets.cpu.description import Target
 
 CACHE_LINE_BYTES = 64
-_ELEMENT_BYTES = {"f32": 4, "f64": 8}
+
+PAIRED = {"bf16": "f32", "i16": "i32"}
+"""The variants whose operands hold two steps of k in each element, and their accumulators."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    element: str
-    vector_bytes: int
-    has_fma: bool
-    rows: int
-    vectors: int
-    """The tile's width."""
+    variant: str
+    """`f32`, `f64`, `i32`, or one of `PAIRED`."""
+    target: Target
 
-    @staticmethod
-    def of(target: Target, element: str) -> "Tiling":
+    rows = 6
+
+    @property
+    def vectors(self) -> int:
+        """The tile's width."""
         # Three quarters of the registers hold sums, and the rest a row of B and an element of A.
-        rows = 6
-        vectors = target.vector_registers * 3 // 4 // rows
-        return Tiling(element, target.vector_bytes, target.has_fma, rows, vectors)
+        return self.target.vector_registers * 3 // 4 // self.rows
+
+    @property
+    def element(self) -> str:
+        return PAIRED.get(self.variant, self.variant)
 
     @property
     def element_bytes(self) -> int:
-        return _ELEMENT_BYTES[self.element]
+        return 8 if self.element == "f64" else 4
+
+    @property
+    def halves(self) -> list[str]:
+        """The half types that the dot products can widen as they read them."""
+        return ["bf16", *["f16"] * self.target.widens_f16] if self.variant == "f32" else []
 
     @property
     def lanes(self) -> int:
-        return self.vector_bytes // self.element_bytes
+        return self.target.vector_bytes // self.element_bytes
 
     @property
     def line_elements(self) -> int:

@@ -2,7 +2,13 @@
 #ifndef KINA_CPU_H
 #define KINA_CPU_H
 
+#include <stdatomic.h>
 #include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+// Instructions beyond a library's level. It has other code for a processor that lacks them.
+enum { BF16_DOTS = 1, BYTE_DOTS = 2 };
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -29,6 +35,16 @@ static inline int x86_level(void) {
 
 static inline int cpu_is_supported(void) { return x86_level() >= KINA_X86_LEVEL; }
 
+// Those that go with AVX-512.
+static inline int find_extensions(void) {
+  unsigned last_subleaf = 0, a = 0, b, c = 0, d, unused;
+  if (x86_level() < 4) return 0;
+  __get_cpuid_count(7, 0, &last_subleaf, &b, &c, &d);
+  if (last_subleaf >= 1) __get_cpuid_count(7, 1, &a, &b, &unused, &d);
+  unsigned avx512_bf16 = 1 << 5, avx512_vnni = 1 << 11;
+  return (a & avx512_bf16 ? BF16_DOTS : 0) | (c & avx512_vnni ? BYTE_DOTS : 0);
+}
+
 // MXCSR: round to nearest, keep subnormals, trap nothing. The low bits only record what happened.
 enum { DEFAULT_FLOAT_MODE = 0x1F80, FLOAT_MODE_FLAGS = 0x3F };
 
@@ -36,9 +52,12 @@ static inline uint64_t float_mode(void) { return __builtin_ia32_stmxcsr(); }
 static inline void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
 
 #elif defined(__aarch64__)
+#include <sys/auxv.h>
 
-// NEON is all that a library uses, and every such processor has it.
+// NEON is all that a library needs, and every such processor has it.
 static inline int cpu_is_supported(void) { return 1; }
+
+static inline int find_extensions(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? BYTE_DOTS : 0; }
 
 enum { DEFAULT_FLOAT_MODE = 0, FLOAT_MODE_FLAGS = 0 };
 
@@ -51,4 +70,15 @@ static inline uint64_t float_mode(void) {
 static inline void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
 
 #endif
+
+// `KINA_CPU_EXTENSIONS=0` turns them all off, so that every processor of a level gives equal bits.
+static inline int has_extension(int extension) {
+  static atomic_int found = -1;  // asking the processor is slow in a virtual machine
+  if (found < 0) {
+    const char *setting = getenv("KINA_CPU_EXTENSIONS");
+    found = setting && strcmp(setting, "0") == 0 ? 0 : find_extensions();
+  }
+  return found & extension;
+}
+
 #endif

@@ -1,0 +1,144 @@
+// Runs a contraction from the tables that `calls.py` writes: gives a product its operands, and
+// calls the generated kernels of its sides and its epilogue on the pieces that it asks for.
+#include "launch.h"
+#include "product.h"
+
+// A kernel on a block of lines. The axes of its grid are the batch's, then those that count lines,
+// then those that count units along a line. One call covers part of the last axis of each kind.
+typedef struct {
+  int64_t line_rank, unit_rank, unit;
+  int64_t is_along_k;
+  int64_t local;  // which operand is the block in scratch, or -1
+  int64_t pitch, itemsize;
+  int64_t launch[];
+} walk_table;
+
+typedef struct {
+  int64_t m, n, k, batch_rank;
+  int64_t batch_sizes[];  // and then the matrices
+} product_table;
+
+typedef struct {
+  place start;
+  int64_t storage, row_stride, column_stride;
+  int64_t batch_strides[];
+} matrix_table;
+
+typedef struct {
+  kina_evaluator evaluator;
+  const walk_table *table;
+  launch job;
+} walk;
+
+typedef struct {
+  int64_t first, count;
+} range;
+
+// Sets `rank` coordinates from a flat position. Gives how far the last can go, up to `left`.
+static int64_t move_to(int64_t position, int64_t left, int64_t rank, const int64_t *sizes,
+                       int64_t *point) {
+  if (rank == 0) return left;
+  for (int64_t axis = rank - 1; axis > 0; axis--) point[axis] = take_digit(&position, sizes[axis]);
+  point[0] = position;
+  return min(left, sizes[rank - 1] - point[rank - 1]);
+}
+
+static void run_walk(const walk *work, int64_t batch, range lines, range units, char *block) {
+  const walk_table *table = work->table;
+  const launch_table *grid = work->job.table;
+  const int64_t unit_axis = grid->rank - table->unit_rank, line_axis = unit_axis - table->line_rank;
+  int64_t point[grid->rank];
+  char *addresses[grid->operands];
+  move_to(batch, 1, line_axis, grid->grid, point);
+  for (int64_t line = 0, height; line < lines.count; line += height) {
+    height = move_to(lines.first + line, lines.count - line, table->line_rank,
+                     grid->grid + line_axis, point + line_axis);
+    for (int64_t unit = 0, width; unit < units.count; unit += width) {
+      width = move_to(units.first + unit, units.count - unit, table->unit_rank,
+                      grid->grid + unit_axis, point + unit_axis);
+      locate(&work->job, point, 0, addresses);  // no operand is a thread's temporary
+      if (table->local >= 0)
+        addresses[table->local] = block + (line * table->pitch + unit * table->unit) * table->itemsize;
+      work->job.kernel(addresses, height, width);
+    }
+  }
+}
+
+static char *evaluate(const kina_evaluator *self, kina_piece piece, char *buffer) {
+  const walk *work = (const walk *)self;
+  range indices = {piece.index, piece.count}, steps = {piece.k, piece.depth};
+  range along = self->is_along_k ? steps : indices;
+  int64_t unit = work->table->unit, first = divide(along.first, unit);
+  range units = {first, divide_up(along.first + along.count, unit) - first};
+  run_walk(work, piece.batch, self->is_along_k ? indices : steps, units, buffer);
+  return buffer + (along.first - first * unit) * work->table->itemsize;
+}
+
+static void run_epilogue(void *context, const kina_finished *block) {
+  run_walk(context, block->batch, (range){block->row, block->rows},
+           (range){block->column, block->columns}, block->sums);
+}
+
+static inline walk walk_of(const kina_call *call, char **slots, const walk_table *table,
+                           kernel_function *kernel) {
+  if (!table) return (walk){0};
+  launch job = {call, slots, (const launch_table *)table->launch, kernel};
+  return (walk){{evaluate, table->is_along_k, table->pitch}, table, job};
+}
+
+// Moves `next` past the matrix.
+static inline kina_matrix read_matrix(char **slots, int64_t batch_rank, const int64_t **next) {
+  const matrix_table *table = (const matrix_table *)*next;
+  *next = table->batch_strides + batch_rank;
+  char *data = table->storage == KINA_NOTHING ? NULL : slots[table->start.slot] + table->start.offset;
+  return (kina_matrix){data, table->row_stride, table->column_stride, table->batch_strides,
+                       table->storage};
+}
+
+// All but the sides, whose tables come next.
+static inline kina_product read_product(char **slots, const product_table *table, walk *epilogue,
+                                        const int64_t **next) {
+  *next = table->batch_sizes + table->batch_rank;
+  return (kina_product){.m = table->m,
+                        .n = table->n,
+                        .k = table->k,
+                        .batch_rank = table->batch_rank,
+                        .batch_sizes = table->batch_sizes,
+                        .c = read_matrix(slots, table->batch_rank, next),
+                        .epilogue = epilogue->table ? run_epilogue : NULL,
+                        .epilogue_context = epilogue};
+}
+
+// A table and its kernel are NULL where there is nothing to compute.
+void kina_contract(const kina_call *call, char **slots, const product_table *table, kina_gemm *gemm,
+                   const walk_table *epilogue_table, kernel_function *epilogue_kernel,
+                   const walk_table *a_table, kernel_function *a_kernel, const walk_table *b_table,
+                   kernel_function *b_kernel) {
+  walk epilogue = walk_of(call, slots, epilogue_table, epilogue_kernel);
+  walk a = walk_of(call, slots, a_table, a_kernel), b = walk_of(call, slots, b_table, b_kernel);
+  const int64_t *next;
+  kina_product product = read_product(slots, table, &epilogue, &next);
+  product.a = read_matrix(slots, table->batch_rank, &next);
+  product.b = read_matrix(slots, table->batch_rank, &next);
+  if (a_table) product.a.evaluator = &a.evaluator;
+  if (b_table) product.b.evaluator = &b.evaluator;
+  gemm(call, &product);
+}
+
+void kina_contract_bytes(const kina_call *call, char **slots, const product_table *table,
+                         kina_byte_gemm *gemm, const walk_table *epilogue_table,
+                         kernel_function *epilogue_kernel) {
+  walk epilogue = walk_of(call, slots, epilogue_table, epilogue_kernel);
+  const int64_t *next;
+  kina_product product = read_product(slots, table, &epilogue, &next);
+  kina_scaled_bytes sides[2];
+  for (kina_scaled_bytes *side = sides; side < sides + 2; side++) {
+    side->codes = read_matrix(slots, table->batch_rank, &next);
+    side->scales = read_matrix(slots, table->batch_rank, &next);
+    side->blocks_per_scale = *next++;
+    side->flip = *next++;
+    side->zero = *next++;
+    side->nibble_distance = *next++;
+  }
+  gemm(call, &product, &sides[0], &sides[1]);
+}

@@ -1,0 +1,127 @@
+// A batch of matrix products, as the kernels of this folder are given it.
+#ifndef KINA_PRODUCT_H
+#define KINA_PRODUCT_H
+
+#include <stdbool.h>
+
+#include "support.h"
+
+// A *side* is A or B, seen as lines along k: its `index` counts the rows of A or the columns of B.
+typedef struct {
+  int64_t batch, index, count, k, depth;
+} kina_piece;
+
+// A side that a generated kernel works out, a piece at a time, in the accumulator's type.
+typedef struct kina_evaluator {
+  // Gives the address of the piece's first element, somewhere in `buffer`.
+  char *(*evaluate)(const struct kina_evaluator *self, kina_piece piece, char *buffer);
+  bool is_along_k;  // whether k or the index has stride 1 in a piece
+  int64_t pitch;    // the other's stride
+} kina_evaluator;
+
+// What lies at a matrix's address. `Storage` in `sides.py` has the same list.
+typedef enum { KINA_ACCUMULATOR_TYPE, KINA_NOTHING, KINA_BF16, KINA_F16, KINA_BYTES } kina_storage;
+
+// Strides count stored elements, and may be 0.
+typedef struct {
+  char *data;
+  int64_t row_stride, column_stride;
+  const int64_t *batch_strides;
+  kina_storage storage;             // a half type is contiguous along k
+  const kina_evaluator *evaluator;  // of a side that is not stored in the accumulator's type
+} kina_matrix;
+
+// A finished block of the result, still in cache. `sums` is its first element.
+typedef struct {
+  int64_t batch, row, rows, column, columns;
+  char *sums;
+} kina_finished;
+
+typedef void kina_epilogue(void *context, const kina_finished *block);
+
+// c = a b for each position in the batch. Every size is at least 1, the columns of `c` have stride
+// 1, and `c` overlaps neither `a` nor `b`. The bits do not depend on the number of threads.
+//
+// If `c` stores nothing, only the epilogue sees the sums, whose rows are `KINA_GEMM_SUMS_PITCH`
+// bytes apart. If a side has an evaluator, `n` is 1 only if `m` is.
+typedef struct {
+  int64_t m, n, k;
+  int64_t batch_rank;
+  const int64_t *batch_sizes;
+  kina_matrix a, b, c;
+  kina_epilogue *epilogue;  // may be NULL
+  void *epilogue_context;
+} kina_product;
+
+// These use the first `KINA_GEMM_SCRATCH` bytes of each thread's scratch.
+typedef void kina_gemm(const kina_call *call, const kina_product *product);
+kina_gemm kina_gemm_f32, kina_gemm_f64, kina_gemm_i32;
+// The same as `f32` and `i32`, for sides that have evaluators and are exact in these narrow types.
+kina_gemm kina_gemm_bf16, kina_gemm_i16;
+
+// A side whose elements are `((code ^ flip) - zero) * scale`, with one scale for each block of 32
+// steps of k. The codes are contiguous along k.
+typedef struct {
+  kina_matrix codes, scales;  // a step of the scales along k is `blocks_per_scale` blocks
+  int64_t blocks_per_scale;
+  int64_t flip, zero;
+  // 0 if a code is a byte. For nibbles, how much further along k a byte's high one is than its low.
+  int64_t nibble_distance;
+} kina_scaled_bytes;
+
+// bytes.c: an `f32` product of such sides, in place of the product's own. Those of A fit in a
+// signed byte, k is at least 128, and the columns of B start a multiple of 4 bytes apart.
+typedef void kina_byte_gemm(const kina_call *call, const kina_product *product,
+                            const kina_scaled_bytes *a, const kina_scaled_bytes *b);
+kina_byte_gemm kina_gemm_bytes;
+
+static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+// A 64-bit division takes as long as a small tile on some processors.
+static inline int64_t divide(int64_t a, int64_t b) {
+  return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b;
+}
+static inline int64_t divide_up(int64_t a, int64_t b) { return divide(a + b - 1, b); }
+static inline int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
+
+// Takes the next digit off a mixed-radix number.
+static inline int64_t take_digit(int64_t *number, int64_t radix) {
+  if (radix == 1) return 0;
+  int64_t rest = divide(*number, radix), digit = *number - rest * radix;
+  *number = rest;
+  return digit;
+}
+
+// A size, cut into `count` pieces of `size`, of which the last may be short.
+typedef struct {
+  int64_t size, count;
+} cut;
+
+static inline cut cut_into(int64_t total, int64_t pieces, int64_t unit) {
+  if (pieces <= 1) return (cut){total, 1};
+  int64_t size = round_up(divide_up(total, pieces), unit);
+  return (cut){size, divide_up(total, size)};
+}
+
+// Even pieces of at most `limit`, rounded down to whole units.
+static inline cut cut_to_fit(int64_t total, int64_t limit, int64_t unit) {
+  return cut_into(total, total <= limit ? 1 : divide_up(total, limit - limit % unit), unit);
+}
+
+static inline int64_t batch_count(const kina_product *product) {
+  int64_t count = 1;
+  for (int64_t axis = 0; axis < product->batch_rank; axis++) count *= product->batch_sizes[axis];
+  return count;
+}
+
+// In stored elements.
+static inline int64_t batch_offset(const kina_product *product, const kina_matrix *matrix,
+                                   int64_t batch) {
+  int64_t offset = 0;
+  for (int64_t axis = product->batch_rank - 1; axis >= 0; axis--)
+    offset += take_digit(&batch, product->batch_sizes[axis]) * matrix->batch_strides[axis];
+  return offset;
+}
+
+#endif

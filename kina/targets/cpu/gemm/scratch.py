@@ -1,0 +1,33 @@
+"""The buffers in a thread's scratch that both the C and the generated kernels address.
+
+A side that is not stored as the product reads it is evaluated a *piece* at a time. A piece is some
+*lines*, each contiguous and a fixed *pitch* from the next.
+"""
+
+from kina.targets.cpu.gemm.tiling import CACHE_LINE_BYTES, Tiling
+
+BYTES = 5 << 18
+"""All that a product takes of each thread's scratch. It touches only the parts that it needs."""
+
+PIECE_BYTES, PIECE_LINES = 2048, 64
+"""The longest line of a piece, and the most lines."""
+
+STRIP_ROWS = 8 * Tiling.rows
+"""The rows of A that are multiplied together. They are one piece, whichever way its lines run."""
+
+MAX_UNIT = 32
+"""A kernel writes whole units of at most this many elements, and so may pass each end of a line."""
+
+SUMS_PITCH = 9 * CACHE_LINE_BYTES
+"""The bytes between the rows of a block of sums that only an epilogue reads."""
+
+
+def pitch(itemsize: int, is_strip: bool) -> int:
+    """In elements. `is_strip` is for a piece of A whose lines run across its rows."""
+    length = STRIP_ROWS * itemsize if is_strip else PIECE_BYTES
+    lines = -(-(length + 2 * MAX_UNIT * itemsize) // CACHE_LINE_BYTES) + 1
+    return (lines | 1) * CACHE_LINE_BYTES // itemsize  # an odd count spreads over the cache's sets
+
+
+PIECE_BUFFER = max(PIECE_LINES * pitch(size, False) * size for size in (4, 8))
+STRIP_BUFFER = max(PIECE_BUFFER, *(PIECE_BYTES * pitch(size, True) for size in (4, 8)))

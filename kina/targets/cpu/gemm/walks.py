@@ -1,0 +1,146 @@
+"""The kernels that a product calls on its blocks: one for each computed side, and the epilogue.
+
+A block is some lines, and a stretch of each. Lines and stretches may both span several axes, so
+`contract.c` *walks* over all but the last of each kind, and calls the kernel for the rest.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.ir import Attribute, SSAValue
+
+from kina.codegen.bf16 import lower_bf16
+from kina.codegen.symbols import Symbols
+from kina.dialects import plan
+from kina.dialects.builder import INDEX, Builder, define
+from kina.dialects.plan import ContractOp, NestOp, View
+from kina.dialects.plan.scalars import body_key
+from kina.targets.cpu.entries import argument_type
+from kina.targets.cpu.gemm import scratch
+from kina.targets.cpu.gemm.sides import Side
+from kina.targets.cpu.tile_loops import Given, Operand, TileLoops, arranged, emit_loops
+
+
+class Walk(NamedTuple):
+    """The axes of the nest are the batch's, those of lines, those of units, and those in a unit."""
+
+    nest: NestOp
+    line_rank: int
+    unit_rank: int
+    grid_rank: int
+    local: View | None
+    """The view that stands for a block in the thread's scratch, if one does."""
+    pitch: int
+    """Of that block, in elements."""
+    is_along_k: bool = False
+
+    @property
+    def arguments(self) -> list[View]:
+        return list(dict.fromkeys(self.nest.loop_views))
+
+    @property
+    def unit(self) -> int:
+        return math.prod(self.nest.shape[self.grid_rank :])
+
+
+def _merged(views: Sequence[View], *ranks: int) -> tuple[list[View], int, int]:
+    """With as few axes of each of three kinds as will do, and the counts of the last two.
+
+    Those two have at least one axis each.
+    """
+    merged: list[View] = list(views)
+    counts = list(ranks)
+    for kind in 2, 1, 0:
+        first, before = sum(ranks[:kind]), len(merged[0].shape)
+        merged = plan.coalesced(merged, first, first + ranks[kind])
+        counts[kind] -= before - len(merged[0].shape)
+        if kind and not counts[kind]:
+            merged = [v.with_axes([*v.axes[:first], (1, 0), *v.axes[first:]]) for v in merged]
+            counts[kind] = 1
+    return merged, counts[1], counts[2]
+
+
+def _runs_along_k(side: Side) -> bool:
+    """Whether the most of its memory is closest together along k."""
+    view = max(side.views, key=lambda v: 0 if plan.is_positions(v.buffer) else v.footprint)
+    axes = list(enumerate(view.axes))[side.batch_rank :]
+    moving = ((stride, -size, axis) for axis, (size, stride) in axes if stride)
+    return min(moving, default=(0, 0, side.first_k_axis))[2] >= side.first_k_axis
+
+
+def walk_of_side(side: Side, is_a: bool) -> Walk:
+    rank, split, is_along_k = len(side.views[0].shape), side.first_k_axis, _runs_along_k(side)
+    batch, indices, steps = (
+        range(side.batch_rank),
+        range(side.batch_rank, split),
+        range(split, rank),
+    )
+    kinds = (batch, indices, steps) if is_along_k else (batch, steps, indices)
+    order = [axis for kind in kinds for axis in kind]
+    views, line_rank, unit_rank = _merged([v.permuted(order) for v in side.views], *map(len, kinds))
+    shape, grid_rank = views[0].shape, len(views[0].shape)
+    while unit_rank > 1 and math.prod(shape[grid_rank - 1 :]) <= scratch.MAX_UNIT:
+        grid_rank, unit_rank = grid_rank - 1, unit_rank - 1
+    piece = View.dense(plan.AllocOp.of(side.value.type, math.prod(shape)).buffer, shape)
+    region = side.body.parent
+    assert region is not None
+    nest = NestOp.of(views, [piece], region.clone().detach_block(0))
+    pitch = scratch.pitch(plan.itemsize(piece.buffer), is_strip=is_a and not is_along_k)
+    return Walk(nest, line_rank, unit_rank, grid_rank, piece, pitch, is_along_k)
+
+
+def walk_of_epilogue(product: ContractOp, nest: NestOp) -> Walk:
+    """It merges the loops of `nest`, which are those of the product's result."""
+    (sums,) = product.outputs
+    (sums, *views), line_rank, unit_rank = _merged(
+        [sums, *nest.loop_views], *product.ranks.data[:3]
+    )
+    nest.set_loop_views(views)
+    local = sums if is_local(sums) else None
+    pitch = scratch.SUMS_PITCH // plan.itemsize(sums.buffer)
+    return Walk(nest, line_rank, unit_rank, len(sums.shape), local, pitch)
+
+
+def is_local(sums: View) -> bool:
+    """Whether only the block that a thread is working on exists."""
+    return isinstance(sums.buffer.owner.parent_op(), plan.KernelOp)
+
+
+def _loops(walk: Walk) -> TileLoops:
+    last, line = walk.grid_rank - 1, walk.grid_rank - 1 - walk.unit_rank
+    arguments = walk.arguments
+
+    def operand(view: View) -> Operand:
+        across = walk.pitch if view == walk.local else view.strides[line]
+        along = (
+            plan.row_major((2, *view.shape[last + 1 :]))
+            if view == walk.local
+            else view.strides[last:]
+        )
+        is_stream = view != walk.local and bool(across and along[0])
+        return Operand(arguments.index(view), (across, *along), is_stream)
+
+    # A size of 1 is known, so that the kernel does not spend its vectors on that axis.
+    shape = walk.nest.shape
+    sizes = (Given(n) if shape[axis] > 1 else 1 for n, axis in enumerate((line, last)))
+    operands = tuple(map(operand, walk.nest.loop_views))
+    return arranged(walk.nest, TileLoops((*sizes, *shape[last + 1 :]), operands, ()))
+
+
+def define_kernel(symbols: Symbols, walk: Walk) -> str:
+    """Gives the name of a function that walks like it share."""
+    types: list[Attribute] = [argument_type(plan.element_of(v.buffer)) for v in walk.arguments]
+    loops = _loops(walk)
+
+    def body(e: Builder, arguments: Sequence[SSAValue]) -> list[SSAValue]:
+        emit_loops(e, walk.nest, loops, arguments[:-2], arguments[-2:])
+        return []
+
+    key = repr((types, body_key(walk.nest.body.block), loops))
+    name = f"block_kernel_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
+    if name not in symbols.functions:
+        symbols.add(function := define(name, [*types, INDEX, INDEX], body))
+        lower_bf16(function)
+    return name

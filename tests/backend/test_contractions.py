@@ -1,0 +1,51 @@
+"""Each way of reading a computed side, on each processor, with and without its extensions."""
+
+import os
+import re
+from functools import cache
+
+import numpy as np
+import pytest
+from backend.contractions import CASES, SOURCE
+from hard.runner import WAYS, call_exports, skip_unless_runnable
+
+from kina.compiler.request import Request
+from kina.compiler.stages import compiling
+
+pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="runs x86-64 code")
+
+
+@cache
+def built(cpu):
+    with compiling(Request(SOURCE, {}, cpu=cpu)) as compilation:
+        return compilation.build("shared", "export").binary
+
+
+# Valgrind's x86-64-v3 run finds any access past an array, in the code that all of them share.
+@pytest.mark.parametrize(
+    ("cpu", "environment"),
+    [
+        *((cpu, {}) for cpu in WAYS),
+        ("x86-64-v4", {"KINA_CPU_EXTENSIONS": "0"}),
+        ("aarch64", {"QEMU_CPU": "cortex-a53"}),
+    ],
+    ids=str,
+)
+def test_every_product_is_exact(cpu, environment, tmp_path):
+    skip_unless_runnable(cpu)
+    expected = [case.expected() for case in CASES]
+    calls = [
+        [*c.arguments.values(), np.zeros_like(y)] for c, y in zip(CASES, expected, strict=True)
+    ]
+    answers = call_exports(cpu, built(cpu), calls, tmp_path, environment)
+    for case, want, (status, leaves) in zip(CASES, expected, answers, strict=True):
+        assert status == 0 and np.array_equal(leaves[-1], want), case.source("f")
+
+
+def test_each_product_takes_the_narrowest_kernels_and_copies_no_side():
+    with compiling(Request(SOURCE, {}, cpu="x86-64-v4")) as compilation:
+        bodies = re.split(r"func\.func (?:\w+ )?@kina_body_", compilation.emit("linalg"))[1:]
+    for case, body in zip(CASES, bodies, strict=True):
+        body = body.partition("func.func")[0]
+        assert re.findall(r"@kina_gemm_(\w+)", body) == [case.kind], case.source("f")
+        assert "@kina_launch" not in body, case.source("f")
