@@ -12,7 +12,11 @@ from kina.codegen.bodies import Step
 from kina.dialects import plan
 from kina.dialects.plan import NestOp
 from kina.transforms.plan.estimates import bytes_of, operations
+from kina.transforms.plan.memory.hazards import accesses
+from kina.transforms.plan.memory.updates import LEAST_ELEMENTS
 from kina.transforms.plan.rewriting import enclosing_loops
+
+WHOLE_CARRY = "(of a whole carry, on every iteration)"
 
 _MOST_NAMES = 6
 _PLUMBING = ("constant", "yield", "index_cast", "extsi", "extui", "trunci", "bitcast")
@@ -80,6 +84,17 @@ def _of_kernel(kernel: plan.KernelOp) -> Work:
     return Work(f"{summary}, then {work.summary.partition(' ')[2]}", count, traffic + extra)
 
 
+def _copies_a_carry(op: plan.CopyOp) -> bool:
+    """Whether it moves all of a large buffer that its loop changes and keeps."""
+    loop = next(enclosing_loops(op), None)
+    if loop is None or op.target.size < LEAST_ELEMENTS or any(view.dynamic for view in op.views):
+        return False
+    whole = (view.buffer for view in op.views if view.size == plan.size_of(view.buffer))
+    outer = (buffer for buffer in whole if not loop.is_ancestor(buffer.owner))
+    writers = (use.op for buffer in outer for use in accesses(buffer) if use.is_write)
+    return any(map(loop.is_ancestor, writers))
+
+
 def _work(op: Operation) -> Work:
     match op:
         case plan.ContractOp():
@@ -99,6 +114,9 @@ def _work(op: Operation) -> Work:
         case plan.ScatterAddOp():
             updates = op.updates
             return Work(f"{_sizes(updates.shape)} scatter_add", updates.size, 3 * bytes_of(updates))
+        case plan.CopyOp() if _copies_a_carry(op):
+            summary = f"{_sizes(op.target.shape)} copy {WHOLE_CARRY}"
+            return Work(summary, 0, 2 * bytes_of(op.target))
         case _:
             views = cast(plan.AccessOp, op).views
             summary = f"{_sizes(views[-1].shape)} {op.name.removeprefix('plan.')}"

@@ -32,6 +32,7 @@ from kina.transforms.plan.bufferize import BufferizePass
 from kina.transforms.plan.fusion import fuse
 from kina.transforms.plan.memory.arena import PlanArenaPass
 from kina.transforms.plan.memory.elide_copies import ElideCopiesPass
+from kina.transforms.plan.memory.updates import OrderUpdatesPass
 from kina.transforms.simplify import SimplifyPass
 from kina.transforms.split_reductions import split_reductions
 from kina.transforms.to_linalg import ConvertKinaToLinalgPass
@@ -89,6 +90,7 @@ def plan_passes(targets: Targets) -> list[ModulePass]:
         SplitReductionsPass(),
         ConvertKinaToLinalgPass(definitions=False),
         BufferizePass(),
+        OrderUpdatesPass(),
         FusePass(),
         ElideCopiesPass(),
         *(each for target in targets.values() for each in target.select),

@@ -10,13 +10,14 @@ from kina.targets.cpu.description import Target as Processor
 from kina.targets.cpu.expand_math import ExpandMathPass
 from kina.targets.cpu.outline import OutlineKernelsPass
 from kina.targets.cpu.select import SelectKernelsPass
+from kina.targets.cpu.sparse_updates import SparseUpdatesPass
 from kina.targets.cpu.vectorize import VectorizePass
 
 
 def cpu_target(processor: Processor) -> Target:
     return Target(
         has_attention_kernel=has_kernel,
-        prepare=[],
+        prepare=[SparseUpdatesPass()],
         select=[SelectKernelsPass()],
         outline=[OutlineKernelsPass(), LowerBF16Pass()],
         calls=partial(CpuCalls, processor=processor),

@@ -61,8 +61,7 @@ class AccumulateLongScattersInF64(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, k.ScatterAddOp) or op.type.dtype is not DType.F32:
             return
-        # With far fewer updates than rows, converting the table would be all the work.
-        if Tensor.of(op.index).size > max(LONGEST_F32_SUM, op.type.shape[0] // 16):
+        if Tensor.of(op.index).size > LONGEST_F32_SUM:
             emit = Expansion(op, rewriter)
             table, updates = (emit(k.CastOp(x, DType.F64)) for x in (op.table, op.updates))
             emit.finish(k.CastOp(emit(k.ScatterAddOp(table, op.index, updates)), DType.F32))

@@ -17,6 +17,7 @@ from kina.dialects import plan
 from kina.dialects.plan import NestOp, View
 from kina.transforms.costs import CostsByPlacement
 from kina.transforms.plan.fusion.stages import merge_stages
+from kina.transforms.plan.memory.updates import updates_in
 from kina.transforms.plan.rewriting import readers
 
 _MOST_NESTS, _MOST_REDUCTIONS = 512, 16
@@ -32,6 +33,8 @@ class _Group:
     shapes: set[tuple[int, ...]]
     outer: int
     """How many leading axes the nests share, such that each row needs only its own."""
+    deadline: float
+    """The position of the first update of a buffer that it reads, which it must stay ahead of."""
     pointwise: bool = True
     """Whether the nests make one loop, with every value read at the point where it is made."""
 
@@ -66,6 +69,7 @@ class _BlockFusion:
         self._block, self._costs = block, costs
         self._positions = {op: position for position, op in enumerate(block.ops)}
         self._groups: dict[Operation, _Group] = {}
+        self._updates = {old.buffer: self._positions[op] for op, old in updates_in(block)}
         self._barrier = 0
         """The position of the next op that might write what an earlier nest reads."""
 
@@ -131,7 +135,10 @@ class _BlockFusion:
 
     def _start(self, nest: NestOp, target: _Group | None) -> bool:
         """Puts `nest` in a group of its own, and that into `target` if it fits."""
-        group = _Group([nest], self._positions[nest], {nest.shape}, _parallel_prefix(nest))
+        position = self._positions[nest]
+        updates = (self._updates.get(buffer, -1) for buffer in nest.operands)
+        deadline = min((update for update in updates if update > position), default=math.inf)
+        group = _Group([nest], position, {nest.shape}, _parallel_prefix(nest), deadline)
         self._groups[nest] = group
         return target is not None and self._sink(group, target)
 
@@ -149,7 +156,7 @@ class _BlockFusion:
 
     def _sink(self, group: _Group, target: _Group) -> bool:
         """Moves the nests of `group` into the later `target`, unless that is wrong or unwise."""
-        if _is_too_long(group, target):
+        if _is_too_long(group, target) or target.position > group.deadline:
             return False
         shapes = group.shapes | target.shapes
         outer = min(group.outer, target.outer, _common_prefix(list(shapes)))
@@ -175,6 +182,7 @@ class _BlockFusion:
         if not is_one_loop and row > costs.longest_fused_row(math.prod(rows)):
             return False
         target.nests += group.nests
+        target.deadline = min(target.deadline, group.deadline)
         target.shapes, target.outer, target.pointwise = shapes, outer, pointwise
         self._groups.update(dict.fromkeys(group.nests, target))
         return True

@@ -1,0 +1,229 @@
+"""Makes a scatter into a large table cost what its updates do, and not what the table does.
+
+The rows that are named are gathered, worked on, and written back one after another. That loop is
+cheap only where the host runs it, which is why these patterns are the CPU's.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
+
+from kina.dialects import kina as k
+from kina.dialects.kina import DType, Placement, Tensor
+from kina.transforms.editing import LONGEST_F32_SUM, apply_patterns, terminator
+from kina.transforms.terms import Term, Terms, where
+
+_LEAST_ROWS_PER_UPDATE = 8
+_LEAST_TABLE = 4096
+"""Elements. A smaller table is as quickly done whole."""
+
+
+def _is_sparse(op: k.ScatterAddOp | k.GatherOp) -> bool:
+    table, count = Tensor.of(op.table), Tensor.of(op.index).size
+    is_large = table.size >= _LEAST_TABLE and table.shape[0] >= _LEAST_ROWS_PER_UPDATE * count
+    return is_large and count > 0 and table.placement is Placement.HOST
+
+
+def _gather(table: Term, indices: Term) -> Term:
+    return table.emit(k.GatherOp(table.value, indices.value))
+
+
+def _set_rows(table: Term, indices: Term, rows: Term) -> Term:
+    """`table`, with each of `rows` in the place that `indices` names. The last one stays."""
+    emit, row = table.emit, rows.type.with_shape(rows.type.shape[1:])
+    body = emit.new_block([table.type, indices.type.with_shape(()), row])
+    with emit.at(terminator(body)):
+        old, index, new = map(emit.term, body.args)
+        emit.anchor.operands = [
+            old.update_slice(0, index.value, new.reshape((1, *row.shape))).value
+        ]
+    emit.insert(
+        loop := k.ScanOp([table.value], [indices.value, rows.value], body, rows.type.shape[0])
+    )
+    return emit.term(loop.results[0])
+
+
+class _Updates(NamedTuple):
+    """Those of one scatter, as a list."""
+
+    indices: Term
+    rows: Term
+    groups: Term
+    """For each update, a position in the list that all updates of its row agree on."""
+
+    @staticmethod
+    def of(op: k.ScatterAddOp, emit: Terms) -> "_Updates":
+        count, (height, *row) = Tensor.of(op.index).size, op.type.shape
+        indices, rows = emit.term(op.index).reshape((count,)), emit.term(op.updates)
+        numbers = Tensor(DType.I32 if count in DType.I32.integers else DType.I64, (count,))
+        positions = emit(k.IotaOp(numbers, 0))
+        if count * count <= height:
+            square = (count, count)
+            same = indices.broadcast(square).equals(indices.spread([1], square))
+            groups = emit(k.MinOp(where(same, positions.broadcast(square), count).value, [1]))
+        else:
+            blank = emit.full(numbers.with_shape([height]), 0)
+            groups = _gather(_set_rows(blank, indices, positions), indices)
+        return _Updates(indices, rows.reshape((count, *row)), groups)
+
+    def added_to(self, start: Term) -> Term:
+        """For each update, its row of `start` plus all the updates of the same row, in order."""
+        sums = start.emit(k.ScatterAddOp(start.value, self.groups.value, self.rows.value))
+        return _gather(sums, self.groups)
+
+
+def _uniform(value: SSAValue) -> SSAValue | float | None:
+    """The one element of which `value` is a broadcast."""
+    if isinstance(maker := value.owner, k.BroadcastOp) and Tensor.of(maker.x).size == 1:
+        return maker.x
+    return k.number_of(value)
+
+
+def _unscaled(value: SSAValue) -> tuple[SSAValue, list[k.UniformOp]]:
+    """What `value` is a multiple of, and the ops that scale it and serve nothing else."""
+    scalings: list[k.UniformOp] = []
+    while value.has_one_use() and isinstance(op := value.owner, k.MulOp | k.DivOp | k.NegOp):
+        varying = [operand for operand in op.operands if _uniform(operand) is None]
+        if len(varying) != 1:
+            break
+        scalings.insert(0, op)
+        (value,) = varying
+    return value, scalings
+
+
+def _sparse_source(value: SSAValue) -> tuple[k.ScatterAddOp, list[k.UniformOp]] | None:
+    """The scatter into zeros that `value` is a multiple of, and the ops that scale it."""
+    source, scalings = _unscaled(value)
+    if source.has_one_use() and isinstance(op := source.owner, k.ScatterAddOp) and _is_sparse(op):
+        return (op, scalings) if k.number_of(op.table) == 0 else None
+    return None
+
+
+def _scaled(x: Term, scalings: Sequence[k.UniformOp]) -> Term:
+    """`scalings` again, on a value of another shape."""
+
+    def operand(old: SSAValue) -> Term:
+        factor = _uniform(old)
+        if isinstance(factor, SSAValue):
+            return x.emit.term(factor).reshape(()).broadcast(x.type.shape)
+        return x if factor is None else x.like(factor)
+
+    for op in scalings:
+        first, *rest = map(operand, op.operands)
+        x = first.apply(type(op), *rest)
+    return x
+
+
+def _known_change(zero: float, scalings: Sequence[k.UniformOp]) -> float | None:
+    """What the scalings make of a zero, if they are by numbers that leave it a zero."""
+    for op in scalings:
+        factors = [number for number in map(_uniform, op.operands) if number is not None]
+        if isinstance(op, k.DivOp) and _uniform(op.lhs) is not None:
+            return None
+        for factor in factors or [-1]:
+            if isinstance(factor, SSAValue) or not 0 < abs(factor) < math.inf:
+                return None
+            zero *= math.copysign(1, factor)
+    return zero
+
+
+def _other_rows(op: k.AddOp | k.SubOp, table: Term, change: Term, known: float | None) -> Term:
+    """`table` with a change of rank 0 in every element, which mostly leaves it as it is.
+
+    Adding -0.0 or subtracting 0.0 does. The other zero would turn -0.0 into 0.0.
+    """
+    emit, neutral = table.emit, 1 if isinstance(op, k.SubOp) else -1
+    is_float = table.type.dtype.is_float
+
+    def changed() -> Term:
+        return table.apply(type(op), change.broadcast(table.type.shape))
+
+    if known is not None:
+        return changed() if is_float and math.copysign(1, known) != neutral else table
+    if is_float:  # the reciprocal tells the two zeros apart
+        reciprocal = change.like(1).apply(k.DivOp, change)
+        is_neutral = change.equals(0).apply(k.AndOp, reciprocal.equals(neutral * math.inf))
+    else:
+        is_neutral = change.equals(0)
+    branches = [emit.new_block(), emit.new_block()]
+    terminator(branches[0]).operands = [table.value]
+    with emit.at(terminator(branches[1])):
+        emit.anchor.operands = [changed().value]
+    emit.insert(branch := k.IfOp(is_neutral.value, *branches))
+    return emit.term(branch.results[0])
+
+
+class ApplySparseChange(RewritePattern):
+    """`table ± scale * scatter_add(zeros, ...)`, as a step with a gather's gradient is.
+
+    Repeated rows are summed first, and the arithmetic is as written. The other rows are skipped if
+    what a zero becomes leaves their bits alone, which a scale may decide only at run time.
+    """
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, k.AddOp | k.SubOp):
+            return
+        old, found = op.lhs, _sparse_source(op.rhs)
+        if found is None and isinstance(op, k.AddOp):
+            old, found = op.rhs, _sparse_source(op.lhs)
+        if found is None:
+            return
+        emit, (scatter, scalings) = Terms(op, op.location), found
+        table, updates, zero = (
+            emit.term(old),
+            _Updates.of(scatter, emit),
+            k.number_of(scatter.table),
+        )
+        assert zero is not None
+        change = _scaled(updates.added_to(updates.rows.like(zero)), scalings)
+        rows = _gather(table, updates.indices).apply(type(op), change)
+        rest = _scaled(emit.full(op.type.with_shape(()), zero), scalings)
+        others = _other_rows(op, table, rest, _known_change(zero, scalings))
+        rewriter.replace(op, [], [_set_rows(others, updates.indices, rows).value])
+        for unused in (*reversed(scalings), scatter):
+            rewriter.erase(unused)
+
+
+class GatherBeforeScaling(RewritePattern):
+    """The derivative of such a step scales a whole table, and then takes a few rows of it."""
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, k.GatherOp) or not _is_sparse(op):
+            return
+        table, scalings = _unscaled(op.table)
+        if scalings:
+            emit = Terms(op, op.location)
+            rows = _scaled(_gather(emit.term(table), emit.term(op.index)), scalings)
+            rewriter.replace(op, [], [rows.value])
+            for unused in reversed(scalings):
+                rewriter.erase(unused)
+
+
+class WidenOnlyNamedRows(RewritePattern):
+    """A scatter that accumulates in a wider type would otherwise convert the whole table."""
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, k.ScatterAddOp) or not _is_sparse(op):
+            return
+        is_long = op.type.dtype is DType.F32 and Tensor.of(op.index).size > LONGEST_F32_SUM
+        if is_long or op.type.dtype.is_half:
+            emit = Terms(op, op.location)
+            table, updates = emit.term(op.table), _Updates.of(op, emit)
+            rows = updates.added_to(_gather(table, updates.indices))
+            rewriter.replace(op, [], [_set_rows(table, updates.indices, rows).value])
+
+
+class SparseUpdatesPass(ModulePass):
+    """On the host, work on only the rows that a scatter into a large table names."""
+
+    name = "kina-sparse-updates"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for pattern in ApplySparseChange(), GatherBeforeScaling(), WidenOnlyNamedRows():
+            apply_patterns(op.body, [pattern])

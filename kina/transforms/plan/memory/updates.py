@@ -1,0 +1,153 @@
+"""Orders the updates of a large buffer in a loop, so that they can be made in place.
+
+Bufferization writes an update as a copy of the whole buffer, and then writes to parts of the copy.
+The copy can go only if nothing reads the old buffer after the first of those writes.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from xdsl.context import Context
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Block, Operation, SSAValue
+from xdsl.passes import ModulePass
+from xdsl.rewriter import InsertPoint, Rewriter
+
+from kina.dialects import plan
+from kina.dialects.plan import View
+from kina.transforms.plan.memory.hazards import Access, accesses
+from kina.transforms.plan.rewriting import (
+    allocate,
+    blocks_in,
+    enclosing_loops,
+    insert_before,
+    planned_functions,
+    steps_in,
+)
+
+LEAST_ELEMENTS = 256
+"""A smaller buffer is copied about as quickly as a part of it is written."""
+
+
+class Update(NamedTuple):
+    start: Operation
+    """The copy, or the branch or loop that holds it."""
+    old: View
+
+
+def _with_inner_steps(op: Operation) -> list[Operation]:
+    return [op] if op.dialect_name() == "plan" else [op, *steps_in(op)]
+
+
+def _starts_an_update(op: plan.CopyOp) -> bool:
+    target = op.target
+    if target.size < LEAST_ELEMENTS or target.size != plan.size_of(target.buffer) or op.is_transfer:
+        return False
+    is_new = (
+        isinstance(target.buffer.owner, plan.AllocOp) and target.buffer.owner.parent is op.parent
+    )
+    return is_new and any(use.is_write and use.op is not op for use in accesses(target.buffer))
+
+
+def updates_in(block: Block) -> Iterator[Update]:
+    """If the block is in a loop, those of large buffers, in order."""
+    if block.first_op is None or not any(enclosing_loops(block.first_op)):
+        return
+    for op in block.ops:
+        copies = (step for step in _with_inner_steps(op) if isinstance(step, plan.CopyOp))
+        for copy in filter(_starts_an_update, copies):
+            if not op.is_ancestor(copy.source.buffer.owner):
+                yield Update(op, copy.source)
+
+
+class _Effects(NamedTuple):
+    reads: set[SSAValue]
+    """Buffers and scalars."""
+    writes: set[SSAValue]
+    is_fence: bool
+    """Whether it may end the call or be seen, as a check and a print are."""
+
+    @staticmethod
+    def of(op: Operation) -> "_Effects":
+        steps = _with_inner_steps(op)
+        work = [step for step in steps if isinstance(step, plan.AccessOp)]
+        written = {view.buffer for step in work for view in step.writes}
+        is_fence = any(not step.writes and not step.results for step in work)
+        return _Effects(
+            {x for step in steps for x in step.operands}, {*written, *op.results}, is_fence
+        )
+
+
+def _delay(update: Update, block: Block) -> None:
+    """Runs first all that does not depend on the update."""
+    *ops, end = block.ops
+    delayed = [update.start]
+    reads, writes, is_fenced = _Effects.of(update.start)
+    for op in ops[ops.index(update.start) + 1 :]:
+        own = _Effects.of(op)
+        if is_fenced or not writes.isdisjoint(own.reads) or not reads.isdisjoint(own.writes):
+            delayed.append(op)
+            reads |= own.reads
+            writes |= own.writes
+            is_fenced |= own.is_fence
+    for op in delayed:
+        op.detach()
+    Rewriter.insert_op(delayed, InsertPoint.before(end))
+
+
+class _Order:
+    """The positions of a block's ops. An op in a region has that of the op around it."""
+
+    def __init__(self, block: Block):
+        self._block = block
+        self._positions = {op: position for position, op in enumerate(block.ops)}
+
+    def of(self, maker: Operation | Block) -> int:
+        """-1 for what comes from outside the block."""
+        op = maker if isinstance(maker, Operation) else maker.parent_op()
+        step = op and self._block.find_ancestor_op_in_block(op)
+        return -1 if step is None else self._positions[step]
+
+
+def _late_reads(update: Update, order: _Order) -> list[Access]:
+    """Those of the old value after the update has started."""
+    start = order.of(update.start)
+    uses = [use for use in accesses(update.old.buffer) if order.of(use.op) > start]
+    writes = [order.of(use.op) for use in uses if use.is_write]
+    return [use for use in uses if not use.is_write and all(order.of(use.op) < w for w in writes)]
+
+
+def _save(read: Access, before: Operation) -> None:
+    """Has `read` use a copy of its elements, which is made before the update."""
+    view, views = read.view, read.op.views
+    moving = [axis for axis, stride in enumerate(view.strides) if stride]
+    source = view.permuted(moving)
+    saved = allocate(before, plan.element_of(view.buffer), source.shape, view)
+    insert_before(before, plan.CopyOp.on(source, saved))
+    strides = dict(zip(moving, saved.strides, strict=True))
+    views[read.operand] = saved.with_axes((n, strides.get(a, 0)) for a, n in enumerate(view.shape))
+    read.op.set_views(views)
+
+
+def _put_reads_first(update: Update, block: Block) -> None:
+    if not _late_reads(update, _Order(block)):
+        return
+    _delay(update, block)
+    # It is cheaper to copy the few old elements that are still needed than all the others.
+    late = _late_reads(update, order := _Order(block))
+    indices = (offset.index_value.owner for use in late for offset in use.view.dynamic)
+    are_known = all(order.of(maker) < order.of(update.start) for maker in indices)
+    if are_known and 4 * sum(use.view.footprint for use in late) <= update.old.size:
+        for use in late:
+            _save(use, update.start)
+
+
+class OrderUpdatesPass(ModulePass):
+    """In loops, put each update of a large buffer after the reads of its old value."""
+
+    name = "kina-order-updates"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        for block in [block for function in planned_functions(op) for block in blocks_in(function)]:
+            for update in list(updates_in(block)):
+                _put_reads_first(update, block)
