@@ -1,4 +1,4 @@
-"""Measures the error of each F32 math function across all exponents, and prints a table of ulps."""
+"""Measures the error of each math function across all exponents, and prints a table of ulps."""
 
 import argparse
 import sys
@@ -12,15 +12,22 @@ from hard import sweep
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", nargs="+", default=["native"], help="this machine must run each")
-    parser.add_argument("--each", type=int, default=16384, help="values of one sign and exponent")
+    parser.add_argument(
+        "--each", type=int, default=4096, help="F32s of one sign and exponent; F64 gets an eighth"
+    )
+    parser.add_argument("--where", action="store_true", help="show the worst arguments too")
     options = parser.parse_args()
     libraries = [sweep.build(cpu) for cpu in options.cpu]
-    print("| Function |", *(f"`{cpu}` |" for cpu in options.cpu))
-    print("|---" * (1 + len(libraries)) + "|")
+    print("| Function |", *(f"{T}, `{cpu}` |" for T in sweep.FORMATS for cpu in options.cpu))
+    print("|---" * (1 + 2 * len(libraries)) + "|")
     worst = 0.0
     for name in sweep.REFERENCES:
-        errors = sweep.worst_errors(libraries, name, options.each)
-        print(f"| `{name}` |", *(f"{ulps:.2f} at {at} |" for ulps, at in errors), flush=True)
+        errors = [
+            *sweep.worst_errors(libraries, name, "F32", options.each),
+            *sweep.worst_errors(libraries, name, "F64", options.each // 8),
+        ]
+        cells = (f"{ulps:.2f}{f' at {at}' if options.where else ''} |" for ulps, at in errors)
+        print(f"| `{name}` |", *cells, flush=True)
         worst = max(worst, *(ulps for ulps, _ in errors))
     return worst > sweep.PROMISED_ULPS
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 from kina.backend import cache
 from kina.errors import CompileError
 
-LLVM_TOOLS = ("mlir-opt", "mlir-translate", "opt", "llc", "llvm-link", "llvm-objcopy", "llvm-ar")
+LLVM_TOOLS = ("mlir-opt", "mlir-translate", "opt", "llc", "llvm-objcopy", "llvm-ar")
 PREFERRED_VERSION = 22
 OLDEST_VERSION = 21
 OLDEST_GCC = 11
 
 # Each reads what an earlier one wrote, so none may be older than one before it.
-_READERS = ("mlir-opt", "mlir-translate", "llvm-link", "opt", "llc")
+_READERS = ("mlir-opt", "mlir-translate", "opt", "llc")
 # The first to know the levels of x86-64, by the macro of its version. Clang also defines GCC's.
 _OLDEST_C_COMPILERS = {"__clang_major__": ("Clang", 12), "__GNUC__": ("GCC", OLDEST_GCC)}
 

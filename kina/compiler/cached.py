@@ -20,7 +20,6 @@ from kina.signature import DEVICE_SYMBOLS
 from kina.specialisation import Declaration, Outline, Parameter
 from kina.targets.cpu.processors import host_identity
 from kina.targets.cuda.description import find_gpu, triton_release
-from kina.targets.cuda.libdevice import find_libdevice
 
 if TYPE_CHECKING:
     from kina.compiler.stages import Compilation
@@ -181,8 +180,6 @@ def _key(request: Request, kind: str) -> str | None:
         tools = (find_toolchain().identity(), compiler, identity_of(compiler[0]))
     except CompileError:
         return None  # The build will say so, after any error in the program.
-    if libdevice := find_libdevice():
-        tools = (*tools, identity_of(str(libdevice)))
     source = request.source
     entry = None if isinstance(source, str) else (source.absolute(), _state(source))
     return cache.key_of(kind, request, entry, _compiler_identity(), tools, host_identity())

@@ -26,10 +26,8 @@ from kina.backend.toolchain import find_c_compiler
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
 from kina.runtime.native import NativeLibrary
-from kina.targets.cpu.expand_math import LIBM
 from kina.targets.cuda import program
 from kina.targets.cuda.description import TILES_VARIABLE
-from kina.targets.cuda.libdevice import find_libdevice
 from kina.targets.cuda.tile.compile import CompiledKernel
 
 CC = find_c_compiler(os.uname().machine)
@@ -132,34 +130,16 @@ def _descriptions(mlir, llvm):
 
 
 def _for_the_cpu(mlir, llvm):
-    """Thread numbers and barriers become calls to the stand-in, and libdevice becomes libm."""
+    """Thread numbers and barriers become calls to the stand-in."""
     barriers = itertools.count()
     for pattern, replacement in [
         (r"^target .*| addrspace\(\d\)|ptx_kernel |^declare .*@llvm\.nvvm\.barrier.*", ""),
         (r"@llvm\.nvvm\.barrier.*", lambda _: f"@stand_in_barrier(i32 {next(barriers)})"),
         (r"llvm\.nvvm\.read\.ptx\.sreg\.tid\.x", "stand_in_thread"),
         (r"llvm\.nvvm\.read\.ptx\.sreg\.ctaid\.x", "stand_in_block"),
-        (r"@__nv_", "@"),
     ]:
         llvm = re.sub(pattern, replacement, llvm, flags=re.MULTILINE)
     return "\n".join([llvm, "declare void @stand_in_barrier(i32)", *_descriptions(mlir, llvm)])
-
-
-@cache
-def _toolkit():
-    """With no libdevice here, one that only links will do, since the PTX is never run."""
-    if find_libdevice():
-        return {}
-    home = stand_in().folder / "cuda"
-    (path := home / "nvvm/libdevice/libdevice.10.bc").parent.mkdir(parents=True)
-    parameters = {"pow": "double, double", "fmod": "double, double"}
-    path.write_text(
-        "".join(
-            f"define double @__nv_{name}({parameters.get(name, 'double')}) {{ ret double %0 }}\n"
-            for name in LIBM.values()
-        )
-    )
-    return {"CUDA_HOME": str(home)}
 
 
 class Builds:
@@ -209,7 +189,7 @@ def emulating(tiles=True):
         mock.patch.object(
             program, "compile_kernels", partial(_emulated_tiles, builds, program.compile_kernels)
         ),
-        mock.patch.dict(os.environ, _toolkit() | {TILES_VARIABLE: str(int(tiles))}),
+        mock.patch.dict(os.environ, {TILES_VARIABLE: str(int(tiles))}),
     ):
         yield builds
 

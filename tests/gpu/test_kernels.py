@@ -99,7 +99,7 @@ def ulps(got, want):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_functions_that_need_no_libdevice_are_within_an_ulp():
+def test_sines_powers_and_remainders_are_within_an_ulp():
     rng = np.random.default_rng(2)
     near_zeros = f32(rng.integers(1, 10**5, (64, 64)) * (np.pi / 2))
     near_zeros[0, 0] = 16367173 * 2.0**72  # the F32 that is closest to a multiple of pi/2

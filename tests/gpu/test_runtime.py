@@ -412,14 +412,12 @@ def test_a_host_build_has_nothing_of_the_device(tmp_path):
     ]
 
 
-def test_only_f64_math_needs_libdevice(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
-    source = "let f = fn(x: tensor<{}, [3]>) {{ pow(sin(x), exp(x)) % sqrt(x) }} in"
-    kina.compile_source(source.format("F32"), placement="device")
-    with pytest.raises(
-        kina.CompileError, match=r"(?s)`exp`, `fmod`, `pow`, `sin` of F64 .*CUDA_HOME"
-    ):
-        kina.compile_source(source.format("F64"), placement="device")
+def test_math_needs_no_library_of_nvidias():
+    source = "let f = fn(x: tensor<F64, [3]>) { pow(tan(x), erf(x)) % atan2(log(x), x) } in"
+    assert (
+        ".extern"
+        not in command("kinac", "-", "--placement=device", "--emit=ptx", input=source).stdout
+    )
 
 
 def test_recorded_calls_replay_and_a_wrong_result_is_reported(x, tmp_path, monkeypatch):

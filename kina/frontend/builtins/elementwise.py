@@ -34,10 +34,10 @@ BINARY_OPERATORS: dict[str, Op] = {
 }
 _UNARY_FUNCTIONS: Sequence[Op] = (
     k.AbsOp, k.SignOp, k.SqrtOp, k.RsqrtOp, k.ExpOp, k.Expm1Op, k.LogOp, k.Log1pOp,
-    k.SinOp, k.CosOp, k.TanhOp, k.ErfOp, k.SigmoidOp, k.FloorOp, k.CeilOp, k.RoundOp,
+    k.SinOp, k.CosOp, k.TanOp, k.TanhOp, k.ErfOp, k.SigmoidOp, k.FloorOp, k.CeilOp, k.RoundOp,
 )  # fmt: skip
 _BINARY_FUNCTIONS: Sequence[Op] = (
-    k.MaximumOp, k.MinimumOp, k.PowOp,
+    k.MaximumOp, k.MinimumOp, k.PowOp, k.Atan2Op,
     k.BitAndOp, k.BitOrOp, k.BitXorOp, k.ShiftLeftOp, k.ShiftRightOp,
 )  # fmt: skip
 

@@ -1,29 +1,32 @@
-"""Replaces math ops with calls: to Kina's own F32 functions, or else to libm for each lane."""
+"""Replaces math ops with calls to Kina's own definitions of them.
+
+On a processor with no fused multiply-add, a function that depends on one calls libm for each lane.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from xdsl.context import Context
-from xdsl.dialects import func, vector
+from xdsl.dialects import func, math, vector
 from xdsl.dialects.builtin import ModuleOp, f32
 from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
+from xdsl.pattern_rewriter import (
+    PatternRewriter,
+    PatternRewriteWalker,
+    RewritePattern,
+    op_type_rewrite_pattern,
+)
 
-from kina.codegen.math.f32 import F32_FUNCTIONS, F32Math
-from kina.codegen.math.f32_in_f64 import WIDE_FUNCTIONS
+from kina.codegen.math import FUNCTIONS, MathFunction
 from kina.dialects.builder import Builder, define, element_type, lanes_of
 
-LIBM = {
-    f"math.{name}": name for name in ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
-} | {"math.powf": "pow", "arith.remf": "fmod"}
 
-
-def f32_function(e: Builder, op_name: str, xs: Sequence[SSAValue], has_fma: bool) -> SSAValue:
-    """Kina's own definition of a math op."""
-    if method := F32_FUNCTIONS.get(op_name):
-        return method(F32Math(e, has_fma), *xs)
-    return WIDE_FUNCTIONS[op_name](e, *xs)
+class SplitFma(RewritePattern):
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: math.FmaOp, rewriter: PatternRewriter, /) -> None:
+        e = Builder(rewriter.insert)
+        rewriter.replace(op, [], [e("addf", e("mulf", op.a, op.b), op.c)])
 
 
 @dataclass
@@ -32,36 +35,38 @@ class CallMathFunction(RewritePattern):
     functions: dict[str, func.FuncOp] = field(default_factory=dict[str, func.FuncOp])
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if op.name in LIBM:
+        if function := FUNCTIONS.get(op.name):
             type = op.results[0].type
-            callee = self._function(op.name, type, len(op.operands))
+            callee = self._callee(function, type, len(op.operands))
             rewriter.replace(op, func.CallOp(callee, op.operands, [type]))
 
-    def _function(self, op_name: str, type: Attribute, arity: int) -> str:
-        element, lanes = element_type(type), lanes_of(type)
-        is_wide = self.has_fma and op_name in WIDE_FUNCTIONS and op_name != "arith.remf"
-        own = element == f32 and (is_wide or op_name in F32_FUNCTIONS)
-        if not own and lanes is None:
-            name = LIBM[op_name] + ("f" if element == f32 else "")
-            self.functions.setdefault(name, func.FuncOp.external(name, [type] * arity, [type]))
-            return name
+    def _callee(self, function: MathFunction, type: Attribute, arity: int) -> str:
+        name = f"{function.name}_{element_type(type)}x{lanes_of(type) or 1}"
 
         def body(e: Builder, xs: Sequence[SSAValue]) -> Sequence[SSAValue]:
-            if own:
-                return [f32_function(e, op_name, xs, self.has_fma)]
-            scalar = self._function(op_name, element, arity)
+            if self.has_fma or element_type(type) in function.without_fma:
+                return [function.emit(e, xs)]
+            return self._call_libm(e, function, xs)
 
-            def one_lane(e: Builder, lane: SSAValue, done: Sequence[SSAValue]) -> list[SSAValue]:
-                operands = [e.add(vector.ExtractOp(x, [lane], element)).result for x in xs]
-                (result,) = e.call(scalar, operands, [element])
-                return [e.add(vector.InsertOp(result, done[0], [lane])).result]
-
-            return e.loop(lanes or 1, one_lane, xs[:1])
-
-        name = f"{LIBM[op_name]}_{element}x{lanes or 1}"
         if name not in self.functions:
-            self.functions[name] = define(name, [type] * arity, body)
+            self.functions[name] = definition = define(name, [type] * arity, body)
+            if not self.has_fma:
+                PatternRewriteWalker(SplitFma()).rewrite_region(definition.body)
         return name
+
+    def _call_libm(
+        self, e: Builder, function: MathFunction, xs: Sequence[SSAValue]
+    ) -> Sequence[SSAValue]:
+        element, lanes = element_type(xs[0].type), lanes_of(xs[0].type)
+        name = function.name + ("f" if element == f32 else "")
+        self.functions.setdefault(name, func.FuncOp.external(name, [element] * len(xs), [element]))
+
+        def one_lane(e: Builder, lane: SSAValue, done: Sequence[SSAValue]) -> list[SSAValue]:
+            operands = [e.add(vector.ExtractOp(x, [lane], element)).result for x in xs]
+            (result,) = e.call(name, operands, [element])
+            return [e.add(vector.InsertOp(result, done[0], [lane])).result]
+
+        return e.call(name, xs, [element]) if lanes is None else e.loop(lanes, one_lane, xs[:1])
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from xdsl.ir.affine import AffineDimExpr
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
-from kina.codegen.math.f32 import F32_FUNCTIONS
+from kina.codegen.math import FUNCTIONS
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder, lanes_of, vector_of
 from kina.dialects.plan.scalars import identity_of
@@ -107,7 +107,7 @@ class _Vectorizer:
 
         # Polynomials and reductions are chains of dependent ops. A second register's chain runs
         # while the first one waits.
-        if any(op.name in F32_FUNCTIONS and op.results[0] in self._varying for op in self._ops):
+        if any(op.name in FUNCTIONS and op.results[0] in self._varying for op in self._ops):
             lanes *= 2 if not isinstance(length, int) or length >= 4 * lanes else 1
         elif self._across and isinstance(length, int) and length >= 16 * lanes:
             lanes *= 2

@@ -94,7 +94,7 @@ UNARY: dict[type[Operation], Unary] = {
     k.TanOp: lambda t, y, x: t * (y * y + 1),
     k.TanhOp: lambda t, y, x: t * (1 - y * y),
     k.ErfOp: _erf,
-    k.SigmoidOp: lambda t, y, x: t * (y * (1 - y)),
+    k.SigmoidOp: lambda t, y, x: t * x.apply(k.SigmoidDerivativeOp),
     k.SigmoidDerivativeOp: lambda t, y, x: t * y * (x * -0.5).apply(k.TanhOp),
 }
 
@@ -111,6 +111,11 @@ BINARY: dict[type[Operation], tuple[Binary, Binary]] = {
     ),
     k.MaximumOp: _unless_beaten(k.LtOp),
     k.MinimumOp: _unless_beaten(k.GtOp),
+}
+
+FOR_HALF_TYPES: dict[type[Operation], Unary] = UNARY | {
+    # `1 - y * y` cancels where `y` nears 1, and is only worth that when `y` is already at hand.
+    k.TanhOp: lambda t, y, x: t * ((x + x).apply(k.SigmoidDerivativeOp) * 4),
 }
 
 
@@ -146,7 +151,8 @@ def _apply_rule(op: Operation, position: int, t: Term, y: Term, operands: Sequen
     if isinstance(op, k.WhereOp):
         return where(operands[0], t, 0) if position == 1 else where(operands[0], 0, t)
     if isinstance(op, k.UnaryOp):
-        return UNARY[type(op)](t, y, *operands)
+        rules = FOR_HALF_TYPES if op.type.dtype.is_half else UNARY
+        return rules[type(op)](t, y, *operands)
     return BINARY[type(op)][position](t, y, *operands)
 
 

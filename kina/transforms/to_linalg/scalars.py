@@ -149,6 +149,13 @@ def _sigmoid(e: Builder, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
     return e("divf", e.select(e.compare("olt", x, 0), small, 1), e("addf", small, 1))
 
 
+def _sigmoid_derivative(e: Builder, dtype: DType, xs: Sequence[SSAValue]) -> SSAValue:
+    # Beside `sigmoid` of the same value, this shares its exponential and its division.
+    (x,) = xs
+    y, small = _sigmoid(e, dtype, xs), e("math.exp", e("negf", e("math.absf", x)))
+    return e("mulf", y, e.select(e.compare("olt", x, 1), e("subf", 1, y), e("mulf", small, y)))
+
+
 def _divide(e: Builder, dtype: DType, xs: Sequence[SSAValue], remainder: bool) -> SSAValue:
     x, y = xs
     stem = "rem" if remainder else "div"
@@ -194,9 +201,12 @@ RULES: dict[type[k.ElementwiseOp], Rule] = {
     k.Log1pOp: _op("math.log1p"),
     k.SinOp: _op("math.sin"),
     k.CosOp: _op("math.cos"),
+    k.TanOp: _op("math.tan"),
+    k.Atan2Op: _op("math.atan2"),
     k.TanhOp: _op("math.tanh"),
     k.ErfOp: _op("math.erf"),
     k.SigmoidOp: _sigmoid,
+    k.SigmoidDerivativeOp: _sigmoid_derivative,
     k.FloorOp: _op("math.floor"),
     k.RoundOp: _op("math.roundeven"),
     k.CeilOp: _op("math.ceil"),

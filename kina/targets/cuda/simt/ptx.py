@@ -2,15 +2,12 @@
 
 from pathlib import Path
 
-from xdsl.dialects import func, gpu
+from xdsl.dialects import gpu
 from xdsl.dialects.builtin import ModuleOp
 
 from kina.backend.toolchain import Toolchain, run_tool
 from kina.codegen.printing import to_text
-from kina.errors import CompileError
 from kina.targets.cuda.description import ARCHITECTURES, Gpu
-from kina.targets.cuda.libdevice import find_libdevice, missing_libdevice
-from kina.targets.cuda.simt.expand_math import LIBDEVICE_PREFIX
 
 _TO_NVVM = (
     "builtin.module(gpu.module(convert-scf-to-cf,"
@@ -42,17 +39,11 @@ def write_ptx(kernels: gpu.ModuleOp, target: Gpu, toolchain: Toolchain, folder: 
     inner = "\n".join(nvvm.strip().splitlines()[1:-1])
     run("mlir-translate", "--no-implicit-module", "--mlir-to-llvmir", "-o=device.ll", text=inner)
 
-    source, ops = "device.ll", list(kernels.body.block.ops)
-    names = sorted(op.sym_name.data for op in ops if isinstance(op, func.FuncOp))
-    if needed := [f"`{n.removeprefix(LIBDEVICE_PREFIX)}`" for n in names if LIBDEVICE_PREFIX in n]:
-        if (libdevice := find_libdevice()) is None:
-            raise CompileError(missing_libdevice(needed))
-        run("llvm-link", "--only-needed", "--internalize", source, str(libdevice), "-o=device.bc")
-        source = "device.bc"
+    ops = list(kernels.body.block.ops)
     version = ARCHITECTURES[target.architecture]
     if any(len(op.body.block.args) > _USUAL_PARAMETERS for op in ops if isinstance(op, gpu.FuncOp)):
         version = max(version, _PTX_FOR_MORE_PARAMETERS)
     machine = ("-mtriple=nvptx64-nvidia-cuda", f"-mcpu=sm_{target.capability}")
     machine += (f"-mattr=+ptx{version}",)
-    run("opt", *_OPT, *machine, source, "-o=device.opt")
+    run("opt", *_OPT, *machine, "device.ll", "-o=device.opt")
     return run("llc", *_LLC, *machine, "device.opt", "-o=-")
