@@ -101,9 +101,10 @@ class Function(LoadedCode):
         return inspect.Signature([*shown, out], return_annotation=self._result)
 
     def _leaves_of(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        found: list[Any] = []
-        for value, (name, tree) in zip(arguments, self._export.parameters.items(), strict=True):
-            flatten(value, tree, name, found)
+        found = list(arguments) if self._is_flat else []
+        if not self._is_flat:
+            for value, (name, tree) in zip(arguments, self._export.parameters.items(), strict=True):
+                flatten(value, tree, name, found)
         for index in self._scalars:
             if type(found[index]) is not np.ndarray:
                 name, tensor = self._parameters[index]

@@ -46,7 +46,7 @@ def map_leaves(change: Callable[[Any, str], Any], tree: object, path: str) -> An
 
 
 def _check_record(value: object, tree: dict[str, Type], path: str) -> None:
-    if not isinstance(value, dict | Mapping):
+    if value.__class__ is not dict and not isinstance(value, Mapping):
         raise ArgumentError(f"`{path}` needs a dict {_brief(tree)}, but got {describe(value)}")
     keys = cast(Mapping[object, object], value).keys()
     if keys == tree.keys():

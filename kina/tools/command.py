@@ -44,6 +44,8 @@ def read_source(path: Path) -> "Source":
     from kina.frontend import Source
 
     if path == STANDARD_INPUT:
+        if not sys.stdin:
+            raise KinaError("standard input is closed")
         return Source.read_stream(sys.stdin.buffer, "<stdin>")
     return Source.read(path)
 

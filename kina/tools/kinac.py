@@ -28,7 +28,9 @@ _KINDS: dict[str, LibraryKind] = {".so": "shared", ".o": "object", ".a": "archiv
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = _argument_parser()
-    options = parser.parse_args(arguments)
+    options = parser.parse_args(
+        _with_source_attached(sys.argv[1:] if arguments is None else arguments)
+    )
     options.file = options.files[0] if options.files else None
     _check_usage(parser, options)
     if options.format:
@@ -36,6 +38,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         return format_files(options.files, check=options.check)
     return run_command("kinac", lambda: _act(options))
+
+
+def _with_source_attached(arguments: Sequence[str]) -> list[str]:
+    """argparse would take the source in `-e -x` for an option."""
+    words = list(arguments)
+    if "-e" in words[:-1] and words[(at := words.index("-e")) + 1].startswith("-"):
+        words[at : at + 2] = [f"-e{words[at + 1]}"]
+    return words
 
 
 def _argument_parser() -> argparse.ArgumentParser:

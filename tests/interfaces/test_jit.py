@@ -157,6 +157,7 @@ def test_instances(path):
         (["a=scale<F32,2,table>"], "a compile-time value"),
         (["a=rows"], "a function"),
         (["a=total"], "a parameter has no type"),
+        (["scale<F32,2,2>"], "write `name=function<"),
         (["a b=total"], "expected `=`"),
         (["a=filled<F32,1>", "a=filled<F32,2>"], "two instances are named `a`"),
     ],

@@ -300,7 +300,7 @@ def test_source_from_a_pipe_imports_from_the_working_folder(file):
 def test_source_from_the_command_line(kinac):
     assert "<command line>:1:3: error" in kinac("-e", "1+nothing", "--check", status=1)
     assert "-e takes the place of a file" in kinac("-e", "1", "trees.kina", "--check", status=2)
-    kinac("-e", "ones(F32, [])", "-o", "libone.so", "-MF", "one.d")
+    kinac("-e", "-ones(F32,[])", "-o", "libone.so", "-MF", "one.d")
     assert "int32_t one_main(" in Path("libone.h").read_text()
 
 

@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "backend": BASE | {"xdsl", "dialects", "codegen", "targets", "compiler"},
     "runtime": BASE | {"numpy"},
 }
-MAY_IMPORT["compiler"] = {*MAY_IMPORT, "kina", "xdsl"}
+MAY_IMPORT["compiler"] = {*MAY_IMPORT, "kina", "xdsl", "numpy"}
 MAY_IMPORT["torch"] = BASE | {"compiler", "runtime"}
 MAY_IMPORT["notebook"] = BASE | {"compiler"}
 MAY_IMPORT["lsp"] = {"kina", "dialects", "frontend", "lsprotocol", "pygls"}

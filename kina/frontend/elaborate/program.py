@@ -152,7 +152,8 @@ class _EntryFile:
         """Each of `wanted` is a name, or an instance such as `small=scale<2, 3>`."""
         functions = dict(self.functions)
         names = [
-            self.add_instance(text, functions) if "=" in text else text for text in wanted or ()
+            self.add_instance(text, functions) if {*text} & {*"=<"} else text
+            for text in wanted or ()
         ]
         outcomes = {name: self.export(name, closure) for name, (closure, _) in functions.items()}
         if self.main:
