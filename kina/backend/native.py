@@ -1,26 +1,21 @@
 """The upstream tools, from MLIR text and C to a library. Every flag that they get is here."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor, Future
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, NamedTuple
 
 from kina.backend import cache
 from kina.backend.toolchain import (
     INSTALL_HELP,
+    Toolchain,
     ToolError,
     find_c_compiler,
-    find_toolchain,
     identity_of,
     run_tool,
 )
 from kina.errors import CompileError
 from kina.signature import Status
-from kina.targets.cpu import gemm, processors
-from kina.targets.cuda.description import DEFAULT_ARCHITECTURE
-
-if TYPE_CHECKING:
-    from kina.targets.cuda.program import DeviceCode
 
 _PACKAGE = Path(__file__).parents[1]
 C_FILES = {path.name: path for path in sorted(_PACKAGE.rglob("*.[ch]"))}
@@ -31,7 +26,7 @@ LibraryKind = Literal["shared", "object", "archive"]
 
 # A program's kernels come vectorised and unrolled, and LLVM's attempts at more only cost time.
 _PROGRAM_OPT = ("-O2", "-vectorize-loops=false", "-vectorize-slp=false", "-disable-loop-unrolling")
-_GEMM_OPT = ("-O3",)
+_SUPPORT_OPT = ("-O3",)
 # `on` fuses only where the IR asks for it, never a separate product and sum.
 _LLC = ("-O2", "-relocation-model=pic", "-fp-contract=on")
 _CC = (
@@ -44,46 +39,69 @@ _CC = (
 )
 _LINK_SHARED = ("-shared", "-pthread", "-static-libgcc", "-Wl,-z,defs,-z,noexecstack,--as-needed")
 
-# These run before the processor has been checked, or as the library is loaded or closed.
-_BASELINE_SOURCES = ("entry", "workspace", "python", "pool")
-_DEVICE_SOURCES = ("device", "device_context", "device_queue")
-_TUNED_SOURCES = ("launch",)
+
+class Machine(NamedTuple):
+    """What the tools are told of the processor that will run the library."""
+
+    architecture: str
+    llvm_flags: Sequence[str]
+    c_flags: Sequence[str]
+    baseline_c_flags: Sequence[str]
+    defines: Mapping[str, int]
+
+
+class CObject(NamedTuple):
+    """One of `C_FILES`, without its suffix, compiled with these extra flags."""
+
+    name: str
+    source: str
+    flags: tuple[str, ...] = ()
+    is_baseline: bool = False
+    """Whether it may run before the processor is checked, or as the library loads or closes."""
+
+    @staticmethod
+    def of(source: str, is_baseline: bool = False) -> "CObject":
+        return CObject(source, source, (), is_baseline)
+
+
+class MlirObject(NamedTuple):
+    """Generated support code, which is the same for every program."""
+
+    name: str
+    text: Callable[[], str]
+    pipeline: str
+    extensions: tuple[str, ...]
+    """More flags for `llc`, for code that runs only where a check has found those features."""
+
+
+ENTRY_OBJECTS = [CObject.of(name, is_baseline=True) for name in ("entry", "workspace", "python")]
+"""The way into every library."""
 
 
 class NativeBuild:
     """One build's files, in `folder`. Support code is made on `executor` while Python works."""
 
-    def __init__(
-        self,
-        cpu: str,
-        folder: Path,
-        executor: Executor,
-        gpu_arch: str | None = DEFAULT_ARCHITECTURE,
-    ) -> None:
-        architecture = processors.architecture_of(cpu)
-        self._toolchain = find_toolchain()
-        self._toolchain.check_version()
-        self.target = processors.find_target(cpu, self._toolchain)
-        self.gpu_arch = gpu_arch
-        self._architecture = architecture
-        self._llvm_flags = processors.llvm_flags(self.target, self._toolchain)
-        self._folder = folder
-        self._executor = executor
+    def __init__(self, toolchain: Toolchain, machine: Machine, folder: Path, executor: Executor):
+        self._toolchain, self._machine = toolchain, machine
+        self._llvm_flags = machine.llvm_flags
+        self._folder, self._executor = folder, executor
         self._objects: dict[str, Future[None]] = {}
 
-    def start_support(self, product_types: Iterable[str], extra: Iterable[str] = ()) -> list[str]:
-        """Starts whichever of the support objects is not under way, and names them all."""
-        jobs: dict[str, tuple[Callable[..., None], *tuple[str, ...]]] = {}
-        for variant in gemm.kernel_variants(product_types):
-            jobs[f"kernels_{variant}"] = (self._gemm_kernels, variant)
-        for name, source, flags in gemm.c_objects(self.target, product_types):
-            jobs[name] = (self._support, source, *flags)
-        for source in *_BASELINE_SOURCES, *_TUNED_SOURCES, *sorted(extra):
-            jobs[source] = (self._support, source)
-        for name, (job, *arguments) in jobs.items():
+    def start(self, objects: Iterable[CObject | MlirObject]) -> list[str]:
+        """Starts whichever of them is not under way, and names them all."""
+        wanted = {each.name: each for each in objects}
+        for name, each in wanted.items():
             if name not in self._objects:
-                self._objects[name] = self._executor.submit(job, name, *arguments)
-        return list(jobs)
+                self._objects[name] = self._executor.submit(self._support, each)
+        return list(wanted)
+
+    def start_generated(self, name: str, write: Callable[[], Path]) -> str:
+        """Starts the object of some C that is this program's own, and that `write` writes."""
+        flags = (*_CC, *self._machine.baseline_c_flags, "-O0", *INCLUDES)
+        self._objects[name] = self._executor.submit(
+            lambda: self._cc(*flags, "-c", write().name, "-o", f"{name}.o")
+        )
+        return name
 
     def llvm_text(self, mlir: str, pipeline: str) -> str:
         self._optimise("program", mlir, pipeline, (*_PROGRAM_OPT, "-S"))
@@ -93,34 +111,19 @@ class NativeBuild:
         self._optimise("program", mlir, pipeline, _PROGRAM_OPT)
         return self._llvm("llc", *_LLC, *self._llvm_flags, "program.opt", "-o", "-")
 
-    def ptx(self, device: "DeviceCode") -> str:
-        return device.ptx(self._toolchain, self._folder)
-
-    def library(
+    def link(
         self,
         kind: LibraryKind,
-        *,
         mlir: str,
         pipeline: str,
-        table: str,
-        product_types: Iterable[str],
-        support: Iterable[str],
+        started: Sequence[str],
         public: Sequence[str],
-        device: "DeviceCode | None",
     ) -> bytes:
-        """Links the program, the C of its `table`, and the support code."""
-        names = self.start_support(product_types, support)
-        if device:
-            names += [*_DEVICE_SOURCES, "device_program"]
-            for source in _DEVICE_SOURCES:
-                self._objects[source] = self._executor.submit(self._support, source, source)
-            self._objects["device_program"] = self._executor.submit(self._device_program, device)
-        (self._folder / "table.c").write_text(table, "utf-8")
-        self._objects["table"] = self._executor.submit(self._table, "table.c")
+        """Compiles the program, and links it with those objects."""
         self._compile_mlir("program", mlir, pipeline, _PROGRAM_OPT)
-        for name in "table", *names:
+        for name in started:
             self._objects[name].result()
-        objects = [f"{name}.o" for name in ("program", "table", *names)]
+        objects = [f"{name}.o" for name in ("program", *started)]
         if kind == "shared":
             return self._link_shared(objects, public)
         return self._link_static([name for name in objects if name != "python.o"], public, kind)
@@ -149,36 +152,28 @@ class NativeBuild:
         self._llvm("llvm-ar", "rcsD", "kina.a", "kina.o")
         return (self._folder / "kina.a").read_bytes()
 
-    def _device_program(self, device: "DeviceCode") -> None:
-        self._table(device.write_source(self._toolchain, self._folder).name)
+    def _support(self, wanted: CObject | MlirObject) -> None:
+        if isinstance(wanted, CObject):
+            return self._c_support(wanted)
+        recipe = (wanted.text(), wanted.pipeline, _SUPPORT_OPT, wanted.extensions)
+        key = cache.key_of(self._toolchain.identity(), self._llvm_flags, _LLC, recipe)
+        self._cached_object(wanted.name, key, lambda: self._compile_mlir(wanted.name, *recipe))
 
-    def _table(self, source: str) -> None:
-        flags = processors.c_flags(self.target, baseline=True)
-        self._cc(*_CC, *flags, "-O0", *INCLUDES, "-c", source)
-
-    def _support(self, name: str, source: str, *extra_flags: str) -> None:
-        defines = gemm.c_defines(self.target) | {f"KINA_{code.name}": code.value for code in Status}
+    def _c_support(self, wanted: CObject) -> None:
+        machine, path = self._machine, C_FILES[f"{wanted.source}.c"]
+        defines = {**machine.defines, **{f"KINA_{code.name}": code.value for code in Status}}
         flags = [
             *_CC,
             "-O2",
-            *processors.c_flags(
-                self.target, baseline=source in _BASELINE_SOURCES + _DEVICE_SOURCES
-            ),
+            *(machine.baseline_c_flags if wanted.is_baseline else machine.c_flags),
             *(f"-D{macro}={value}" for macro, value in defines.items()),
-            *extra_flags,
+            *wanted.flags,
         ]
-        path = C_FILES[f"{source}.c"]
         texts = [f.read_bytes() for f in C_FILES.values() if f == path or f.suffix == ".h"]
-        compiler = find_c_compiler(self._architecture)
+        compiler = find_c_compiler(machine.architecture)
         key = cache.key_of(compiler, identity_of(compiler[0]), flags, texts)
-        command = (*flags, *INCLUDES, "-c", str(path), "-o", f"{name}.o")
-        self._cached_object(name, key, lambda: self._cc(*command))
-
-    def _gemm_kernels(self, name: str, variant: str) -> None:
-        extensions = gemm.EXTENSION_FLAGS.get(variant, ())
-        recipe = (gemm.kernels_mlir(self.target, variant), gemm.TO_LLVM, _GEMM_OPT, extensions)
-        key = cache.key_of(self._toolchain.identity(), self._llvm_flags, _LLC, recipe)
-        self._cached_object(name, key, lambda: self._compile_mlir(name, *recipe))
+        command = (*flags, *INCLUDES, "-c", str(path), "-o", f"{wanted.name}.o")
+        self._cached_object(wanted.name, key, lambda: self._cc(*command))
 
     def _cached_object(self, name: str, key: str, compile_it: Callable[[], None]) -> None:
         path = self._folder / f"{name}.o"
@@ -215,7 +210,7 @@ class NativeBuild:
 
     def _cc(self, *arguments: str) -> None:
         try:
-            run_tool([*find_c_compiler(self._architecture), *arguments], self._folder)
+            run_tool([*find_c_compiler(self._machine.architecture), *arguments], self._folder)
         except ToolError as error:
             if ".h: No such file" not in str(error) and ".h' file not found" not in str(error):
                 raise

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
-from kina.backend.build import read_exports
+from kina.backend.exports import read_exports
 from kina.dialects.context import new_context
 from kina.errors import RunError
 from kina.interpreter import evaluate

@@ -13,10 +13,11 @@ from kina.codegen.host_calls import lower_to_calls
 from kina.codegen.target import Target
 from kina.dialects.kina import Placement, ScoredOp, Tensor
 from kina.targets.cpu.costs import CpuCosts
-from kina.targets.cpu.description import Target as Processor
+from kina.targets.cpu.description import Processor
 from kina.targets.cpu.pipeline import cpu_target
 from kina.targets.cpu.select import SelectKernelsPass
 from kina.targets.cuda.costs import CudaCosts
+from kina.targets.cuda.description import DEFAULT_ARCHITECTURE
 from kina.transforms.ad import ReverseADPass
 from kina.transforms.attention import (
     DecomposeAttentionPass,
@@ -55,11 +56,15 @@ Targets = Mapping[Placement, Target]
 
 
 def lower(
-    module: ModuleOp, processor: Processor, stop_at_linalg: bool = False, profile: bool = False
+    module: ModuleOp,
+    processor: Processor,
+    stop_at_linalg: bool = False,
+    profile: bool = False,
+    gpu_arch: str | None = DEFAULT_ARCHITECTURE,
 ) -> list[CompiledBody]:
     """Takes the frontend's module, in place, to one that holds only upstream dialects."""
-    _differentiate(module, processor)
-    targets = _targets(processor, _uses_device(module))
+    _differentiate(module, _targets(processor, gpu_arch, _uses_device(module)))
+    targets = _targets(processor, gpu_arch, _uses_device(module))
     _run(module, plan_passes(targets))
     bodies = lower_to_calls(module, {place: t.calls for place, t in targets.items()}, profile)
     if not stop_at_linalg:
@@ -68,12 +73,11 @@ def lower(
     return bodies
 
 
-def _differentiate(module: ModuleOp, processor: Processor) -> None:
+def _differentiate(module: ModuleOp, targets: Targets) -> None:
     """`DIFFERENTIATE`, with attention as one op wherever its target has a kernel for that."""
 
     def has_kernel(op: ScoredOp) -> bool:
-        place = op.score_type.placement
-        return _targets(processor, place is Placement.DEVICE)[place].has_attention_kernel(op)
+        return targets[op.score_type.placement].has_attention_kernel(op)
 
     _run(module, (kind() for kind in _FLATTEN))
     recognise_attention(module, has_kernel)
@@ -113,7 +117,7 @@ def _uses_device(module: ModuleOp) -> bool:
     return any(Tensor.of(value).placement is Placement.DEVICE for value in values)
 
 
-def _targets(processor: Processor, with_device: bool) -> Targets:
+def _targets(processor: Processor, gpu_arch: str | None, with_device: bool) -> Targets:
     targets = {Placement.HOST: cpu_target(processor)}
     if with_device:  # a program without it is spared the import
         from kina.targets.cuda.pipeline import cuda_target
@@ -124,7 +128,7 @@ def _targets(processor: Processor, with_device: bool) -> Targets:
 
 def _all_targets() -> Targets:
     """For passes that are run by name, which take the details of a processor as options."""
-    return _targets(Processor("", "", frozenset()), with_device=True)
+    return _targets(Processor("", "", frozenset()), DEFAULT_ARCHITECTURE, with_device=True)
 
 
 class SplitReductionsPass(ModulePass):

@@ -9,15 +9,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from kina import frontend
-from kina.backend.build import (
-    BuiltLibrary,
-    build_library,
-    emit_lowered,
-    read_exports,
-    report,
-)
-from kina.backend.native import LibraryKind, NativeBuild
-from kina.backend.toolchain import check_c_compiler
+from kina.backend.exports import read_exports
+from kina.backend.native import LibraryKind
+from kina.compiler.build import Build, BuiltLibrary
 from kina.compiler.explain import with_source
 from kina.compiler.reproducer import internal_error
 from kina.compiler.request import Request
@@ -25,7 +19,6 @@ from kina.dialects.kina import Placement
 from kina.errors import CompileError, KinaError
 from kina.runtime.library import Library
 from kina.signature import Export
-from kina.targets.cpu.processors import architecture_of
 from kina.transforms.errors import TransformError
 from kina.transforms.pullback import replace_by_pullback
 
@@ -91,17 +84,15 @@ class Compilation:
         if stage == "sexp":
             return frontend.to_sexp(self._entry())
         module = self.check().module
-        return f"{module!s}\n" if stage == "kina" else emit_lowered(module, self._native(), stage)
+        return f"{module!s}\n" if stage == "kina" else self._back_end().text(stage)
 
     def build(self, kind: LibraryKind, prefix: str) -> BuiltLibrary:
         self._require_exports()
-        native = self._native()
-        check_c_compiler(architecture_of(self._request.cpu))
-        return build_library(self.check().module, native, kind, prefix, self._request.profile)
+        return self._back_end().library(kind, prefix)
 
     def report(self) -> str:
         self._require_exports()
-        return report(self.check().module, self._native())
+        return self._back_end().report()
 
     def evaluated(self) -> Library:
         """The exports, on the reference evaluator."""
@@ -140,11 +131,11 @@ class Compilation:
                 self.files.append(frontend.Source.read(source))
         return self.files[0]
 
-    def _native(self) -> NativeBuild:
+    def _back_end(self) -> Build:
         self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="kina-")))
         executor = ThreadPoolExecutor(_BACKGROUND_TOOLS, initializer=_lower_priority)
         self._cleanup.callback(executor.shutdown, cancel_futures=True)
-        return NativeBuild(self._request.cpu, self.folder, executor, self._request.gpu_arch)
+        return Build(self.check().module, self._request, self.folder, executor)
 
 
 def _lower_priority() -> None:

@@ -34,7 +34,7 @@ def examine(cpu: str) -> None:
     architecture = processors.architecture_of(cpu)
     compiler = " ".join(find_c_compiler(architecture))
     _say("C compiler", f"{compiler}, {check_c_compiler(architecture)}")
-    target = processors.find_target(cpu, toolchain)
+    target = processors.find_processor(cpu, toolchain)
     _say("target", f"{processors.instruction_set(target)}, tuned for {target.cpu}")
     with compiling(Request(_TRIAL, {}, cpu=cpu)) as compilation:
         binary = compilation.build("shared", "trial").binary

@@ -15,6 +15,7 @@ from kit import command
 from kina.backend.native import NativeBuild
 from kina.backend.toolchain import find_toolchain
 from kina.targets.cpu import gemm, processors
+from kina.targets.cpu.objects import machine_of, support_objects
 
 CPUS = ["native"] + ["x86-64-v2", "x86-64-v3"] * (platform.machine() == "x86_64")
 DTYPES = {"f32": np.float32, "f64": np.float64}
@@ -126,16 +127,18 @@ class Multiplier:
 def product(request, tmp_path_factory):
     cpu, element = request.param
     folder = tmp_path_factory.mktemp("gemm")
+    toolchain = find_toolchain()
+    processor, host = (processors.find_processor(name, toolchain) for name in (cpu, "native"))
+    if not processor.features <= host.features:
+        pytest.skip(f"this processor cannot run {cpu}")
     with ThreadPoolExecutor() as executor:
-        build = NativeBuild(cpu, folder, executor)
-        if not build.target.features <= processors.find_target("native", find_toolchain()).features:
-            pytest.skip(f"this processor cannot run {cpu}")
-        build.start_support([element])
+        build = NativeBuild(toolchain, machine_of(processor, toolchain), folder, executor)
+        build.start(support_objects(processor, [element]))
     objects = f"gemm_{element}.o", f"kernels_{element}.o", "pool.o"
     # Without libm, so that a call of `fmaf` fails the link.
     command("cc", "-shared", "-pthread", "-Wl,-z,defs", *objects, "-o", "gemm.so", cwd=folder)
     function = ctypes.CDLL(str(folder / "gemm.so"))[f"kina_gemm_{element}"]
-    return Multiplier(function, DTYPES[element], gemm.c_defines(build.target)["KINA_GEMM_SCRATCH"])
+    return Multiplier(function, DTYPES[element], gemm.c_defines(processor)["KINA_GEMM_SCRATCH"])
 
 
 # Each way of multiplying: scalars, dots, in place, streamed, packed, and each in parts of k.

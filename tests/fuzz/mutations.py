@@ -17,7 +17,7 @@ from kina.compiler.pipeline import lower
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
 from kina.frontend.builtins import BUILTINS
-from kina.targets.cpu.processors import find_target
+from kina.targets.cpu.processors import find_processor
 
 _TOKEN = re.compile(r'\s+|//.*|;.*|"[^"\n]*"|\d[\w.]*|@?\w+|->|\.\.|[=!<>]=|&&|\|\||.')
 _NUMBERS = """
@@ -136,7 +136,7 @@ def _deadline():
 
 def check(sources, counts, folder):
     """Yields the failures. Every source that checks is lowered, and some are built."""
-    target = find_target("native", find_toolchain())
+    target = find_processor("native", find_toolchain())
     for source in sources:
         counts[f"sources in {source.name.partition('.')[2]}"] += 1
         try:

@@ -8,7 +8,7 @@ from kit import ROOT, command
 from kina import frontend
 from kina.backend.toolchain import find_toolchain
 from kina.compiler.pipeline import lower
-from kina.targets.cpu.processors import find_target
+from kina.targets.cpu.processors import find_processor
 
 X = "let x = tensor<F32, [8]> in "
 BOMBS = {
@@ -48,7 +48,7 @@ def chains():
 def lowered(text):
     """The module, and the count of Python calls that it took, which no other process can sway."""
     module = frontend.emit_module(frontend.Source("chain.kina", text)).module
-    target, calls = find_target("native", find_toolchain()), 0
+    target, calls = find_processor("native", find_toolchain()), 0
 
     def count(*_):
         nonlocal calls

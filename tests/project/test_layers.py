@@ -15,7 +15,7 @@ MAY_IMPORT = {
     "interpreter": BASE | {"xdsl", "numpy", "dialects", "runtime"},
     "codegen": BASE | {"xdsl", "dialects", "transforms"},
     "targets": BASE | {"xdsl", "numpy", "dialects", "transforms", "codegen", "backend"},
-    "backend": BASE | {"xdsl", "dialects", "codegen", "targets", "compiler"},
+    "backend": BASE | {"xdsl", "dialects", "codegen"},
     "runtime": BASE | {"numpy"},
 }
 MAY_IMPORT["compiler"] = {*MAY_IMPORT, "kina", "xdsl", "numpy"}
@@ -32,15 +32,20 @@ PARTS = sorted(
 )
 
 
-def imports(path):
-    """The parts of Kina, and the other packages, that a file imports anywhere in it."""
+def imported_names(path):
+    """The full name of all that a file imports, anywhere in it."""
     for node in ast.walk(ast.parse(path.read_text("utf-8"))):
         if isinstance(node, ast.Import | ast.ImportFrom):
             assert not getattr(node, "level", 0), f"{path} has a relative import"
             package = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-            for alias in node.names:
-                first, *rest = f"{package}{alias.name}".split(".")
-                yield rest[0] if first == "kina" and rest else first
+            yield from (f"{package}{alias.name}" for alias in node.names)
+
+
+def imports(path):
+    """The parts of Kina, and the other packages, that a file imports."""
+    for name in imported_names(path):
+        first, *rest = name.split(".")
+        yield rest[0] if first == "kina" and rest else first
 
 
 @pytest.mark.parametrize("part", PARTS)
@@ -50,3 +55,19 @@ def test_a_part_imports_only_what_is_below_it(part):
     assert {
         (str(file), name) for file in files for name in imports(file) if name not in allowed
     } == set()
+
+
+def targets_imported_by(folder):
+    names = (name for file in folder.rglob("*.py") for name in imported_names(file))
+    return {name.split(".")[2] for name in names if name.startswith("kina.targets.")}
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_a_target_imports_no_other(target):
+    assert targets_imported_by(PACKAGE / "targets" / target) == {target}
+
+
+def test_only_the_compiler_joins_transforms_to_targets():
+    assert targets_imported_by(PACKAGE / "compiler") == {"cpu", "cuda"}
+    for part in "dialects", "transforms", "codegen", "backend":
+        assert not targets_imported_by(PACKAGE / part), part

@@ -12,7 +12,7 @@ from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import View
 from kina.targets.cpu.attention.table import call_attention, kernel_of
 from kina.targets.cpu.axes.calls import axis_call
-from kina.targets.cpu.description import Target as Processor
+from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import ProductCall
 from kina.transforms.plan.memory.arena import padded

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Target:
+class Processor:
     triple: str
     cpu: str
     """LLVM's name for the processor, never `native`."""

@@ -6,7 +6,7 @@ from kina.codegen.bf16 import LowerBF16Pass
 from kina.codegen.target import Target
 from kina.targets.cpu.attention.select import has_kernel
 from kina.targets.cpu.calls import CpuCalls
-from kina.targets.cpu.description import Target as Processor
+from kina.targets.cpu.description import Processor
 from kina.targets.cpu.expand_math import ExpandMathPass
 from kina.targets.cpu.outline import OutlineKernelsPass
 from kina.targets.cpu.select import SelectKernelsPass

@@ -1,4 +1,4 @@
-"""From the name of a processor to a `Target`, and to the tools' flags for it.
+"""From the name of a processor to a `Processor`, and to the tools' flags for it.
 
 A library uses the instructions of one x86-64 level and no others, even on a processor that has
 more, so that `support/cpu.h` can tell exactly where it runs.
@@ -12,12 +12,12 @@ from functools import cache
 
 from kina.backend.toolchain import Toolchain
 from kina.errors import CompileError
-from kina.targets.cpu.description import Target
+from kina.targets.cpu.description import Processor
 
 CPUS = ("native", "x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64")
 
 _X86_TRIPLE = "x86_64-unknown-linux-gnu"
-_ARM = Target("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
+_ARM = Processor("aarch64-unknown-linux-gnu", "generic", frozenset({"neon"}))
 
 _V1 = frozenset({"64bit", "cmov", "cx8", "fxsr", "mmx", "sse", "sse2"})
 _V2 = _V1 | {"crc32", "cx16", "popcnt", "sahf", "sse3", "sse4.1", "sse4.2", "ssse3"}
@@ -35,17 +35,19 @@ def architecture_of(cpu: str) -> str:
     return {"native": machine, "aarch64": "aarch64"}.get(cpu, "x86_64")
 
 
-def find_target(cpu: str, toolchain: Toolchain) -> Target:
+def find_processor(cpu: str, toolchain: Toolchain) -> Processor:
     if architecture_of(cpu) == "aarch64":
         return _ARM
     if cpu != "native":
-        return Target(_X86_TRIPLE, cpu, _X86_LEVELS[cpu])
+        return Processor(_X86_TRIPLE, cpu, _X86_LEVELS[cpu])
     name, features = _probe_host(toolchain)
     present = {feature for feature, is_present in features.items() if is_present}
-    return Target(_X86_TRIPLE, name, max((v for v in (_V2, _V3, _V4) if v <= present), default=_V1))
+    return Processor(
+        _X86_TRIPLE, name, max((v for v in (_V2, _V3, _V4) if v <= present), default=_V1)
+    )
 
 
-def llvm_flags(target: Target, toolchain: Toolchain) -> list[str]:
+def llvm_flags(target: Processor, toolchain: Toolchain) -> list[str]:
     flags = [f"-mtriple={target.triple}", f"-mcpu={target.cpu}"]
     if target == _ARM or target.cpu in _X86_LEVELS:
         return flags
@@ -56,7 +58,7 @@ def llvm_flags(target: Target, toolchain: Toolchain) -> list[str]:
     return [*flags, f"-mattr={','.join(switches)}"]
 
 
-def c_flags(target: Target, *, baseline: bool) -> list[str]:
+def c_flags(target: Processor, *, baseline: bool) -> list[str]:
     """With `baseline`, for code that runs before the processor has been checked."""
     if target == _ARM:
         return ["-march=armv8-a"]
@@ -64,7 +66,7 @@ def c_flags(target: Target, *, baseline: bool) -> list[str]:
     return [f"-march={'x86-64' if baseline else name}", f"-DKINA_X86_LEVEL={level}"]
 
 
-def instruction_set(target: Target) -> str:
+def instruction_set(target: Processor) -> str:
     return "aarch64" if target == _ARM else _x86_level(target)[1]
 
 
@@ -78,7 +80,7 @@ def host_identity() -> str:
     return os.uname().nodename
 
 
-def _x86_level(target: Target) -> tuple[int, str]:
+def _x86_level(target: Processor) -> tuple[int, str]:
     levels = enumerate(_X86_LEVELS.items(), start=1)
     return max((level, name) for level, (name, features) in levels if features <= target.features)
 

@@ -6,9 +6,9 @@ which cuts the product into calls of the loops that `gemm_kernels.h` declares, o
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from kina.targets.cpu.description import Target
+from kina.backend.native import CObject
+from kina.targets.cpu.description import Processor
 from kina.targets.cpu.gemm import dots, packing, scratch, tiles
 from kina.targets.cpu.gemm.emitter import Emitter
 from kina.targets.cpu.gemm.tiling import PAIRED, Tiling
@@ -28,19 +28,13 @@ EXTENSION_FLAGS = {"bf16": ("-mattr=+avx512bf16",)}
 _BYTE_DOT_FLAGS = {"avx512f": "-mavx512vnni", "neon": "-march=armv8.2-a+dotprod"}
 
 
-class CObject(NamedTuple):
-    name: str
-    source: str
-    flags: tuple[str, ...]
-
-
 def kernel_variants(kinds: Iterable[str]) -> list[str]:
     """The variants whose kernels these kinds of product call or fall back on."""
     own = {"f32" if kind == BYTES else kind for kind in kinds}
     return sorted(own | {PAIRED[variant] for variant in own if variant in PAIRED})
 
 
-def kernels_mlir(target: Target, variant: str) -> str:
+def kernels_mlir(target: Processor, variant: str) -> str:
     emitter = Emitter(Tiling(variant, target))
     tiles.emit(emitter)
     dots.emit(emitter)
@@ -48,7 +42,7 @@ def kernels_mlir(target: Target, variant: str) -> str:
     return emitter.text()
 
 
-def c_objects(target: Target, kinds: Iterable[str]) -> list[CObject]:
+def c_objects(target: Processor, kinds: Iterable[str]) -> list[CObject]:
     """What to compile for these kinds of product."""
     kinds = set(kinds)
     objects = [
@@ -62,7 +56,7 @@ def c_objects(target: Target, kinds: Iterable[str]) -> list[CObject]:
             objects.append(CObject("bytes_with_dots", "bytes", extended))
             flags = (*flags, "-DKINA_MAY_HAVE_BYTE_DOTS")
         objects.append(CObject("bytes", "bytes", flags))
-    return objects + [CObject("contract", "contract", ())] * bool(kinds)
+    return objects + [CObject.of("contract")] * bool(kinds)
 
 
 def _variant_flags(tiling: Tiling) -> tuple[str, ...]:
@@ -73,7 +67,7 @@ def _variant_flags(tiling: Tiling) -> tuple[str, ...]:
     return tuple(flags)
 
 
-def c_defines(target: Target) -> dict[str, int]:
+def c_defines(target: Processor) -> dict[str, int]:
     """What the support code must know of the kernels, whatever their variant."""
     tiling = Tiling("f32", target)
     return {

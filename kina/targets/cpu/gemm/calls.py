@@ -11,7 +11,7 @@ from kina.codegen.symbols import POINTER
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import ContractOp, NestOp, View
-from kina.targets.cpu.description import Target
+from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import ENTRY, entry
 from kina.targets.cpu.gemm import BYTES, sides
 from kina.targets.cpu.gemm.byte_formats import ScaledBytes, byte_operands
@@ -28,7 +28,7 @@ _FEWEST_PAIRED_ROWS = 7
 """With fewer, `gemm.c` would hand the product to the variant without pairs."""
 
 
-def _variant(op: ContractOp, a: Side, b: Side, processor: Target) -> str:
+def _variant(op: ContractOp, a: Side, b: Side, processor: Processor) -> str:
     if a.extent >= _FEWEST_PAIRED_ROWS:
         may_have_dots = op.accumulator == f32 and "avx512f" in processor.features
         if may_have_dots and all(map(sides.is_exact_in_bf16, (a, b))):
@@ -39,7 +39,7 @@ def _variant(op: ContractOp, a: Side, b: Side, processor: Target) -> str:
     return str(op.accumulator)
 
 
-def _runs_bytes(operands: Sequence[ScaledBytes], processor: Target) -> bool:
+def _runs_bytes(operands: Sequence[ScaledBytes], processor: Processor) -> bool:
     has_f16 = any(side.scale_storage is Storage.F16 for side in operands)
     has_dots = bool(processor.features & {"ssse3", "neon"})
     return has_dots and (processor.widens_f16 or not has_f16)
@@ -51,7 +51,7 @@ class ProductCall:
     def __init__(self, frame: Frame, e: Builder, place: Callable[[Builder, View], Place]):
         self._frame, self._e, self._place = frame, e, place
 
-    def emit(self, op: ContractOp, epilogue: NestOp | None, processor: Target) -> str:
+    def emit(self, op: ContractOp, epilogue: NestOp | None, processor: Processor) -> str:
         """Gives the kind of product that it has called."""
         (a, b), sums = Side.both(op), sides.result_matrix(op, op.outputs[0])
         if op.has_epilogue or sums is None:

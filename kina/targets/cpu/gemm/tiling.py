@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kina.targets.cpu.description import Target
+from kina.targets.cpu.description import Processor
 
 CACHE_LINE_BYTES = 64
 
@@ -14,7 +14,7 @@ PAIRED = {"bf16": "f32", "i16": "i32"}
 class Tiling:
     variant: str
     """`f32`, `f64`, `i32`, or one of `PAIRED`."""
-    target: Target
+    target: Processor
 
     rows = 6
 

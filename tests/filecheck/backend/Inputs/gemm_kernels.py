@@ -2,8 +2,8 @@
 
 import sys
 
-from kina.targets.cpu.description import Target
+from kina.targets.cpu.description import Processor
 from kina.targets.cpu.gemm import kernels_mlir
 
 element, *features = sys.argv[1:]
-print(kernels_mlir(Target("x86_64-unknown-linux-gnu", "x86-64", frozenset(features)), element))
+print(kernels_mlir(Processor("x86_64-unknown-linux-gnu", "x86-64", frozenset(features)), element))
