@@ -11,7 +11,7 @@ typedef struct {
   int threads;           // how many threads may work for this call, the caller's included
   char *scratch;         // `threads` blocks of `scratch_bytes`, each aligned to 64 bytes
   int64_t scratch_bytes;
-  jmp_buf failure;       // where `kina_index_error` goes
+  jmp_buf failure;       // where a step that fails goes
 } kina_call;
 
 static inline char *kina_scratch(const kina_call *call, int thread) {
@@ -21,9 +21,6 @@ static inline char *kina_scratch(const kina_call *call, int thread) {
 // The compiled body of an export. `slots` holds the address of the data of each parameter leaf,
 // then of each result leaf, then of the arena. The slots after those are the body's own.
 typedef void kina_body(kina_call *call, char **slots);
-
-// entry.c: ends the call with "index out of range". Only the caller's thread may call it.
-_Noreturn void kina_index_error(kina_call *call);
 
 // pool.c: runs `task` for each index in [0, count), and returns when all are done. `thread` is
 // below `call->threads`, and no two tasks have the same one at once. Each thread starts on its own

@@ -17,6 +17,9 @@ enum {
   MAX_DOT_ROWS = 5,
   DOT_COLUMNS = 4,
   MAX_DOT_BLOCKS = 512,
+  // Unpacking fills the processor's window, so that by itself it has few reads in flight.
+  CODES_AHEAD = 2048,
+  SCALES_AHEAD = 128,
   BYTE_TILE_ROWS = KINA_GEMM_VECTOR_REGISTERS == 32 ? 6 : 4,
   BYTE_TILE_VECTORS = 2,
   PANEL_COLUMNS = BYTE_TILE_VECTORS * LANES,
@@ -179,6 +182,7 @@ INLINE void dots(const column_group *group, const dot_step *x, int64_t length, u
   for (int64_t start = 0; start < length; start += VECTOR_BYTES, x++) {
     uint64_t at = min(start, length - VECTOR_BYTES);
     EACH(i, DOT_COLUMNS) {
+      __builtin_prefetch(group->codes[i] + at + CODES_AHEAD, 0, 2);
       ints dot = dot_of(load_bytes(group->codes[i] + at) ^ flip, x, nibbles);
       floats scale =
           spread_scales(group->scales[i] + at / per_block, VECTOR_BYTES / per_block, scale_type);
@@ -200,6 +204,7 @@ INLINE void multiply_dots_of(const byte_slab *slab, byte_workspace *space, bool 
     column_group group;
     EACH(i, DOT_COLUMNS) {
       int64_t column = min(first + i * groups, slab->n - 1);
+      __builtin_prefetch(scales + column * b.scale_stride + SCALES_AHEAD);
       group.codes[i] = codes + column * b.code_stride;
       group.scales[i] = has_dense_scales ? scales + column * b.scale_stride : space->dots.scales[i];
       for (int64_t block = 0; !has_dense_scales && block < slab->blocks; block++)

@@ -7,7 +7,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
 from kina.dialects.kina import Placement
-from kina.dialects.plan import ContractOp, View
+from kina.dialects.plan import ContractOp, NestOp, View
 from kina.targets.cpu.gemm.byte_formats import byte_operands
 from kina.targets.cpu.gemm.sides import Side, result_matrix
 from kina.transforms.plan.rewriting import allocate, detach_epilogue, insert_after
@@ -47,9 +47,15 @@ def _transpose(op: ContractOp) -> None:
     op.rhs_body.add_block(left)
 
 
-def _keeps_sums_local(op: ContractOp, sums: View) -> bool:
-    """Whether each block of sums should go no further than the scratch of its thread."""
-    _, m, n, _ = op.loops.sizes
+def _keeps_sums_local(op: ContractOp, nest: NestOp) -> bool:
+    """Whether each block of sums should go no further than the scratch of its thread.
+
+    Such blocks are narrow, which slows the epilogue's other reads and writes. That does not pay if
+    an output has the type of the sums, since the two can often share memory.
+    """
+    if any(plan.element_of(view.buffer) == op.accumulator for view in nest.outputs):
+        return False
+    (sums,), (_, m, n, _) = op.outputs, op.loops.sizes
     is_large = sums.size * plan.itemsize(sums.buffer) >= _LEAST_LOCAL_BYTES
     return is_large and min(m, n) >= _LEAST_LOCAL_SIDE and not byte_operands(*Side.both(op))
 
@@ -73,7 +79,7 @@ class SelectProduct(RewritePattern):
         nest = detach_epilogue(op, sums)
         insert_after(op, kernel := plan.KernelOp([nest], 0))
         moved: list[Operation] = [op]
-        if not stored and _keeps_sums_local(op, sums):
+        if not stored and _keeps_sums_local(op, nest):
             moved.insert(0, cast(Operation, sums.buffer.owner))
         for each in moved:
             each.detach()
