@@ -63,6 +63,7 @@ def _leaves(index: int, tensors: Sequence[TensorType], body: CompiledBody) -> It
             _sizes(tensor),
             f"(const int32_t[]){_braces([*shareable.get(leaf, []), -1])}",
             int(tensor.placement == "device"),
+            body.leaf_times[leaf],
         ]
         yield f"  {_braces(fields)},"
     yield from ["  {0},", "};"]

@@ -28,7 +28,9 @@ class CompiledBody(NamedTuple):
     arena_bytes: int
     steps: tuple[Step, ...]
     shareable: frozenset[tuple[int, int]]
-    """The (parameter leaf, result leaf) pairs that may be the very same buffer.
+    """(Parameter leaf, result leaf) pairs that may be the very same buffer."""
+    leaf_times: tuple[int, ...]
+    """So may a parameter and a result whose time is later.
 
     Any other overlap of a result with a parameter needs a copy of the parameter first.
     """

@@ -25,7 +25,8 @@ from kina.dialects.builder import Builder
 from kina.dialects.kina import IntsAttr, Placement
 from kina.dialects.kina.module import describe_location
 from kina.dialects.plan import View
-from kina.transforms.plan.memory.arena import ARENA_ATTRIBUTE, SHAREABLE_ATTRIBUTE
+from kina.transforms.plan.memory.arena import ARENA_ATTRIBUTE
+from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRIBUTE
 from kina.transforms.plan.rewriting import erase, planned_functions, steps_in
 
 
@@ -184,6 +185,7 @@ def _lower_function(
         arena_bytes=cast(IntegerAttr, function.attributes[ARENA_ATTRIBUTE]).value.data,
         steps=tuple(steps.values()),
         shareable=frozenset(zip(pairs[::2], pairs[1::2], strict=True)),
+        leaf_times=cast(IntsAttr, function.attributes[TIMES_ATTRIBUTE]).data,
     )
     for each in calls.values():
         body = each.add_needs(body)

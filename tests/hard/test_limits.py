@@ -2,9 +2,11 @@
 
 import sys
 
+import numpy as np
 import pytest
 from kit import ROOT, command
 
+import kina
 from kina import frontend
 from kina.backend.toolchain import find_toolchain
 from kina.compiler.pipeline import lower
@@ -73,3 +75,21 @@ def test_a_kernel_does_not_grow_with_the_program(chains):
     modules = (lowered(chains.program("reduction", lets))[0] for lets in (40, 80))
     short, long = (max(len(list(op.walk())) for op in module.ops) for module in modules)
     assert long <= short
+
+
+def tree_of(leaves):
+    fields = ", ".join(f"w{n}: tensor<F32, [8]>" for n in range(leaves))
+    return f"let f = fn(p: {{{fields}}}) {{ tree_map(fn(w) {{ w * 2 }}, p) }} in"
+
+
+def test_the_passes_do_work_in_proportion_to_the_leaves():
+    few, many = (lowered(tree_of(leaves))[1] for leaves in (40, 160))
+    assert many < 4.2 * few
+
+
+def test_any_leaves_of_a_large_tree_may_share_memory():
+    step = kina.compile_source(tree_of(40)).f
+    for shift in 0, 1, 20, -1:
+        tree = {f"w{n}": np.full(8, n, np.float32) for n in range(40)}
+        out = {f"w{n}": tree[f"w{(n + shift) % 40}"] for n in range(40)}
+        assert [leaf[0] for leaf in map(step(tree, out=out).get, out)] == list(range(0, 80, 2))

@@ -104,7 +104,8 @@ static int32_t list_results(const kina_export *function, char **slots, span *spa
 }
 
 // Whether the body would write over the parameter at `start` while it still needs it.
-static int needs_copy(const kina_leaf *leaf, uintptr_t start, span *spans, int32_t count) {
+static int needs_copy(const kina_leaf *leaf, const kina_leaf *results, uintptr_t start, span *spans,
+                      int32_t count) {
   int32_t low = 0, high = count;
   while (low < high) {
     int32_t middle = low + (high - low) / 2;
@@ -116,6 +117,7 @@ static int needs_copy(const kina_leaf *leaf, uintptr_t start, span *spans, int32
   span *met = &spans[low];
   // Each pair is known to be safe alone, so only one parameter may share with a result.
   if (met->start != start || met->end != end || met->is_shared) return 1;
+  met->is_shared = leaf->time < results[met->result].time;
   for (const int32_t *result = leaf->shareable; *result >= 0; result++)
     if (*result == met->result) met->is_shared = 1;
   return !met->is_shared;
@@ -127,7 +129,8 @@ static int32_t separate(const kina_export *function, frame *parts, kina_block *c
   size_t bytes = 0;
   for (int32_t index = 0; index < function->parameter_count; index++) {
     const kina_leaf *leaf = &function->leaves[index];
-    if (!needs_copy(leaf, (uintptr_t)parts->slots[index], parts->spans, count)) continue;
+    const kina_leaf *results = function->leaves + function->parameter_count;
+    if (!needs_copy(leaf, results, (uintptr_t)parts->slots[index], parts->spans, count)) continue;
     parts->copied[parts->copy_count++] = index;
     if (!leaf->on_device) bytes += whole_lines(leaf->bytes);
   }

@@ -15,6 +15,8 @@ typedef struct {
   // Of a parameter: the results that may be the very same buffer, then -1.
   const int32_t *shareable;
   int32_t on_device;
+  // When a parameter is last read, or a result first written. Earlier may share with later.
+  int32_t time;
 } kina_leaf;
 
 typedef struct kina_export kina_export;

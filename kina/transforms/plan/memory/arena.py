@@ -1,7 +1,6 @@
 """Lays a function's temporaries out in one arena, in which those that never meet share bytes."""
 
 import bisect
-from collections.abc import Iterator
 from typing import cast
 
 from xdsl.context import Context
@@ -12,14 +11,12 @@ from xdsl.passes import ModulePass
 
 from kina.dialects import plan
 from kina.dialects.kina import IntAttr
-from kina.dialects.kina.base import IntsAttr
 from kina.transforms.plan.memory.hazards import Schedule, accesses
-from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE, planned_functions
+from kina.transforms.plan.memory.sharing import find_sharing
+from kina.transforms.plan.rewriting import planned_functions
 
 ARENA_ATTRIBUTE = "plan.arena_bytes"
 DEVICE_ARENA_ATTRIBUTE = "plan.device_arena_bytes"
-SHAREABLE_ATTRIBUTE = "plan.shareable"
-"""Parameter, result, parameter, result...: the pairs for which a caller may pass one buffer."""
 
 CACHE_LINE = 64
 _PAGE = 4096
@@ -104,19 +101,6 @@ def _lay_out(allocs: list[plan.AllocOp], schedule: Schedule) -> int:
     return arena.size
 
 
-def _shareable(function: func.FuncOp, schedule: Schedule) -> Iterator[tuple[int, int]]:
-    """Each parameter and result such that the one is never read after the other is written."""
-    block = function.body.block
-    count = cast(IntegerAttr, function.attributes[PARAMETERS_ATTRIBUTE]).value.data
-    uses = [accesses(buffer) for buffer in block.args]
-    for parameter in block.args[:count]:
-        for result in block.args[count:]:
-            if parameter.type == result.type and not schedule.any_clobbers(
-                uses[result.index], uses[parameter.index], block
-            ):
-                yield parameter.index, result.index - count
-
-
 def _plan(function: func.FuncOp) -> None:
     schedule = Schedule(function)
     for kernel in [op for op in schedule.start if isinstance(op, plan.KernelOp)]:
@@ -131,8 +115,7 @@ def _plan(function: func.FuncOp) -> None:
     for alloc in allocs:
         if not alloc.buffer.uses:
             cast(Block, alloc.parent).erase_op(alloc)
-    pairs = tuple(leaf for pair in _shareable(function, schedule) for leaf in pair)
-    function.attributes[SHAREABLE_ATTRIBUTE] = IntsAttr(pairs)
+    find_sharing(function, schedule)
 
 
 class PlanArenaPass(ModulePass):

@@ -1,0 +1,60 @@
+"""Finds which parameter and result a caller may pass as one buffer, to update it in place."""
+
+import bisect
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import cast
+
+from xdsl.dialects import func
+from xdsl.dialects.builtin import IntegerAttr
+from xdsl.ir import Attribute, BlockArgument
+
+from kina.dialects.kina import IntsAttr
+from kina.transforms.plan.memory.hazards import Schedule, accesses
+from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE
+
+TIMES_ATTRIBUTE = "plan.leaf_times"
+"""When each parameter is last read, and each result first written. Earlier may share with later."""
+SHAREABLE_ATTRIBUTE = "plan.shareable"
+"""Parameter, result, parameter, result...: pairs that may share, whatever their times."""
+
+_NEAREST = 8
+"""The results on each side of a parameter's time that it is tried with. Trying all is quadratic."""
+
+
+def _candidates(
+    parameters: Sequence[BlockArgument], results: Sequence[BlockArgument], times: Sequence[int]
+) -> Iterator[tuple[BlockArgument, BlockArgument]]:
+    """Of one type. Beside those near in time, trees of one structure pair their leaves in order."""
+    by_time = sorted(results, key=lambda result: times[result.index])
+    for number, parameter in enumerate(parameters):
+        at = bisect.bisect(by_time, times[parameter.index], key=lambda r: times[r.index])
+        near = (
+            by_time
+            if len(results) <= 4 * _NEAREST
+            else by_time[max(at - _NEAREST, 0) : at + _NEAREST]
+        )
+        from_the_end = number - len(parameters) + len(results)
+        aligned = (results[n] for n in (number, from_the_end) if 0 <= n < len(results))
+        yield from ((parameter, result) for result in {*near, *aligned})
+
+
+def find_sharing(function: func.FuncOp, schedule: Schedule) -> None:
+    block = function.body.block
+    count = cast(IntegerAttr, function.attributes[PARAMETERS_ATTRIBUTE]).value.data
+    uses = [accesses(leaf) for leaf in block.args]
+    lives = [schedule.lifetime(each, block) if each else range(0) for each in uses]
+    times = [life.stop - 1 for life in lives[:count]] + [life.start for life in lives[count:]]
+
+    by_type = defaultdict[Attribute, tuple[list[BlockArgument], ...]](lambda: ([], []))
+    for leaf in block.args:
+        by_type[leaf.type][leaf.index >= count].append(leaf)
+    pairs = sorted(
+        (parameter.index, result.index - count)
+        for parameters, results in by_type.values()
+        for parameter, result in _candidates(parameters, results, times)
+        if times[parameter.index] < times[result.index]
+        or not schedule.any_clobbers(uses[result.index], uses[parameter.index], block)
+    )
+    function.attributes[SHAREABLE_ATTRIBUTE] = IntsAttr(tuple(n for pair in pairs for n in pair))
+    function.attributes[TIMES_ATTRIBUTE] = IntsAttr(tuple(times))
