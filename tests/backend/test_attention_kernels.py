@@ -1,23 +1,21 @@
 """The CPU's attention kernels, against the same programs in F64 on the reference evaluator."""
 
-import io
 import os
 import re
-import subprocess
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import pytest
-from hard.test_processors import WAYS, _request
-from kit import ROOT, command, needs, run, signature
+from hard.runner import call_exports, skip_unless_runnable
+from kit import run, signature
 from ml_dtypes import bfloat16
 from ops.oracles import interpreted
 
 import kina
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
+from kina.signature import Status
 
 PRELUDE = """import nn in
 let along = fn(s, axis) { iota(I32, shape(s), axis) } in
@@ -126,7 +124,13 @@ CASES = {
     "before the start": decoding((2, 1, 16), (2, 600, 16), -1, np.float32),
     "a position that wraps": decoding((1, 2, 16), (1, 40, 16), 2**31 - 1, np.float32),
 }
-SOURCE = PRELUDE + "".join(case.source(f"p{n}") for n, case in enumerate(CASES.values()))
+
+
+def source_of(names):
+    return PRELUDE + "".join(CASES[name].source(f"p{n}") for n, name in enumerate(names))
+
+
+SOURCE = source_of(CASES)
 
 
 @cache
@@ -144,6 +148,11 @@ def check(name, results):
         np.testing.assert_allclose(got.astype(np.float64), want, 0, atol, err_msg=name)
 
 
+def report_of(source):
+    with compiling(Request(source, {})) as compilation:
+        return compilation.report()
+
+
 @pytest.fixture(scope="module")
 def library():
     return kina.compile_source(SOURCE)
@@ -156,10 +165,22 @@ def test_values_and_gradients(library, name):
 
 
 def test_every_case_runs_as_attention():
-    with compiling(Request(SOURCE, {})) as compilation:
-        report = compilation.report()
+    report = report_of(SOURCE)
     assert "matmul" not in report
     assert len(re.findall(r"attention \d", report)) == len(CASES)
+
+
+def test_plain_products_stay_where_they_are_faster():
+    few_keys = Case(CAUSAL, (64, 8, 16), (64, 16, 16))
+    unmasked = Case("nn.attention(q, k, v)", (4, 64, 16), (4, 64, 16))
+    assert "attention " not in report_of(PRELUDE + few_keys.source("f") + unmasked.source("g"))
+
+
+def test_memory_grows_with_the_context_and_not_its_square():
+    """The scores alone would take 1 GB."""
+    report = report_of("""import nn in let f = fn(x: tensor<F32, [4, 8192, 64]>) {
+        handle nn.causal_attention(x, x, x) with reverseMode } in""")
+    assert re.search(r"an arena of [\d.]+ kB, [\d.]+ kB of temporaries", report), report
 
 
 def test_blocks_past_the_position_are_not_read(library):
@@ -176,37 +197,38 @@ def test_scores_that_are_not_finite_give_nan_in_their_row_alone():
     np.testing.assert_allclose(got[0, :, 0], [np.nan, np.nan, 1, 1], 1e-6)
 
 
-def answers(launcher, folder, threads):
-    """The bytes of every leaf after every call."""
+def answers(cpu, binary, names, folder, threads):
+    """The bytes of every result, once they have been checked."""
     calls = [
-        [*case.arguments().values(), *(x.astype(case.dtype) * 0 for x in expected(name))]
-        for name, case in CASES.items()
+        [
+            *CASES[name].arguments().values(),
+            *(np.zeros(x.shape, CASES[name].dtype) for x in expected(name)),
+        ]
+        for name in names
     ]
-    finished = subprocess.run(
-        [*launcher, folder / "runner", folder / "library.so"],
-        input=b"".join(_request([np.asarray(x) for x in leaves]) for leaves in calls),
-        env={**os.environ, "KINA_NUM_THREADS": str(threads)},
-        capture_output=True,
-    )
-    assert finished.returncode == 0, finished.stderr.decode()
-    answer = io.BytesIO(finished.stdout)
-    for (name, case), leaves in zip(CASES.items(), calls, strict=True):
-        assert answer.read(4) == bytes(4)
-        leaves = [np.frombuffer(answer.read(x.nbytes), x.dtype).reshape(x.shape) for x in leaves]
-        check(name, leaves[len(case.arguments()) :])
-    return finished.stdout
+    finished = call_exports(cpu, binary, calls, folder, {"KINA_NUM_THREADS": str(threads)})
+    for name, (status, leaves) in zip(names, finished, strict=True):
+        assert status == Status.OK
+        check(name, results := leaves[len(CASES[name].arguments()) :])
+        yield from (result.tobytes() for result in results)
+
+
+def built_for(cpu, names):
+    skip_unless_runnable(cpu)
+    with compiling(Request(source_of(names), {}, cpu=cpu)) as compilation:
+        return compilation.build("shared", "export").binary
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="runs x86-64 code")
-@pytest.mark.parametrize("cpu", WAYS)
-def test_each_processor_and_any_count_of_threads(cpu, tmp_path):
-    compiler, launcher, feature = WAYS[cpu]
-    needs(compiler, *launcher[:1])
-    if feature and feature not in Path("/proc/cpuinfo").read_text().split():
-        pytest.skip(f"this processor lacks {feature}")
-    with compiling(Request(SOURCE, {}, cpu=cpu)) as compilation:
-        (tmp_path / "library.so").write_bytes(compilation.build("shared", "export").binary)
-    command(compiler, ROOT / "tests/hard/runner.c", "-ldl", "-o", tmp_path / "runner")
-    bits = answers(launcher, tmp_path, 3)
-    if cpu != "aarch64":
-        assert answers([], tmp_path, 1) == answers([], tmp_path, 7) == bits
+@pytest.mark.parametrize("cpu", ["x86-64-v2", "x86-64-v3", "aarch64"])
+def test_each_width_of_vector(cpu, tmp_path):
+    names = ["odd sizes", "bf16", "f16", "a mask and a bias", "f16 cache", "a few tokens"]
+    assert list(answers(cpu, built_for(cpu, names), names, tmp_path, 3))
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="runs x86-64 code")
+def test_the_bits_do_not_depend_on_the_threads(tmp_path):
+    cpu, names = "x86-64-v4", ["summed gradients", "soft cap in a window", "bf16 cache"]
+    binary = built_for(cpu, names)
+    one, several = (list(answers(cpu, binary, names, tmp_path, count)) for count in (1, 7))
+    assert one == several

@@ -18,7 +18,10 @@ typedef struct {
   int64_t pitch;
 } block;
 
-enum { TILE_ROWS = 4, PREFETCH_ROWS = 24, CACHE_LINE = 64 };
+enum { TILE_ROWS = 4, PREFETCH_ROWS = 48, CACHE_LINE = 64 };
+
+// To the second level of cache, which can wait for many more lines at once than the first.
+TEMPLATE void prefetch(const char *address) { __builtin_prefetch(address, 0, 1); }
 
 TEMPLATE float *row_of(block b, int64_t row) { return b.data + row * b.pitch; }
 TEMPLATE block from_row(block b, int64_t row) { return (block){row_of(b, row), b.pitch}; }
@@ -33,51 +36,55 @@ TEMPLATE int has_vectors(matrix m, int64_t width) {
   return m.column_stride == size_of(m.type) && width >= LANES;
 }
 
-TEMPLATE void load_row(element type, float *to, matrix from, int64_t width) {
+TEMPLATE void load_typed(element type, block to, matrix from, int64_t rows, int64_t width) {
   const int64_t size = size_of(type), last = width - LANES;
-  if (!has_vectors(from, width)) {
-    for (int64_t first = 0; first < width; first += LANES) {
-      char gathered[sizeof(vector)] = {0};
-      for (int64_t i = 0; i < smaller(LANES, width - first); i++)
-        memcpy(gathered + i * size, from.data + (first + i) * from.column_stride, size);
-      AT(to + first) = widen(type, gathered);
+  char *data = from.data;
+  float *row = to.data;
+  if (has_vectors(from, width)) {
+    for (; rows > 0; rows--, row += to.pitch, data += from.row_stride) {
+      if (width % LANES) AT(row + width / LANES * LANES) = splat(0);
+      for (int64_t i = 0; i < last; i += LANES) AT(row + i) = widen(type, data + i * size);
+      AT(row + last) = widen(type, data + last * size);
     }
     return;
   }
-  if (width % LANES) AT(to + width / LANES * LANES) = splat(0);
-  for (int64_t i = 0; i < last; i += LANES) AT(to + i) = widen(type, from.data + i * size);
-  AT(to + last) = widen(type, from.data + last * size);
+  // All rows are gathered before any is widened, since a load stalls behind smaller stores.
+  clear_rows(to, rows);
+  for (int64_t left = rows; left > 0; left--, row += to.pitch, data += from.row_stride)
+    for (int64_t i = 0; i < width; i++)
+      memcpy((char *)row + i * size, data + i * from.column_stride, size);
+  for (row = to.data; type != F32 && rows > 0; rows--, row += to.pitch)
+    for (int64_t i = round_up(width, LANES) - LANES; i >= 0; i -= LANES)
+      AT(row + i) = widen(type, (char *)row + i * size);
 }
 
 static void load_rows(block to, matrix from, int64_t rows, int64_t width) {
-  for (int64_t row = 0; row < rows; row++, from.data += from.row_stride) {
-    if (from.type == F32) load_row(F32, row_of(to, row), from, width);
-    if (from.type == F16) load_row(F16, row_of(to, row), from, width);
-    if (from.type == BF16) load_row(BF16, row_of(to, row), from, width);
-  }
+  if (from.type == F32) load_typed(F32, to, from, rows, width);
+  if (from.type == F16) load_typed(F16, to, from, rows, width);
+  if (from.type == BF16) load_typed(BF16, to, from, rows, width);
 }
 
-TEMPLATE void store_row(element type, matrix to, const float *from, int64_t width) {
+TEMPLATE void store_typed(element type, matrix to, block from, int64_t rows, int64_t width) {
   const int64_t size = size_of(type), last = width - LANES;
-  if (!has_vectors(to, width)) {
-    for (int64_t first = 0; first < width; first += LANES) {
-      char narrowed[sizeof(vector)];
-      narrow(type, narrowed, AT(from + first));
-      for (int64_t i = 0; i < smaller(LANES, width - first); i++)
-        memcpy(to.data + (first + i) * to.column_stride, narrowed + i * size, size);
+  char *data = to.data;
+  for (float *row = from.data; rows > 0; rows--, row += from.pitch, data += to.row_stride) {
+    if (has_vectors(to, width)) {
+      for (int64_t i = 0; i < last; i += LANES) narrow(type, data + i * size, AT(row + i));
+      narrow(type, data + last * size, AT(row + last));
+      continue;
     }
-    return;
+    for (int64_t i = 0; type != F32 && i < width; i += LANES)
+      narrow(type, (char *)row + i * size, AT(row + i));
+    for (int64_t i = 0; i < width; i++)
+      memcpy(data + i * to.column_stride, (char *)row + i * size, size);
   }
-  for (int64_t i = 0; i < last; i += LANES) narrow(type, to.data + i * size, AT(from + i));
-  narrow(type, to.data + last * size, AT(from + last));
 }
 
+// It may spoil `from`.
 static void store_rows(matrix to, block from, int64_t rows, int64_t width) {
-  for (int64_t row = 0; row < rows; row++, to.data += to.row_stride) {
-    if (to.type == F32) store_row(F32, to, row_of(from, row), width);
-    if (to.type == F16) store_row(F16, to, row_of(from, row), width);
-    if (to.type == BF16) store_row(BF16, to, row_of(from, row), width);
-  }
+  if (to.type == F32) store_typed(F32, to, from, rows, width);
+  if (to.type == F16) store_typed(F16, to, from, rows, width);
+  if (to.type == BF16) store_typed(BF16, to, from, rows, width);
 }
 
 // Loads `count` rows as the columns of `to`. They pass through `rows`, and stay there.
@@ -118,8 +125,7 @@ TEMPLATE void multiply_tile(int rows, int vectors, element type, int streams, co
   for (int64_t left = p->depth; left > 0; left--, a += a_column, b += b_row) {
     UNROLLED for (int j = 0; j < vectors; j++) {
       const int64_t offset = j * LANES * size_of(type);
-      if (streams && offset % CACHE_LINE == 0)
-        __builtin_prefetch(b + offset + PREFETCH_ROWS * b_row);
+      if (streams && offset % CACHE_LINE == 0) prefetch(b + offset + PREFETCH_ROWS * b_row);
       right[j] = widen(type, b + offset);
     }
     UNROLLED for (int i = 0; i < rows; i++)

@@ -5,22 +5,40 @@
 
 #include "attention_blocks.h"
 
+enum { KEYS_AT_ONCE = TILE_VECTORS == 4 ? 4 : 2 };
+
+// The products of a few keys at once, which share each load of a query.
+TEMPLATE void dot_keys(int rows, element type, vector dots[][LANES], int64_t lane, block q,
+                       const char *const keys[], int64_t ahead, int64_t width) {
+  vector sums[TILE_ROWS][KEYS_AT_ONCE] = {0};
+  for (int64_t i = 0; i < width; i += LANES) {
+    vector parts[KEYS_AT_ONCE];
+    UNROLLED for (int key = 0; key < KEYS_AT_ONCE; key++) {
+      prefetch(keys[key] + i * size_of(type) + ahead);
+      parts[key] = widen(type, keys[key] + i * size_of(type));
+    }
+    UNROLLED for (int row = 0; row < rows; row++) {
+      const vector query = AT(row_of(q, row) + i);
+      UNROLLED for (int key = 0; key < KEYS_AT_ONCE; key++)
+        sums[row][key] = multiply_add(query, parts[key], sums[row][key]);
+    }
+  }
+  UNROLLED for (int row = 0; row < rows; row++)
+    UNROLLED for (int key = 0; key < KEYS_AT_ONCE; key++) dots[row][lane + key] = sums[row][key];
+}
+
 TEMPLATE void stream_keys(int rows, element type, block scores, block q, matrix k, int64_t count,
                           int64_t width) {
   vector dots[TILE_ROWS][LANES];
   for (int64_t first = 0; first < count; first += LANES) {
-    for (int64_t lane = 0; lane < LANES; lane++, k.data += k.row_stride) {
-      vector sums[TILE_ROWS] = {0};
-      for (int64_t i = 0; i < (first + lane < count ? width : 0); i += LANES) {
-        const char *part = k.data + i * size_of(type);
-        __builtin_prefetch(part + PREFETCH_ROWS * k.row_stride);
-        const vector key = widen(type, part);
-        UNROLLED for (int row = 0; row < rows; row++)
-          sums[row] = multiply_add(AT(row_of(q, row) + i), key, sums[row]);
-      }
-      UNROLLED for (int row = 0; row < rows; row++) dots[row][lane] = sums[row];
+    for (int64_t lane = 0; lane < LANES; lane += KEYS_AT_ONCE) {
+      const char *keys[KEYS_AT_ONCE];  // past the end, the last one stands in
+      UNROLLED for (int key = 0; key < KEYS_AT_ONCE; key++)
+        keys[key] = k.data + smaller(first + lane + key, count - 1) * k.row_stride;
+      dot_keys(rows, type, dots, lane, q, keys, PREFETCH_ROWS * k.row_stride, width);
     }
-    for (int row = 0; row < rows; row++) AT(row_of(scores, row) + first) = reduce_each(SUM, dots[row]);
+    for (int row = 0; row < rows; row++)
+      AT(row_of(scores, row) + first) = reduce_each(SUM, dots[row]);
   }
 }
 

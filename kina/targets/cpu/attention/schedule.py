@@ -16,6 +16,8 @@ _TASK_ROWS = 256
 """The most rows that share one load of each block."""
 _STREAMED_ROWS = 8
 """Up to this many rows in a group read the keys and values in place."""
+_STREAMED_KEYS = 512
+"""Their blocks are long, because memory is fastest in long runs."""
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -77,18 +79,22 @@ def _can_stream(op: plan.ScoredOp) -> bool:
     return all(in_vectors) and not saves_peak
 
 
-def _tiles(sizes: Sizes, floats_per_key: int) -> Schedule:
+def _keys_in_cache(floats_per_key: int) -> int:
+    return min(max(_BLOCK_BYTES // (4 * floats_per_key) // 64, 1), 4) * 64
+
+
+def _tiles(sizes: Sizes, most_keys: int) -> Schedule:
     # Short strips waste less along the edge of a causal mask, and tall ones reuse more.
     rows = _LANES if sizes.t <= 8 * _LANES else 2 * _LANES
     queries = min(sizes.t, rows)
-    fitting = _BLOCK_BYTES // (4 * floats_per_key) // 64 * 64
-    keys = min(max(fitting, 64), 256, _padded(sizes.n))
+    keys = min(most_keys, _padded(sizes.n))
     return Schedule(queries, min(sizes.heads, rows // queries), rows, keys, keys + _LANES)
 
 
 def _forward(sizes: Sizes, can_stream: bool) -> Schedule:
     d, e = _padded(sizes.d), _padded(sizes.e)
-    tiles = _tiles(sizes, d + e)
+    streams = can_stream and sizes.t * sizes.heads <= _STREAMED_ROWS
+    tiles = _tiles(sizes, _STREAMED_KEYS if streams else _keys_in_cache(d + e))
     rows, in_group = tiles.strip_rows, tiles.strips_in_group(sizes)
     strips, parts = sizes.groups * in_group, 1
     if in_group == 1 or strips < _TASKS // 4:
@@ -99,8 +105,9 @@ def _forward(sizes: Sizes, can_stream: bool) -> Schedule:
 
     states = strips * parts if parts > 1 else task_strips
     floats = states * rows * (e + 2) + task_strips * rows * d
-    floats += (rows + d) * tiles.tile_pitch + tiles.block_keys * (d + e)
-    streams = can_stream and in_group == 1 and sizes.t * sizes.heads <= _STREAMED_ROWS
+    floats += rows * tiles.tile_pitch
+    if not streams:
+        floats += d * tiles.tile_pitch + tiles.block_keys * (d + e)
     return tiles._replace(
         task_strips=task_strips, parts=parts, streams=streams, scratch_bytes=4 * floats
     )
@@ -108,10 +115,10 @@ def _forward(sizes: Sizes, can_stream: bool) -> Schedule:
 
 def _backward(sizes: Sizes) -> Schedule:
     both = _padded(sizes.d) + _padded(sizes.e)
-    tiles = _tiles(sizes, 2 * both)
+    tiles = _tiles(sizes, _keys_in_cache(both))
     rows, keys = tiles.strip_rows, tiles.block_keys
     # Each round loads every block again, so a hand should have many rows.
-    most = min(sizes.t * sizes.heads // _TASK_ROWS, sizes.t // rows, sizes.n // (2 * keys))
+    most = min(sizes.t * sizes.heads // _TASK_ROWS, sizes.t // rows, sizes.n // keys)
     parts = max(min(_ceil_div(_TASKS // 2, sizes.groups), most), 1)
     floats = 2 * (keys + rows) * both + (both + 3 * rows) * tiles.tile_pitch
     return tiles._replace(parts=parts, scratch_bytes=4 * floats)

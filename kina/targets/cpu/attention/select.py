@@ -11,13 +11,28 @@ from kina.dialects.plan import NestOp, View
 from kina.transforms.plan.rewriting import allocate, insert_after
 
 _LONGEST_ROW = 1024
-"""With longer queries or values the scores are the small part, and plain products do better."""
+"""Of a key or a value, which bounds the scratch."""
+_FEW_SCORES = 1 << 12
+"""Up to this many, the count of steps is what matters."""
+_CACHED_SCORES = 1 << 20
+"""Up to this many, storing the scores is cheaper than working them out twice."""
+_FEW_KEYS = 32
 
 
 def has_kernel(op: k.ScoredOp) -> bool:
-    widths = (k.Tensor.of(x).shape[-1] for x in (op.k, op.v))
-    countable = max(op.score_type.shape[-2:]) in k.DType.I32.integers
-    return op.score_type.dtype is k.DType.F32 and countable and max(widths) <= _LONGEST_ROW
+    """Whether the kernels can run `op`, and would beat its plain products."""
+    scores, width = op.score_type, max(k.Tensor.of(x).shape[-1] for x in (op.k, op.v))
+    countable = max(scores.shape[-2:]) in k.DType.I32.integers
+    if scores.dtype is not k.DType.F32 or not countable or width > _LONGEST_ROW:
+        return False
+    if scores.size <= _FEW_SCORES:
+        return True
+    if scores.shape[-1] <= max(_FEW_KEYS, width // 2):
+        return False  # the scores are no larger than the queries, and tiles would be mostly padding
+    _, _, key_position, *_ = op.scores.block.args
+    may_skip = key_position.first_use is not None
+    shares_keys = k.Tensor.of(op.k).shape[:-2] != scores.shape[:-2]
+    return may_skip or shares_keys or scores.size > _CACHED_SCORES
 
 
 class SumGradientsInF32(RewritePattern):
