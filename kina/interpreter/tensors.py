@@ -16,7 +16,7 @@ def compute(op: k.TensorOp, operands: Sequence[Array]) -> Array:
         np.asarray(array, np.float64 if k.Tensor.of(operand).dtype.is_float else None)
         for operand, array in zip(op.operands, operands, strict=True)
     ]
-    return np.asarray(_exact(op, widened)).astype(numpy_dtype(op.type.dtype.name), order="C")
+    return np.asarray(unrounded(op, widened)).astype(numpy_dtype(op.type.dtype.name), order="C")
 
 
 def _window(axis: int, start: Array, size: int) -> tuple[slice, ...]:
@@ -37,7 +37,7 @@ def _argsort(op: k.ArgsortOp, x: Array) -> Array:
     return order.take(range(op.type.shape[axis]), axis)
 
 
-def _exact(op: k.TensorOp, operands: Sequence[Array]) -> Any:
+def unrounded(op: k.TensorOp, operands: Sequence[Array]) -> Any:
     dtype, shape, _ = op.type
     match op, operands:
         case k.FullOp() as full, []:

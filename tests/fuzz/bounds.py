@@ -14,15 +14,15 @@ import ml_dtypes
 import numpy as np
 
 from kina.dialects import kina as k
-from kina.interpreter.tensors import compute
+from kina.interpreter.tensors import compute, unrounded
 from kina.runtime.arrays import numpy_dtype
 
 _MATH = (
     *(k.RsqrtOp, k.ExpOp, k.Expm1Op, k.LogOp, k.Log1pOp, k.SinOp, k.CosOp),
-    *(k.TanhOp, k.ErfOp, k.SigmoidOp, k.PowOp),
+    *(k.TanhOp, k.ErfOp, k.SigmoidOp, k.PowOp, k.TanOp, k.Atan2Op, k.SigmoidDerivativeOp),
 )
 _ARITHMETIC = (k.AddOp, k.SubOp, k.MulOp, k.DivOp, k.SqrtOp, k.CastOp)
-_SUMS = (k.SumOp, k.MatmulOp, k.ScatterAddOp)
+_SUMS = (k.SumOp, k.MatmulOp, k.ScatterAddOp, k.CumsumOp, k.OverlapAddOp)
 _MATH_ULPS = 5  # 4 are promised, and the reference is rounded too
 
 
@@ -108,6 +108,8 @@ class _Evaluator:
     def _op(self, op, xs):
         if isinstance(op, k.ScanOp):
             return self._scan(op, xs)
+        if isinstance(op, k.WhileOp):
+            return self._while(op, xs)
         if isinstance(op, k.TensorOp):
             return [self._tensor_op(op, xs)]
         if xs[0].is_free.any():
@@ -118,6 +120,15 @@ class _Evaluator:
         if ((xs[0].low < 0) | (xs[0].low >= op.limit.data)).any():
             raise OutOfRange
         return xs
+
+    def _while(self, op, carry):
+        while True:
+            (goes_on,) = self.block(op.condition.block, carry)
+            if goes_on.is_free:
+                raise Undecided
+            if not goes_on.low:
+                return carry
+            carry = self.block(op.body.block, carry)
 
     def _scan(self, op, xs):
         carried, iterations = op.carried.data, range(op.length.data)
@@ -140,7 +151,10 @@ class _Evaluator:
         elif isinstance(op, k.ArgmaxOp):
             undecided = _undecided(xs[0], (op.axis.data,), largest=True)
             return _corner(op, [xs[0].low]).freed(undecided.any(op.axis.data))
-        elif isinstance(op, k.ReduceOp | k.ScatterAddOp) and not is_float:
+        elif isinstance(op, k.ArgsortOp):
+            _require_one_order(xs[0], op.axis.data)
+            return _corner(op, [xs[0].low])
+        elif isinstance(op, (k.ReduceOp, *_SUMS)) and not is_float:
             return _corner(op, [x.low for x in xs]).freed(
                 _any_term(op, [x.is_free for x in xs], xs)
             )
@@ -177,6 +191,8 @@ class _Evaluator:
             return y.freed(_turns_between_corners(op, xs))
         if isinstance(op, k.AbsOp):
             y = Bounds(np.where(xs[0].spans_zero, 0.0, y.low), y.high)
+        elif isinstance(op, k.SigmoidDerivativeOp):
+            y = Bounds(y.low, np.where(xs[0].spans_zero, 0.25, y.high))
         elif isinstance(op, k.SinOp | k.CosOp):
             width = np.where(xs[0].is_exact, 0, xs[0].high - xs[0].low)
             y = _widened(y, width)
@@ -248,6 +264,11 @@ def _turns_between_corners(op, xs):
             return free | (inexact & (np.isinf(xs[0].low) | np.isinf(xs[1].low)))
         case k.DivOp():
             return free | xs[1].spans_zero | (xs[0].spans_zero & (xs[1].low == 0))
+        case k.TanOp():
+            low, high = (np.floor(end / np.pi + 0.5) for end in xs[0])
+            return free | (inexact & (low != high))
+        case k.Atan2Op():
+            return free | xs[0].spans_zero | (xs[1].spans_zero & (xs[0].low == 0))
         case k.RsqrtOp():
             return free | xs[0].spans_zero
         case k.PowOp():
@@ -268,6 +289,18 @@ def _undecided(x, axes, largest):
     close = high >= low.max(axes, keepdims=True)
     unsure = (close & (low != high)).any(axes, keepdims=True) & (close.sum(axes, keepdims=True) > 1)
     return np.broadcast_to(unsure | x.is_free.any(axes, keepdims=True), low.shape)
+
+
+def _require_one_order(x, axis):
+    if x.low.dtype.kind != "f":
+        overlaps = x.is_free
+    else:
+        order = x.low.argsort(axis)
+        low, high = (np.moveaxis(np.take_along_axis(end, order, axis), axis, 0) for end in x)
+        is_wide = low < high
+        overlaps = (high[:-1] >= low[1:]) & (is_wide[:-1] | is_wide[1:])
+    if overlaps.any() or (x.is_free.any() and x.low.shape[axis] > 1):
+        raise Undecided
 
 
 def _is_small_and_whole(x):
@@ -299,6 +332,8 @@ def _in_f64(op, arrays, xs):
         return arrays[0] @ arrays[1]
     if isinstance(op, k.ReduceOp):
         return np.sum(arrays[0], op.axes.data, np.float64)
+    if isinstance(op, k.AxisOp):
+        return unrounded(op, [np.asarray(arrays[0], np.float64)])
     total = np.array(arrays[0], np.float64)
     np.add.at(total, xs[1].low, arrays[2])
     return total

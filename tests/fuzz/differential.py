@@ -24,6 +24,11 @@ from kina.transforms.ad import ReverseADPass
 from kina.transforms.destructure import DestructurePass
 from kina.transforms.inline import InlinePass
 
+# The reference is built with these in place of the built-ins.
+_MEANINGS = """
+let map = fn(f, xs) { let (_, ys) = scan(fn(c, x) { (c, f(x)) }, 0, xs) in ys } in
+let checkpoint = fn(f) { f } in
+"""
 _THREADS = (1, 3)
 _GUARD_BYTES, _POISON = 256, 0xA5
 
@@ -104,14 +109,17 @@ def build(batch, **target):
     source = "\n".join(f"let p{n} = {program.function} in" for n, program in enumerate(batch))
     with compiling(Request(source, {}, **target)) as compilation:
         module, context = compilation.check().module, new_context()
-        reference, text = module.clone(), str(module)
+        text = str(module)
         parsed = Parser(context, text).parse_module()
         assert parsed.is_structurally_equivalent(module), "the IR changes when it is parsed again"
         module.body.detach_block(0)
         parsed.body.move_blocks(module.body)
-        for kind in InlinePass, ReverseADPass, InlinePass, DestructurePass:
+        binary = compilation.build("shared", "export").binary
+    with compiling(Request(_MEANINGS + source, {}, **target)) as compilation:
+        reference = compilation.check().module
+        for kind in InlinePass, DestructurePass, ReverseADPass, InlinePass:
             kind().apply(context, reference)
-        return reference, compilation.build("shared", "export").binary
+    return reference, binary
 
 
 def _call(function, threads, arguments, out=None):

@@ -7,6 +7,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from fuzz import steps
+from fuzz.mixes import MIXES
 from fuzz.scope import DTYPES, FLOATS, Input, Scope, Writer
 from kina.runtime.arrays import numpy_dtype
 
@@ -41,7 +42,7 @@ def _values(input, data, rng):
     if dtype.kind in "iu":
         limits = np.iinfo(dtype)
         values = rng.integers(max(limits.min, -9), 10, shape, dtype)
-        special = np.array([limits.min, limits.max, 31, 32, 63, 64, 2**24 + 1], dtype)
+        special = np.array([limits.min, limits.max, 7, 8, 31, 32, 63, 64, 2**24 + 1]).astype(dtype)
     else:
         values = rng.integers(-4, 5, shape) if data == "whole" else rng.standard_normal(shape)
         special = _SPECIAL
@@ -64,7 +65,9 @@ def _both_modes(scope):
     arguments = [scope.input(scope.pick(("F64", *FLOATS)), scope.new_shape())]
     if scope.chance(2):
         arguments.append(scope.input(arguments[0].dtype, arguments[0].shape))
-    function, y = steps.differentiable(scope, arguments, scope.pick(range(1, 6)))
+    function, y = steps.differentiable(
+        scope, arguments, scope.pick(range(1, 6)), ["forward", "reverse"]
+    )
     first = len(scope.writer.inputs)
     seed, *tangents = (scope.input(x.dtype, x.shape) for x in (y, *arguments))
     call = f"{function}({steps.listed(arguments)})"
@@ -76,7 +79,7 @@ def _both_modes(scope):
 
 @st.composite
 def programs(draw):
-    writer = Writer(draw, steps.MIXES)
+    writer = Writer(draw, MIXES)
     scope = Scope(writer)
     result, pairs = scope.pick([_plain] * 5 + [_both_modes])(scope)
     parameters = ", ".join(f"{each.value}: {each.value.type}" for each in writer.inputs)

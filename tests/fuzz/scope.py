@@ -11,8 +11,9 @@ import numpy as np
 from hypothesis import strategies as st
 
 FLOATS = ("F32", "F32", "F32", "F64", "F16", "BF16")
-INTEGERS = ("I32", "I64", "U32")
-DTYPES = (*FLOATS, "F32", "F32", *INTEGERS, "Bool")
+INDICES = ("I32", "I64", "U32")
+INTEGERS = (*INDICES, "I8", "U8")
+DTYPES = (*FLOATS, "F32", "F32", "F32", *INTEGERS, "Bool")
 
 # Around the widths of vectors and of a product's tiles.
 SMALL_SIZES = (2, 3, 1, 4, 2, 3, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17, 31, 32, 33) * 2 + (0,)
@@ -80,6 +81,9 @@ class Scope:
         self.writer = writer
         self.outer = outer
         self.depth = outer.depth + 1 if outer else 0
+        self.modes = set(outer.modes if outer else ())
+        """The modes of the handlers around this scope."""
+        self.is_sealed = False
         self.values = []
         self._lines = []
 
@@ -93,8 +97,15 @@ class Scope:
     def inner(self):
         return Scope(self.writer, self)
 
+    def sealed(self):
+        """A scope that is never differentiated, and captures nothing but new inputs."""
+        scope = self.inner()
+        scope.modes, scope.is_sealed = set(), True
+        return scope
+
     def visible(self):
-        return [*(self.outer.visible() if self.outer else ()), *self.values]
+        sees_outer = self.outer and not self.is_sealed
+        return [*(self.outer.visible() if sees_outer else ()), *self.values]
 
     def unused(self):
         text = "\n".join(line.partition(" = ")[2] for line in self._lines)
@@ -177,7 +188,7 @@ class Scope:
                 return self.let(f"{swapped}.transpose()", like)
             case "full" if dtype != "Bool":
                 return self.let(f"full({dtype}, {sizes}, {self.number(dtype)})", like)
-            case "iota" if dtype != "Bool" and like.rank and max(shape) <= 256:
+            case "iota" if dtype != "Bool" and like.rank and max(shape) <= 128:
                 return self.let(f"iota({dtype}, {sizes}, {self.pick(range(like.rank))})", like)
             case "constant" if dtype != "Bool" and like.rank and 0 < like.size <= 24:
                 numbers = (np.arange(like.size) * 5 % 7).reshape(shape).tolist()
@@ -187,11 +198,11 @@ class Scope:
     def number(self, dtype):
         if dtype in FLOATS:
             return self.pick(["2", "1", "0", "0.5", "-1", "3", "-0.0", "0.1"])
-        return self.pick(["2", "1", "0", "3", "33", "7" if dtype == "U32" else "-1"])
+        return self.pick(["2", "1", "0", "3", "33", "7" if dtype.startswith("U") else "-1"])
 
     def index(self, shape, limit):
         """Positions below `limit`, which is not 0. Once in a while they may be out of range."""
-        like = Value("", self.pick(INTEGERS), tuple(shape))
+        like = Value("", self.pick(INDICES), tuple(shape))
         if self.chance(60):
             return self.input(like.dtype, shape, limit + 1)
         if self.chance(2):

@@ -5,16 +5,19 @@ import re
 from fuzz.scope import DTYPES, FLOATS, INTEGERS, LARGEST, Value, bulk
 
 NUMBERS = (*FLOATS, *INTEGERS)
-_MOST_ITERATIONS = 9
+MOST_ITERATIONS = 9
 _DEEPEST = 3
 
 # Most of these keep an operand in its function's domain, so that later steps have work to do.
 _FLOAT_FORMS = [
     *(f"{name}(x)" for name in ("tanh", "sigmoid", "sin", "cos", "erf", "exp", "expm1")),
-    *(f"{name}(x)" for name in ("floor", "ceil", "stop_gradient", "sqrt", "log", "rsqrt")),
+    *(
+        f"{name}(x)"
+        for name in ("floor", "ceil", "round", "tan", "stop_gradient", "sqrt", "log", "rsqrt")
+    ),
     *(f"{name}(abs(x) + 0.5)" for name in ("sqrt", "rsqrt", "log", "log1p")),
     *("pow(x, 2)", "pow(x, 3)", "pow(abs(x) + 1, y)", "pow(x, y)", "x / (y * y + 1)"),
-    "x % (abs(y) + 1)",
+    *("x % (abs(y) + 1)", "atan2(x, y)", "where(isnan(x), y, x)", "where(isfinite(x), x, N)"),
 ]
 _NUMBER_FORMS = [
     *("x + y", "x * y", "x - y") * 3,
@@ -27,6 +30,15 @@ _INTEGER_FORMS = [
 _BOOL_FORMS = ["!x", "x && y", "x || y", "x == y", "x != y", "where(x, y, !y)"]
 
 
+_NESTING = set()
+
+
+def nests(step):
+    """Marks a step that holds more steps."""
+    _NESTING.add(step)
+    return step
+
+
 def listed(values):
     return ", ".join(map(str, values))
 
@@ -35,7 +47,7 @@ def together(values):
     return f"({listed(values)})" if len(values) > 1 else str(values[0])
 
 
-def _resized(shape, axis, size):
+def resized(shape, axis, size):
     return (*shape[:axis], size, *shape[axis + 1 :])
 
 
@@ -107,13 +119,13 @@ def _window(s, x):
 def take_slice(s):
     if (x := s.some()).rank:
         axis, start, size = _window(s, x)
-        s.let(f"{x}.slice({axis}, {start}, {size})", x.but(shape=_resized(x.shape, axis, size)))
+        s.let(f"{x}.slice({axis}, {start}, {size})", x.but(shape=resized(x.shape, axis, size)))
 
 
 def update_slice(s):
     if (x := s.some()).rank:
         axis, start, size = _window(s, x)
-        part = x.but(shape=_resized(x.shape, axis, size))
+        part = x.but(shape=resized(x.shape, axis, size))
         if s.chance(3):  # from another window of the same tensor
             other = s.pick([0, x.shape[axis] - size, start])
             part = s.let(f"{x}.slice({axis}, {other}, {size})", part)
@@ -133,10 +145,10 @@ def concat(s):
             parts = [f"{x}.slice({axis}, {cut}, {length - cut})", f"{x}.slice({axis}, 0, {cut})"]
         else:
             sizes = [s.pick([length, 1, length // 2]) for _ in range(s.pick([1, 2]))]
-            parts = [s.need(x.but(shape=_resized(x.shape, axis, size))) for size in sizes]
+            parts = [s.need(x.but(shape=resized(x.shape, axis, size))) for size in sizes]
             parts.insert(s.pick(range(len(parts) + 1)), x)
             length += sum(sizes)
-        s.let(f"concat({together(parts)}, {axis})", x.but(shape=_resized(x.shape, axis, length)))
+        s.let(f"concat({together(parts)}, {axis})", x.but(shape=resized(x.shape, axis, length)))
 
 
 def rows(s):
@@ -157,8 +169,8 @@ def take_along_axis(s):
     x = s.some()
     if x.rank and x.size:
         axis = s.pick(range(x.rank))
-        size = s.pick([1, x.shape[axis], s.new_size(_resized(x.shape, axis, 1))])
-        shape = _resized(x.shape, axis, size)
+        size = s.pick([1, x.shape[axis], s.new_size(resized(x.shape, axis, 1))])
+        shape = resized(x.shape, axis, size)
         s.let(f"take_along_axis({x}, {s.index(shape, x.shape[axis])}, {axis})", x.but(shape=shape))
 
 
@@ -178,7 +190,7 @@ def reduce(s):
 
 
 def matmul(s):
-    x = s.some(FLOATS)
+    x = s.some((*FLOATS, "I32"))
     if not x.rank:
         return
     *batch, k = x.shape
@@ -195,7 +207,7 @@ def matmul(s):
         s.let(f"matmul({x}, {right})", x.but(shape=[*batch, n]))
 
 
-def _like(s, like):
+def like_newest(s, like):
     """A value of that type, which depends on the newest if that can be arranged."""
     last = s.visible()[-1]
     if last[1:] == like[1:] and not s.chance(4):
@@ -206,11 +218,12 @@ def _like(s, like):
     return s.let(f"{other} + sum({last}).cast({like.dtype}).broadcast({list(like.shape)})", like)
 
 
+@nests
 def loop(s):
     first = s.some()
     starts = [first]
     starts += [s.some() if s.chance(3) else s.need(first) for _ in range(s.pick([0, 1, 1, 2]))]
-    walkable = [x for x in s.visible() if x.rank and x.shape[0] <= _MOST_ITERATIONS]
+    walkable = [x for x in s.visible() if x.rank and x.shape[0] <= MOST_ITERATIONS]
     if walkable and s.chance(2):
         items = s.pick(walkable[::-1])
     else:
@@ -223,7 +236,7 @@ def loop(s):
     item = body.parameter(items.but(shape=items.shape[1:]))
     carries = [body.parameter(x) for x in starts][::-1]
     grow(body, s.pick([1, 2, 3, 0]))
-    ends = together([_like(body, x) for x in carries])
+    ends = together([like_newest(body, x) for x in carries])
     stackable = [x for x in body.values if x.rank < 4 and iterations * bulk(x.shape) <= LARGEST]
     header, starts = f"fn({together(carries)}, {item})", starts[::-1]
     if stackable and s.chance(2):
@@ -235,22 +248,24 @@ def loop(s):
         s.bind(f"fold({header} {body.block(ends)}, {together(starts)}, {items})", *starts)
 
 
+@nests
 def branch(s):
     sides, likes = [], []
     for _ in range(2):
         side = s.inner()
         grow(side, s.pick([1, 0, 2]))
         likes = likes or [side.some() for _ in range(s.pick([1, 2]))]
-        results = together([_like(side, like) for like in likes])
+        results = together([like_newest(side, like) for like in likes])
         sides.append(f"(fn() {side.block(results)})()")
     x = s.pick(s.visible()[::-1])
     condition = s.input("Bool", ()) if x.dtype == "Bool" or s.chance(2) else f"sum({x}) > 1"
     s.bind(f"if {condition} then {sides[0]} else {sides[1]}", *likes)
 
 
-def differentiable(s, arguments, length):
+def differentiable(s, arguments, length, modes):
     """The name of a new function of floats like `arguments`, and the type of its result."""
     body = s.inner()
+    body.modes |= set(modes)
     parameters = [body.parameter(x) for x in arguments]
     grow(body, length)
     y, name = body.some(FLOATS), next(s.writer.names)
@@ -258,11 +273,14 @@ def differentiable(s, arguments, length):
     return name, y
 
 
+@nests
 def handle(s):
     arguments = [s.some(FLOATS) for _ in range(s.pick([1, 1, 2]))]
-    function, y = differentiable(s, arguments, s.pick([1, 2, 3]))
+    seed = s.pick(["ones", "seeded", "forward"])
+    mode = "forward" if seed == "forward" else "reverse"
+    function, y = differentiable(s, arguments, s.pick([1, 2, 3]), [mode])
     call = f"handle {function}({listed(arguments)}) with"
-    match s.pick(["ones", "seeded", "forward"]):
+    match seed:
         case "ones":
             s.bind(f"{call} reverseMode", y, *arguments)
         case "seeded":
@@ -271,27 +289,7 @@ def handle(s):
             s.bind(f"{call} forwardMode({listed([s.need(x) for x in arguments])})", y, y)
 
 
-_EVERYTHING = [
-    *[elementwise] * 12,
-    *[reduce, matmul, update_slice, loop] * 3,
-    *[transpose, take_slice, concat, rows, branch, handle, compare, cast] * 2,
-    *(reshape, broadcast, take_along_axis),
-]
-_STORAGE = [
-    *[update_slice, loop, add] * 4,
-    *[transpose, concat, take_slice, branch] * 2,
-    *(rows, reshape, matmul, handle),
-]
-_FUSION = [
-    *[add, reduce] * 5,
-    *[elementwise, matmul, transpose, reshape, broadcast, take_slice] * 2,
-    *(cast, concat, rows, take_along_axis),
-]
-MIXES = (_EVERYTHING, _EVERYTHING, _STORAGE, _FUSION)
-"""A program keeps to one mix, so that the steps that stress one pass meet each other often."""
-
-
 def grow(s, length):
-    nesting = (loop, branch, handle) if s.depth >= _DEEPEST else ()
+    nesting = _NESTING if s.depth >= _DEEPEST else ()
     for _ in range(length):
         s.pick([step for step in s.writer.mix if step not in nesting])(s)
