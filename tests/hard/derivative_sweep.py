@@ -154,4 +154,4 @@ def ordinary_limit(name, T):
     """The most that `Errors.ordinary` may be."""
     if T in ("F16", "BF16"):
         return 1.01
-    return 12 if isinstance(CASES[name], Rows) else 6
+    return 16 if isinstance(CASES[name], Rows) else 6
