@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 FLOATS = ("F16", "BF16", "F32", "F64")
-INTEGERS = ("I32", "I64", "U32")
+INTEGERS = ("I8", "I32", "I64", "U8", "U32")
 NUMERIC = FLOATS + INTEGERS
 ALL = (*NUMERIC, "Bool")
+SOME = ("F32", "U8", "Bool")
+"""Enough for a built-in that only moves elements, with ops that are tried in every dtype."""
 
 
 class Sample(NamedTuple):
@@ -90,6 +92,12 @@ def updated(x, start, y):
     return x
 
 
+def sliding(x, size, stride, dilation):
+    """Windows along axis 1."""
+    starts = range(0, x.shape[1] - (size - 1) * dilation, stride)
+    return np.stack([x[:, start::dilation][:, :size] for start in starts], 1)
+
+
 X, POSITIVE, CUBE, MASK = Sample(), Sample(positive=True), Sample((2, 3, 4)), Sample(mask=True)
 FIXED = {"differentiable": False}
 
@@ -142,6 +150,8 @@ OPS = {
     "sigmoid": each("sigmoid(x)", lambda x: 1 / (1 + np.exp(-x)), ulps=4),
     "floor": each("floor(x)", np.floor),
     "ceil": each("ceil(x)", np.ceil),
+    "round": each("round(x)", np.rint),
+    "round_ties": op("round(floor(x * 2) + 0.5)", lambda x: np.rint(np.floor(x * 2) + 0.5), FLOATS),
     # Logic
     "eq": pair("x == y", np.equal, ALL, **FIXED),
     "ne": pair("x != y", np.not_equal, ALL, **FIXED),
@@ -152,6 +162,8 @@ OPS = {
     "and": pair("x && y", np.logical_and, ("Bool",)),
     "or": pair("x || y", np.logical_or, ("Bool",)),
     "not": each("!x", np.logical_not, ("Bool",)),
+    "isnan": each("isnan(x)", np.isnan, NUMERIC, **FIXED),
+    "isfinite": each("isfinite(x)", np.isfinite, NUMERIC, **FIXED),
     "where": op("where(c, x, y)", lambda c, x, y: np.where(c, x, y), c=MASK, x=X, y=X),
     # Bits
     "bit_and": pair("bit_and(x, y)", np.bitwise_and, INTEGERS),
@@ -162,6 +174,8 @@ OPS = {
     # Convert
     "cast_to_f64": each("x.cast(F64)", lambda x: x.astype(np.float64), ALL),
     "cast_to_f16": each("x.cast(F16)", lambda x: x.astype(np.float16), ALL, **FIXED),
+    "cast_to_i8": each("x.cast(I8)", to_integer(np.int8), ALL, **FIXED),
+    "cast_to_u8": each("x.cast(U8)", to_integer(np.uint8), ALL, **FIXED),
     "cast_to_i32": each("x.cast(I32)", to_integer(np.int32), ALL, **FIXED),
     "cast_to_i64": each("x.cast(I64)", to_integer(np.int64), ALL, **FIXED),
     "cast_to_u32": each("x.cast(U32)", to_integer(np.uint32), ALL, **FIXED),
@@ -177,7 +191,30 @@ OPS = {
     "concat": op(
         "concat((x, y, x), -1)", lambda x, y: np.concatenate([x, y, x], -1), x=X, y=Sample((3, 2))
     ),
+    "stack": op("stack((x, y), 1)", lambda x, y: np.stack([x, y], 1), SOME, x=X, y=X),
+    # Along an axis
+    "flip": op("flip(x, [0, 2])", lambda x: x[::-1, :, ::-1], x=CUBE),
+    "pad": op(
+        "pad(x, 1, 2, 1, y)",
+        lambda x, y: np.pad(x, [(0, 0), (2, 1)], constant_values=y),
+        SOME,
+        x=X,
+        y=Sample(()),
+    ),
+    "windows": op("windows(x, 1, 3, 2)", lambda x: sliding(x, 3, 2, 1), x=Sample((2, 8, 2))),
+    "dilated_windows": op(
+        "windows(x, 1, 2, 1, 3)", lambda x: sliding(x, 2, 1, 3), SOME, x=Sample((2, 8))
+    ),
+    "cumsum": op("cumsum(x, 1)", lambda x: x.cumsum(1, x.dtype), NUMERIC),
+    "sort": op("sort(x)", np.sort, NUMERIC),
+    "argsort": op(
+        "argsort(x, 0, descending = true)",
+        lambda x: (2 - x[::-1].argsort(0, stable=True)[::-1]).astype(np.int32),
+        NUMERIC,
+        **FIXED,
+    ),
     # Slice and index
+    "subscripts": op("x[-1, none, ::2, 1:]", lambda x: x[-1, None, ::2, 1:], SOME, x=CUBE),
     "slice": op("x.slice(1, 1, 3)", lambda x: x[:, 1:4]),
     "slice_at": op("x.slice(1, i, 2)", lambda x, i: x[:, i : i + 2], x=X, i=Sample((), below=4)),
     "slice_of_a_temporary": op(
@@ -187,6 +224,10 @@ OPS = {
         "x.update_slice(1, i, y)", updated, x=X, i=Sample((), below=4), y=Sample((3, 2))
     ),
     "gather": op("x.gather(i)", lambda x, i: x[i], x=X, i=Sample((2, 2), below=3)),
+    "gather_inner": op(
+        "x.gather(i, 1)", lambda x, i: x[:, i], SOME, x=CUBE, i=Sample((2,), below=3)
+    ),
+    "gather_last": op("x[:, i]", lambda x, i: x[:, i], SOME, x=X, i=Sample((2, 3), below=5)),
     "scatter_add": op(
         "x.scatter_add(i, y)", scattered, NUMERIC, 4, x=X, i=Sample((4,), below=3), y=Sample((4, 5))
     ),
@@ -208,7 +249,18 @@ OPS = {
     "max": op("max(x, 1)", lambda x: x.max(1), NUMERIC, x=CUBE),
     "min": op("min(x)", np.min, NUMERIC),
     "argmax": op("argmax(x, 0)", lambda x: x.argmax(0).astype(np.int32), NUMERIC, **FIXED),
-    "matmul": op("matmul(x, y)", np.matmul, FLOATS, x=CUBE, y=Sample((4, 5))),
+    "argmin": op("argmin(x, 1)", lambda x: x.argmin(1).astype(np.int32), NUMERIC, **FIXED),
+    "prod": op("prod(x, 1)", lambda x: x.prod(1, x.dtype), ("BF16", "F32", "I8"), 4),
+    "any": op("any(x, 0)", lambda x: x.any(0), ("Bool",)),
+    "all": op("all(x, 0)", lambda x: x.all(0), ("Bool",)),
+    "einsum": op(
+        'einsum("bij,bkj->kbi", x, y)',
+        lambda x, y: np.einsum("bij,bkj->kbi", x, y),
+        ("F32", "I32"),
+        x=CUBE,
+        y=Sample((2, 2, 4)),
+    ),
+    "matmul": op("matmul(x, y)", np.matmul, (*FLOATS, "I32"), x=CUBE, y=Sample((4, 5))),
     "batched_matmul": op(
         "matmul(x, y.transpose())", lambda x, y: x @ y.mT, FLOATS, x=CUBE, y=Sample((2, 2, 4))
     ),

@@ -1,6 +1,7 @@
 """Each built-in in each dtype: its value, both modes of AD, and second order."""
 
 import itertools
+import math
 from functools import cache
 
 import ml_dtypes
@@ -42,7 +43,7 @@ def arguments(name, dtype):
             return rng.random(sample.shape) < 0.5
         if dtype not in FLOATS:
             return rng.integers(-40, 40, sample.shape).astype(DTYPES[dtype])
-        sizes = np.fromiter(magnitudes, float, np.prod(sample.shape)).reshape(sample.shape)
+        sizes = np.fromiter(magnitudes, float, math.prod(sample.shape)).reshape(sample.shape)
         signs = 1 if sample.positive else rng.choice([-1, 1], sample.shape)
         return (sizes * signs).astype(DTYPES[dtype])
 
