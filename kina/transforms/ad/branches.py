@@ -21,7 +21,7 @@ def reverse_if(op: k.IfOp, sweep: ReverseSweep, outer: Cotangents) -> None:
         branch.differentiate(seeds)
 
     captures = list(dict.fromkeys(value for branch in branches for value in branch.cotangents))
-    earlier = {value: outer.take_wide(value) for value in captures if value in outer}
+    earlier = outer.take_dense(captures)
     on_true, on_false = (branch.finish(captures, earlier) for branch in branches)
     backward = k.IfOp(op.condition, on_true, on_false)
     sweep.emit.insert(backward)

@@ -23,8 +23,7 @@ def reverse_checkpoint(op: k.CheckpointOp, sweep: ReverseSweep, outer: Cotangent
                 inner.add(result, seed)
         sweep.block(body, inner)
     captures = list(inner)
-    # Earlier cotangents come in, so that a sparse part is added to them and not to zeros.
-    earlier = {value: outer.take_unrounded(value) for value in captures if value in outer}
+    earlier = outer.take_dense(captures)
     with sweep.emit.at(end):
         for value, total in earlier.items():
             inner.add(value, total)

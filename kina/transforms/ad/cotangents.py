@@ -1,6 +1,6 @@
 """Sums of cotangents. Sparse parts wait until the sum is needed, so none is padded with zeros."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -142,6 +142,17 @@ class Cotangents:
             return self._emit.full(tensor or own, 0)
         total = self._sums.pop(value).total(own, self._emit, is_final=tensor is None)
         return total.cast((tensor or own).dtype)
+
+    def take_dense(self, values: Iterable[SSAValue]) -> dict[SSAValue, Term]:
+        """Remove the dense parts of these cotangents, for a region to add its own parts to.
+
+        Sparse parts stay, and are added to what the region gives.
+        """
+        taken: dict[SSAValue, Term] = {}
+        for value in values:
+            if (parts := self._sums.get(value)) and parts.dense:
+                taken[value], parts.dense = parts.dense, None
+        return taken
 
     def take_rows(self, value: SSAValue) -> list[Rows]:
         """Remove the cotangent of `value`, if it is only that of gathers. Otherwise give none."""

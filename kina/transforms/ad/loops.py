@@ -7,7 +7,7 @@ from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
 from kina.transforms.ad import regions, residuals
-from kina.transforms.ad.cotangents import Cotangents
+from kina.transforms.ad.cotangents import Cotangents, wide
 from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep
 from kina.transforms.editing import insert_operands, insert_results, terminator
 from kina.transforms.errors import TransformError
@@ -130,8 +130,10 @@ class _BackwardLoop:
                     self._rows.append(_Output(inner.take_or_zeros(argument).value, item))
             self._products = [p for value in inner if (p := _take_thin_product(inner, value))]
         # What is left was captured from around the loop. A running total is carried for each.
+        earlier = self._outer.take_dense(inner)
         for value in inner:
-            total = self._carry(self._outer.take_wide(value, iterations))
+            tensor = wide(k.Tensor.of(value), iterations)
+            total = self._carry(earlier.get(value, self._emit.full(tensor, 0)).cast(tensor.dtype))
             with self._emit.at(end):
                 inner.add(value, total)
                 self._carries.append(_Output(inner.take_wide(value, iterations).value, value))
