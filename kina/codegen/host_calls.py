@@ -18,6 +18,7 @@ from xdsl.utils.exceptions import DiagnosticException
 
 from kina.codegen.bodies import CompiledBody, Step
 from kina.codegen.interrupts import add_polls
+from kina.codegen.print_calls import describe_elements
 from kina.codegen.steps import describe, is_step
 from kina.codegen.symbols import POINTER, Symbols, element_address, load
 from kina.dialects import plan
@@ -25,6 +26,7 @@ from kina.dialects.builder import Builder
 from kina.dialects.kina import IntsAttr, Placement
 from kina.dialects.kina.module import describe_location
 from kina.dialects.plan import View
+from kina.dialects.plan.printing import PrintOp
 from kina.transforms.plan.memory.arena import ARENA_ATTRIBUTE
 from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRIBUTE
 from kina.transforms.plan.rewriting import erase, planned_functions, steps_in
@@ -91,6 +93,10 @@ class Frame:
         """Calls a function of the support code that takes the call and the slots first."""
         self.symbols.call(e, name, self.call, self.slots, *operands)
 
+    def print(self, e: Builder, op: PrintOp) -> None:
+        table = self.symbols.table(e, [*self.place(e, op.source), *describe_elements(op)])
+        self.run(e, "kina_print", table, self.symbols.text(e, op.label.data))
+
     def check_index(self, e: Builder, op: plan.CheckIndexOp, index: SSAValue) -> None:
         if index.type != i64:
             index = e.convert("extui" if op.unsigned else "extsi", index, i64)
@@ -152,7 +158,10 @@ def _lower_ops(
         if step and frame.profile:
             frame.symbols.call(e, "kina_profile_start")
         frame.start_step()
-        calls[placement_of(op)].lower(op, e)
+        if isinstance(op, PrintOp):
+            frame.print(e, op)
+        else:
+            calls[placement_of(op)].lower(op, e)
         if step:
             if frame.profile:
                 _record(frame, e, step, next(numbers))
@@ -189,6 +198,8 @@ def _lower_function(
     )
     for each in calls.values():
         body = each.add_needs(body)
+    if any(isinstance(op, PrintOp) for op in ops):
+        body = body._replace(support=body.support | {"print"})
     function.attributes.clear()
     function.sym_name = StringAttr(symbol)
     function.function_type = FunctionType.from_lists(entry.arg_types, [])

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from xdsl.dialects import func
 from xdsl.dialects.builtin import ModuleOp, UnitAttr
 from xdsl.ir import Block, Operation, Region
-from xdsl.pattern_rewriter import RewritePattern
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 from xdsl.rewriter import Rewriter
 
 from kina.dialects import kina as k
@@ -20,10 +20,20 @@ from kina.transforms.editing import apply_patterns
 from kina.transforms.to_linalg.attention import scalar_function
 from kina.transforms.to_linalg.marks import COMPOSITE, Composite
 
+
+class _ErasePrint(RewritePattern):
+    """Upstream MLIR cannot print without a support library, so there the call does nothing."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: k.PrintOp, rewriter: PatternRewriter, /) -> None:
+        rewriter.erase(op)
+
+
 COMPOSITES: dict[type[Operation], RewritePattern | None] = {
     k.AttentionOp: DecomposeAttention(),
     k.AttentionGradientOp: DecomposeAttention(),
     k.CheckIndexOp: None,
+    k.PrintOp: _ErasePrint(),
     k.ScatterAddOp: None,
     k.CumsumOp: EXPAND_CUMSUM,
     k.ArgsortOp: EXPAND_ARGSORT,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import UnitAttr, i64
+from xdsl.dialects.builtin import StringAttr, UnitAttr, i64
 from xdsl.ir import Block
 from xdsl.utils.exceptions import DiagnosticException
 
@@ -12,6 +12,7 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import DType, IntAttr
 from kina.dialects.plan import View
+from kina.dialects.plan.printing import PrintOp
 from kina.transforms.plan.bufferize import attention
 from kina.transforms.plan.bufferize.buffers import Buffers
 from kina.transforms.to_linalg.marks import Composite
@@ -74,12 +75,19 @@ def _argsort(buffers: Buffers, call: func.CallOp, composite: Composite) -> Seque
     return [result]
 
 
+def _print(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequence[View]:
+    label, dtype = composite.attribute.data["label"], StringAttr(composite.dtypes[0].name)
+    buffers.emit(PrintOp.on(buffers.view(call.operands[0]), label=label, dtype=dtype))
+    return []
+
+
 CONVERSIONS: dict[str, Callable[[Buffers, func.CallOp, Composite], Sequence[View]]] = {
     "argsort": _argsort,
     "attention": attention.attention,
     "attention_gradient": attention.gradient,
     "check_index": _check_index,
     "cumsum": _cumsum,
+    "print": _print,
     "scatter_add": _scatter_add,
 }
 """By the name of the `kina` op. Each gives the views of the results."""

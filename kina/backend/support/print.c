@@ -1,0 +1,95 @@
+// `print`. The tables come from `kina/codegen/print_calls.py`, and `kina/interpreter/printing.py`
+// writes the same text.
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "support.h"
+
+enum { SHOWN = 8, SHOWN_AT_EACH_END = 3 };
+enum { SIGNED, UNSIGNED, FLOAT, BRAIN_FLOAT, BOOLEAN };
+
+// After the sizes come the strides, in bytes.
+typedef struct {
+  int64_t slot, offset, kind, itemsize, rank;
+  int64_t sizes[];
+} print_table;
+
+typedef struct {
+  const print_table *table;
+  const char *data;
+  char text[512];
+} line;
+
+#define APPEND(to, ...) \
+  snprintf((to)->text + strlen((to)->text), sizeof(to)->text - strlen((to)->text), __VA_ARGS__)
+
+// Element `position` in row-major order, extended to 64 bits.
+static int64_t bits_at(const line *to, int64_t position) {
+  const print_table *table = to->table;
+  const char *address = to->data;
+  for (int64_t axis = table->rank - 1; axis >= 0; position /= table->sizes[axis--])
+    address += position % table->sizes[axis] * table->sizes[table->rank + axis];
+  uint64_t bits = 0;
+  memcpy(&bits, address, table->itemsize);
+  const int spare = table->kind == SIGNED ? 64 - 8 * table->itemsize : 0;
+  return (int64_t)(bits << spare) >> spare;
+}
+
+static double from_half(int64_t bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const double size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                      : exponent     ? ldexp(1024 + fraction, exponent - 25)
+                                     : ldexp(fraction, -24);
+  return bits >> 15 ? -size : size;
+}
+
+static double number_at(const line *to, int64_t position) {
+  const int64_t bits = bits_at(to, position), kind = to->table->kind;
+  if (kind != FLOAT && kind != BRAIN_FLOAT) return bits;
+  if (kind == FLOAT && to->table->itemsize == 2) return from_half(bits);
+  union { int64_t bits; double wide; float single; } number = {kind == FLOAT ? bits : bits << 16};
+  return to->table->itemsize == 8 ? number.wide : number.single;
+}
+
+// A NaN's sign means nothing, and C would show it.
+static double plain(double number) { return isnan(number) ? NAN : number; }
+
+static void append_elements(line *to, int64_t start, int64_t stop) {
+  const int64_t kind = to->table->kind;
+  for (int64_t position = start; position < stop; position++) {
+    if (position > start) APPEND(to, ", ");
+    if (kind == BOOLEAN) APPEND(to, "%s", bits_at(to, position) ? "true" : "false");
+    else if (kind == SIGNED || kind == UNSIGNED) APPEND(to, "%lld", (long long)bits_at(to, position));
+    else APPEND(to, "%g", plain(number_at(to, position)));
+  }
+}
+
+static void append_summary(line *to, int64_t size) {
+  double least = INFINITY, greatest = -INFINITY, total = 0;
+  int64_t numbers = 0;
+  for (int64_t position = 0; position < size; position++) {
+    const double number = number_at(to, position);
+    if (isnan(number)) continue;
+    least = fmin(least, number), greatest = fmax(greatest, number);
+    total += number, numbers++;
+  }
+  if (numbers) APPEND(to, "min %g, max %g, mean %g", least, greatest, plain(total / numbers));
+  if (numbers < size) APPEND(to, "%s%lld nan", numbers ? ", " : "", (long long)(size - numbers));
+}
+
+void kina_print(const kina_call *call, char **slots, const print_table *table, const char *label) {
+  (void)call;
+  line to = {table, slots[table->slot] + table->offset, ""};
+  int64_t size = 1;
+  for (int64_t axis = 0; axis < table->rank; axis++) size *= table->sizes[axis];
+  if (table->rank) APPEND(&to, "[");
+  append_elements(&to, 0, size <= SHOWN ? size : SHOWN_AT_EACH_END);
+  if (size > SHOWN) {
+    APPEND(&to, ", ..., ");
+    append_elements(&to, size - SHOWN_AT_EACH_END, size);
+    APPEND(&to, "] (");
+    append_summary(&to, size);
+  }
+  fprintf(stderr, "%s = %s%s\n", label, to.text, size > SHOWN ? ")" : table->rank ? "]" : "");
+}
