@@ -5,6 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 from kit import ROOT, command, f32, i32, normal, same, signature
+from ml_dtypes import bfloat16
 
 from kina.backend.toolchain import find_toolchain
 
@@ -16,6 +17,7 @@ UPSTREAM = [
     "convert-linalg-to-loops",
     "expand-strided-metadata",
     "lower-affine",
+    "arith-expand{include-bf16}",
     "convert-scf-to-cf",
     "convert-math-to-libm",
     "convert-func-to-llvm{use-bare-ptr-memref-call-conv}",
@@ -99,3 +101,15 @@ def test_every_kind_of_op(tmp_path):
         t.min(0) < 0,
     )
     same(run_upstream(source, "f", args.values(), want, tmp_path), want, 1e-12, 1e-12)
+
+
+def test_bf16_and_the_definitions_of_composites(tmp_path):
+    x = (normal(2, 5) * 4).astype(bfloat16)
+    source = tmp_path / "halves.kina"
+    source.write_text(f"""let f = fn({signature({"x": x})}) {{
+      (x * x, cumsum(x.cast(F32), 1), argsort(x), x.matmul(x.transpose()))
+    }} in""")
+    wide = f32(x)
+    order = i32(wide.argsort(kind="stable"))
+    want = x * x, wide.cumsum(1), order, (wide @ wide.T).astype(bfloat16)
+    same(run_upstream(source, "f", [x], want, tmp_path), want)

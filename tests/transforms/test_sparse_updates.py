@@ -39,6 +39,20 @@ def test_a_step_with_a_gathers_gradient(number, count):
         assert np.array_equal(np.signbit(got[got == 0]), np.signbit(want[want == 0]))
 
 
+@pytest.mark.parametrize("scale", [1e-30, -1e-30])
+def test_a_loop_keeps_track_of_negative_zeros(scale):
+    """A product that underflows to -0.0 leaves a -0.0, which a later iteration must clear."""
+    t, i = np.full((4096, 1), -0.0, np.float32), i32([[1, 2], [3, 2], [1, 9]])
+    u, s = f32([[-1e-30, 1], [1e-30, -1], [1e-30, -1e-30]])[..., None], f32(scale)
+    step = "fn(t, (i, u)) { t + s.broadcast(shape(t)) * zeros_like(t).scatter_add(i, u) }"
+    got = run(f"fold({step}, t, (i, u))", t=t, i=i, u=u, s=s)
+    for rows, updates in zip(i, u, strict=True):
+        g = np.zeros_like(t)
+        g[rows] += updates
+        t = t + s * g
+    assert got.tobytes() == t.tobytes()
+
+
 def test_many_small_updates_to_a_large_table_do_not_stall():
     body = "ones(F32, [2000000]).scatter_add(i, full(F32, shape(i), 1e-8)).slice(0, 0, 2)"
     np.testing.assert_allclose(run(body, i=np.zeros(100000, np.int32)), [1.001, 1], 1e-6)

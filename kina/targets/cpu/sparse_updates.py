@@ -6,17 +6,23 @@ cheap only where the host runs it, which is why these patterns are the CPU's.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Placement, Tensor
-from kina.transforms.editing import LONGEST_F32_SUM, apply_patterns, terminator
+from kina.transforms.editing import (
+    LONGEST_F32_SUM,
+    apply_patterns,
+    insert_operands,
+    insert_results,
+    terminator,
+)
 from kina.transforms.terms import Term, Terms, where
 
 _LEAST_ROWS_PER_UPDATE = 8
@@ -133,30 +139,65 @@ def _known_change(zero: float, scalings: Sequence[k.UniformOp]) -> float | None:
     return zero
 
 
-def _other_rows(op: k.AddOp | k.SubOp, table: Term, change: Term, known: float | None) -> Term:
-    """`table` with a change of rank 0 in every element, which mostly leaves it as it is.
+def _is_zero_of_sign(x: Term, sign: int) -> Term:
+    """The reciprocal tells the two zeros apart."""
+    if not x.type.dtype.is_float:
+        return x.equals(0)
+    return x.equals(0).apply(k.AndOp, x.like(1).apply(k.DivOp, x).equals(sign * math.inf))
 
-    Adding -0.0 or subtracting 0.0 does. The other zero would turn -0.0 into 0.0.
-    """
-    emit, neutral = table.emit, 1 if isinstance(op, k.SubOp) else -1
-    is_float = table.type.dtype.is_float
 
-    def changed() -> Term:
-        return table.apply(type(op), change.broadcast(table.type.shape))
-
-    if known is not None:
-        return changed() if is_float and math.copysign(1, known) != neutral else table
-    if is_float:  # the reciprocal tells the two zeros apart
-        reciprocal = change.like(1).apply(k.DivOp, change)
-        is_neutral = change.equals(0).apply(k.AndOp, reciprocal.equals(neutral * math.inf))
-    else:
-        is_neutral = change.equals(0)
+def _unless(condition: Term, table: Term, op: k.AddOp | k.SubOp, change: Term) -> Term:
+    emit = table.emit
     branches = [emit.new_block(), emit.new_block()]
     terminator(branches[0]).operands = [table.value]
     with emit.at(terminator(branches[1])):
-        emit.anchor.operands = [changed().value]
-    emit.insert(branch := k.IfOp(is_neutral.value, *branches))
+        emit.anchor.operands = [table.apply(type(op), change.broadcast(table.type.shape)).value]
+    emit.insert(branch := k.IfOp(condition.value, *branches))
     return emit.term(branch.results[0])
+
+
+def _loop_that_carries(table: SSAValue, op: Operation) -> k.ScanOp | None:
+    """The loop in which `op` alone takes `table` from one iteration to the next."""
+    loop = op.parent_op()
+    if not isinstance(loop, k.ScanOp) or table not in loop.body.block.args[: loop.carried.data]:
+        return None
+    following = k.yielded(loop.body.block)[cast(BlockArgument, table).index]
+    return loop if following is op.results[0] else None
+
+
+def _carry_a_flag(loop: k.ScanOp, emit: Terms) -> Term:
+    """A new first carry, which starts as false. The body must yield it."""
+    flag = Tensor(DType.Bool, ())
+    with emit.at(loop):
+        insert_operands(loop, 0, [emit.full(flag, 0).value])
+    insert_results(loop, 0, [flag.ir])
+    loop.carried = k.IntAttr(loop.carried.data + 1)
+    return emit.term(loop.body.block.insert_arg(flag.ir, 0))
+
+
+def _other_rows(
+    op: k.AddOp | k.SubOp, table: Term, rows: Term, change: Term, known: float | None
+) -> Term:
+    """`table` with a change of rank 0 in every element, which mostly leaves it as it is.
+
+    Adding -0.0 or subtracting 0.0 does. The other zero turns -0.0 into 0.0, so a loop keeps track
+    of whether its table has any: only the new `rows` can bring one back.
+    """
+    emit, sign = table.emit, 1 if isinstance(op, k.SubOp) else -1
+    if known is not None and (math.copysign(1, known) == sign or not table.type.dtype.is_float):
+        return table
+    is_neutral = _is_zero_of_sign(change, sign)
+    if not table.type.dtype.is_float or (loop := _loop_that_carries(table.value, op)) is None:
+        if known is not None:
+            return table.apply(type(op), change.broadcast(table.type.shape))
+        return _unless(is_neutral, table, op, change)
+    is_clean = _carry_a_flag(loop, emit)
+    brought_back = _is_zero_of_sign(rows, -1).cast(DType.I32).sum(range(rows.type.rank))
+    is_cleaned = is_clean.apply(k.OrOp, is_neutral.apply(k.NotOp))
+    stays_clean = is_cleaned.apply(k.AndOp, brought_back.equals(0))
+    insert_operands(terminator(loop.body.block), 0, [stays_clean.value])
+    is_harmless = is_neutral.apply(k.OrOp, is_clean.apply(k.AndOp, change.equals(0)))
+    return _unless(is_harmless, table, op, change)
 
 
 class ApplySparseChange(RewritePattern):
@@ -184,7 +225,7 @@ class ApplySparseChange(RewritePattern):
         change = _scaled(updates.added_to(updates.rows.like(zero)), scalings)
         rows = _gather(table, updates.indices).apply(type(op), change)
         rest = _scaled(emit.full(op.type.with_shape(()), zero), scalings)
-        others = _other_rows(op, table, rest, _known_change(zero, scalings))
+        others = _other_rows(op, table, rows, rest, _known_change(zero, scalings))
         rewriter.replace(op, [], [_set_rows(others, updates.indices, rows).value])
         for unused in (*reversed(scalings), scatter):
             rewriter.erase(unused)
