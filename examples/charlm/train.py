@@ -4,12 +4,14 @@ import argparse
 import sys
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import command
+
+# isort: split
 import numpy as np
 
 import kina
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from common import command, corpus
+from common import corpus
 from common.text import Text, add_encoding_flag, python_help
 from common.tokens import Characters
 

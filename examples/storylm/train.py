@@ -5,10 +5,13 @@ import sys
 from itertools import islice
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import command
+
+# isort: split
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from common import command, corpus, runs
+from common import corpus, runs
 from common.command import Refusal, note, optional
 from common.tokens import show
 from storylm import checkpoint

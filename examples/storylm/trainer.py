@@ -1,6 +1,7 @@
 """Moves batches through the compiled functions, which update a run's arrays in place."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 
@@ -24,7 +25,7 @@ class Trainer:
         self.shape = (team.size, parts, settings["batch"] // shares, settings["context"] + 1)
         steps = ["train_step"] if shares == 1 else ["gradient", "update"]
         self.library = build(
-            ["draw", "score", *["add_gradient"] * (parts > 1), *steps],
+            ["draw", "score", *steps],
             placement,
             **run.model.sizes,
             window=settings["context"],
@@ -38,6 +39,11 @@ class Trainer:
         self._key = place(command.key_of(settings["seed"]), placement)
         self._loss = place(np.zeros((), np.float32), placement)
         self._total = zeros(self.library.gradient.result) if shares > 1 else None
+        if parts > 1:
+            self._part = zeros(self.library.gradient.result)
+            self._add = kina.jit(
+                Path(__file__).with_name("accumulate.kina"), placement=placement
+            ).add
         self._schedule = {
             "peak": settings["rate"],
             "warmup": settings["warmup"],
@@ -60,7 +66,7 @@ class Trainer:
             return float(kina.to_host(self._loss))
         total = m.gradient(params, *first, out=self._total)
         for part in rest:
-            m.add_gradient(params, *part, total, out=total)
+            self._add(total, m.gradient(params, *part, out=self._part), out=total)
         if self.team.size > 1:
             # By way of the host, since few builds of MPI can read a GPU's memory.
             self.team.add_up(total := kina.to_host(total))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import command, same
+from kit import ROOT, command, same
 from story_kit import (
     FLAGS,
     FOLDER,
@@ -110,6 +110,16 @@ def test_two_ranks_and_accumulation_match_one_process(text, tmp_path, call):
     same(saved(tmp_path / "two"), saved(tmp_path / "one"), 1e-4, 2e-5)
     assert two.stdout.count("validation loss") == 1
     assert last_loss(two) == pytest.approx(float(alone.split()[-1]), abs=2e-4)
+
+
+def test_bf16_on_two_gpus_follows_the_host(text, tmp_path, call):
+    flags = ["--text", text, *FLAGS, "--steps=6", "--warmup=2", "--rate=0.01", "--validate=32"]
+    _, alone, _ = call(train_main, *flags, "--out", tmp_path / "host")
+    on_gpus = [ROOT / "tests/examples/on_stand_in.py", FOLDER / "train.py", "--device"]
+    two = two_ranks(*on_gpus, *flags, "--precision=bf16", "--out", tmp_path / "gpus")
+    got, want = saved(tmp_path / "gpus")["losses"], saved(tmp_path / "host")["losses"]
+    assert 1e-6 < abs(got - want).max() < 0.01 and want[0] - want[-1] > 0.5
+    assert last_loss(two) == pytest.approx(float(alone.split()[-1]), abs=0.01)
 
 
 def test_the_stories_are_always_the_same():
