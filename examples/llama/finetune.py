@@ -1,0 +1,156 @@
+"""Trains a LoRA adapter for a Llama, Mistral or Qwen2 model on a JSONL file of conversations."""
+
+import argparse
+import math
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import command
+
+# isort: split
+import numpy as np
+
+import kina
+from common import runs
+from common.arrays import all_finite, place
+from common.command import Refusal, note, whole
+from common.text import Text, add_encoding_flag
+from llama import adapters, conversations, model
+from llama.architecture import MODULES
+from llama.conversations import Example
+from llama.flags import add_model_flags, open_model
+
+SOURCE = Path(__file__).with_name("lora.kina")
+
+# A gradient keeps the layers' activations while they fit in this, and else computes them again.
+_KEPT_BYTES = 1 << 30
+
+
+class Trainer:
+    """Updates `adapter` in place. The examples of a batch run one at a time."""
+
+    def __init__(self, base: model.Model, adapter: adapters.Adapters, placement: str = "host"):
+        self.library, self._placement = kina.jit(SOURCE, placement=placement), placement
+        self._sizes, self.adapter = base.architecture, adapter
+        self.guessing = math.log(self._sizes.vocab)  # the loss of a model that knows nothing
+        self._settings = base.settings | {"lora_scale": adapter.scale}
+        self._weights, adapter.tree = place((base.weights, adapter.tree), placement)
+        self._state, self._total = self.library.start(adapter.tree)
+
+    def arguments(self, example: Example, count: int) -> tuple:
+        """Those of `add_gradient`, for a batch that has `count` targets."""
+        ids, targets = place(example.padded(), self._placement)
+        floats = (
+            self._sizes.layers * 2 * sum(outputs for outputs, _ in self._sizes.matrices.values())
+        )
+        is_large = 4 * ids.shape[0] * (floats + self._sizes.vocab) > _KEPT_BYTES
+        settings = self._settings | {"recompute": is_large}
+        return self._weights, settings, self.adapter.tree, ids, targets, count, self._total
+
+    def step(self, batch: Sequence[Example], rate: float) -> float:
+        """Gives the mean loss over the batch's targets, before the update."""
+        count, tree = sum(example.count for example in batch), self.adapter.tree
+        for example in batch:
+            self.library.add_gradient(*self.arguments(example, count), out=self._total)
+        loss, grads = self._total
+        value = float(kina.to_host(loss))
+        self.library.update(tree, self._state, grads, rate, out=(tree, self._state, self._total))
+        return value
+
+    def loss(self, example: Example) -> float:
+        """The mean over the example's targets."""
+        score = self.library.score(*self.arguments(example, 1)[:5])
+        return float(kina.to_host(score)) / example.count
+
+
+def parse_flags() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, length = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
+    add("--data", type=Path, required=True, metavar="FILE", help="one conversation on each line")
+    add_encoding_flag(parser)
+    add("--out", type=Path, metavar="DIR", help="default: a new folder, runs/1, runs/2 and so on")
+    add_model_flags(parser)
+    add("--precision", type=command.precision, help="of the activations: f32 or bf16")
+    add("--rank", type=whole(1), help="of each adapter (default: 8)")
+    add("--alpha", type=command.amount, help="over the rank, it scales them (default: 2 x rank)")
+    add("--targets", nargs="+", choices=MODULES, help="the matrices to adapt (default: all)")
+    length("--epochs", type=whole(1), default=3, help="passes over the data (default: 3)")
+    length("--steps", type=whole(1), help="the steps in all, in place of --epochs")
+    add("--batch", type=whole(1), default=4, help="conversations in a step (default: 4)")
+    add("--rate", type=command.amount, default=1e-3, help="the peak learning rate (default: 1e-3)")
+    add("--context", type=whole(1), default=2048, help="the most tokens in one (default: 2048)")
+    add("--save-every", type=whole(1), default=50, metavar="STEPS", help="default: 50")
+    add("--seed", type=command.seed, default=0, help="default: 0")
+    command.add_device_flag(parser)
+    flags = parser.parse_args()
+    if flags.adapter and (flags.rank or flags.alpha or flags.targets):
+        parser.error("--adapter has its own --rank, --alpha and --targets")
+    if flags.alpha == 0:
+        parser.error("--alpha must be above 0")
+    return flags
+
+
+def batches(examples: Sequence[Example], size: int, seed: int) -> Iterator[list[Example]]:
+    """Pass after pass over the examples, each in a new order."""
+    generator = np.random.default_rng(seed)
+    while True:
+        order = generator.permutation(len(examples))
+        for first in range(0, len(order), size):
+            yield [examples[n] for n in order[first : first + size]]
+
+
+def rate_at(step: int, steps: int, peak: float) -> float:
+    """It rises over the first twentieth of the steps, and then falls in a line."""
+    warmup = math.ceil(steps / 20)
+    return peak * min((step + 1) / warmup, (steps - step) / (steps - warmup + 1))
+
+
+def train(trainer: Trainer, examples: list[Example], flags: argparse.Namespace) -> list[float]:
+    steps, losses = flags.steps or flags.epochs * math.ceil(len(examples) / flags.batch), []
+    advice = f"lower the --rate from {flags.rate:g}"
+    with command.progress(0, steps) as advance:
+        for step, batch in enumerate(islice(batches(examples, flags.batch, flags.seed), steps), 1):
+            losses.append(trainer.step(batch, rate_at(step - 1, steps, flags.rate)))
+            if not math.isfinite(losses[-1]):
+                raise Refusal(f"the loss is {losses[-1]} at step {step}: {advice}")
+            advance(losses[-1], sum(len(example.ids) for example in batch))
+            if step % flags.save_every and step < steps:
+                continue
+            # A step's loss is that of the adapter before it, so the new one is tried here.
+            is_finite = all_finite(kina.to_host(trainer.adapter.tree))
+            if is_finite and trainer.loss(batch[0]) < max(trainer.guessing, 2 * losses[0]):
+                adapters.save(flags.out, trainer.adapter, flags.source)
+                advice = f"lower the --rate; {flags.out} keeps the adapter of step {step}"
+            elif step == steps:
+                raise Refusal(f"the adapter has diverged by step {step}: {advice}")
+    return losses
+
+
+def main() -> None:
+    flags = parse_flags()
+    with runs.claimed(flags.out) as flags.out:
+        if (flags.out / adapters.WEIGHTS).exists():
+            raise Refusal(f"{flags.out} has an adapter: choose another --out")
+        text = Text(flags.data, flags.encoding)
+        folder, sizes, template = open_model(flags.source)
+        examples = conversations.read(text, template, min(flags.context, sizes.context))
+        if flags.adapter:
+            adapter = adapters.load(flags.adapter, sizes)
+        else:
+            rank, targets = flags.rank or 8, flags.targets or list(MODULES)
+            adapter = adapters.new(sizes, targets, rank, flags.alpha or 2 * rank, flags.seed)
+        count = sum(example.count for example in examples)
+        note(f"Training on {len(examples)} examples, which have {count} tokens of replies.")
+        note(f"Saving to {flags.out}. The first example of each length compiles the model.")
+        trainer = Trainer(
+            model.load(folder, sizes, flags.bits, flags.precision), adapter, flags.placement
+        )
+        losses = train(trainer, examples, flags)
+    print(f"loss {losses[0]:.4f} at the first step and {losses[-1]:.4f} at the last")
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(main))

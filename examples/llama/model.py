@@ -1,0 +1,163 @@
+"""A published model's weights as `model.kina` takes them, and the tokens that it writes."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import kina
+from common import published
+from common.arrays import leaves, place
+from common.command import Refusal, key_of, optional
+from llama.architecture import MODULES, Architecture
+
+SOURCE = Path(__file__).with_name("model.kina")
+CHUNK = 64  # the tokens of a prompt that are read at once
+
+
+@dataclass
+class Model:
+    architecture: Architecture
+    weights: dict[str, Any]
+    precision: np.dtype  # of the activations that go into products, and of the cache
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What `model.kina` calls `s`."""
+        a = self.architecture
+        return {"eps": a.eps, "scale": a.scale, "window": a.window, "precision": self.precision}
+
+    def cache(self, positions: int) -> dict[str, np.ndarray]:
+        a = self.architecture
+        shape = (a.layers, a.groups, positions, 2 * len(a.frequencies))
+        return {name: np.zeros(shape, self.precision) for name in "kv"}
+
+
+def load(folder: Path, a: Architecture, bits: int, precision: str | None = None) -> Model:
+    """Each matrix takes its final form as it is read, so that the model is never held wider."""
+    bf16 = np.dtype(optional("ml_dtypes", "llama").bfloat16)
+    pack = kina.jit(SOURCE).pack
+
+    def convert(name: str, tensor: np.ndarray) -> Any:
+        if tensor.ndim == 1 or bits == 32:
+            return tensor.astype(np.float32, copy=False)
+        if bits == 16:
+            return tensor if tensor.itemsize == 2 else tensor.astype(bf16)
+        return _packed(pack, name, tensor, bits)
+
+    tables = ["embed_tokens.weight", "lm_head.weight"]
+    tree = published.load_weights(folder, a.shapes(), convert, "model", tables * a.is_tied)
+    if isinstance(layers := tree["layers"], tuple):
+        raise Refusal(f"the layers in {folder} have different dtypes: pass --bits 32")
+
+    def matrix(module: dict[str, Any]) -> dict[str, Any]:
+        return module if bits >= 16 else {"packed": module.pop("weight"), **module}
+
+    found = [matrix(tree[name]) for name in ("embed_tokens", "lm_head") if name in tree]
+    if not found:
+        raise Refusal(f"{published.CONFIG} needs {tables[0]}, but {folder} has none")
+    weights = {"tokens": found[0], "norm": tree["norm"]["weight"], "frequencies": a.frequencies}
+    # As in transformers, a head that differs is used, whatever the config says.
+    if found[1:] and not all(map(np.array_equal, leaves(found[0]), leaves(found[1]))):
+        weights["head"] = found[1]
+    modules = layers["self_attn"] | layers["mlp"]
+    weights["layers"] = {name: matrix(modules[f"{name}_proj"]) for name in MODULES} | {
+        "norm1": layers["input_layernorm"]["weight"],
+        "norm2": layers["post_attention_layernorm"]["weight"],
+    }
+    if precision is None:
+        # Rounding F16 weights to BF16 would lose bits, and F16 activations can overflow.
+        is_f16 = bits == 16 and found[0]["weight"].dtype == np.float16
+        precision = "f32" if bits == 32 or is_f16 else "bf16"
+    return Model(a, weights, bf16 if precision == "bf16" else np.dtype(np.float32))
+
+
+def _packed(pack: Callable[..., Any], name: str, tensor: np.ndarray, bits: int) -> Any:
+    try:
+        return pack(tensor, bits)
+    except kina.CompileError as error:
+        raise Refusal(f"cannot keep {name} in {bits} bits: pass --bits 16\n{error}") from None
+
+
+@dataclass
+class Sampler:
+    temperature: float
+    top_k: int = 0
+    top_p: float = 1
+    seed: int = 0
+
+
+@dataclass
+class Rate:
+    """Tokens, and the time that compiled code took over them."""
+
+    tokens: int = 0
+    seconds: float = 0
+
+    def __str__(self) -> str:
+        return f"{self.tokens} tokens, {self.tokens / (self.seconds or 1):,.1f} tokens/s"
+
+
+class Decoder:
+    """A model with a cache, which keeps what a text shares with the one before it."""
+
+    def __init__(self, model: Model, context: int, sampler: Sampler, placement: str = "host"):
+        self.context, self._sampler, self._placement = context, sampler, placement
+        self._library, self._settings = kina.jit(SOURCE, placement=placement), model.settings
+        # The last chunk's padding needs room too.
+        cache = model.cache(CHUNK * (context // CHUNK + 2))
+        logits = np.zeros(model.architecture.vocab, np.float32)
+        self._weights, self._results = place((model.weights, (cache, logits)), placement)
+        self._key, self._picked = place(key_of(sampler.seed), placement), 0
+        self._cached: list[int] = []
+        self.reading, self.writing = Rate(), Rate()
+
+    def build(self) -> None:
+        """Compiles what `generate` needs, so that its first text is as prompt as the others."""
+        self.read([0, 0])
+        self.read([0])
+        self._pick()
+        self._cached, self._picked = [], 0
+
+    def read(self, tokens: Sequence[int]) -> Any:
+        """The logits after `tokens`, in an array that the next call writes over."""
+        pairs = zip(self._cached, tokens[:-1], strict=False)
+        shared = min(len(self._cached), len(tokens) - 1)
+        del self._cached[next((n for n, (a, b) in enumerate(pairs) if a != b), shared) :]
+        self.reading.tokens = len(tokens) - len(self._cached)
+        while chunk := tokens[len(self._cached) : len(self._cached) + CHUNK]:
+            self._append(chunk)
+        return self._results[1]
+
+    def generate(self, prompt: Sequence[int]) -> Iterator[int]:
+        """The tokens that follow `prompt`, until the context is full."""
+        self.writing, started = Rate(), time.perf_counter()
+        self.read(prompt)
+        self.reading.seconds = time.perf_counter() - started
+        while len(self._cached) < self.context:
+            started = time.perf_counter()
+            self._append([token := self._pick()])
+            self.writing.tokens += 1
+            self.writing.seconds += time.perf_counter() - started
+            yield token
+
+    def _append(self, tokens: Sequence[int]) -> None:
+        ids = np.zeros(1 if len(tokens) == 1 else CHUNK, np.int32)
+        ids[: len(tokens)] = tokens
+        self._library.read(
+            *(self._weights, self._settings, self._results[0], place(ids, self._placement)),
+            *(len(self._cached), len(tokens) - 1),
+            out=self._results,
+        )
+        self._cached += tokens
+
+    def _pick(self) -> int:
+        logits, s = self._results[1], self._sampler
+        self._picked += 1
+        token = self._library.pick(logits, self._key, self._picked, s.temperature, s.top_k, s.top_p)
+        if (token := int(kina.to_host(token))) < 0:
+            raise Refusal("the model's logits are not finite: its weights or adapter are damaged")
+        return token

@@ -1,0 +1,38 @@
+"""Says what images show, with a published ResNet."""
+
+import argparse
+import sys
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import command
+
+# isort: split
+import kina
+from common.arrays import place
+from vision import resnet
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add, about = parser.add_argument, f"a hub name or a folder (default: {resnet.DEFAULT_MODEL})"
+    add("images", nargs="+", type=Path, metavar="IMAGE", help="a JPEG, a PNG or the like")
+    add("--from", dest="source", default=resnet.DEFAULT_MODEL, metavar="MODEL", help=about)
+    add("--top", type=command.whole(1), default=5, metavar="K", help="classes to list (default: 5)")
+    command.add_device_flag(parser)
+    flags = parser.parse_args()
+
+    model = resnet.load(flags.source)
+    classify = kina.jit(resnet.SOURCE, placement=flags.placement).classify
+    weights, top = place(model.weights, flags.placement), min(flags.top, len(model.labels))
+    for path in flags.images:
+        pixels = place(model.pixels(path), flags.placement)
+        chances, classes = kina.to_host(classify(weights, pixels, top))
+        if flags.images[1:]:
+            print(f"{path}:")
+        for chance, index in zip(chances, classes, strict=True):
+            print(f"{chance:6.1%}  {model.labels[index]}")
+
+
+if __name__ == "__main__":
+    sys.exit(command.run(main))

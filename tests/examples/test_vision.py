@@ -1,0 +1,102 @@
+"""Classifying images with a tiny ResNet."""
+
+import json
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from PIL import Image
+from safetensors.numpy import save_file
+from story_kit import log_softmax
+
+from vision import classify, resnet
+
+CONFIG = {
+    "model_type": "resnet",
+    "embedding_size": 4,
+    "depths": [2, 3, 2, 2],
+    "hidden_sizes": [8, 8, 12, 16],
+    "id2label": {"0": "cat", "1": "dog", "2": "猫"},
+}
+PIXELS = np.random.default_rng(0).integers(0, 256, (40, 56, 3), np.uint8)
+
+
+@pytest.fixture
+def published(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    preprocessor = {"size": {"shortest_edge": 36}, "crop_pct": 0.9, "image_std": [0.2, 0.3, 0.4]}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(preprocessor))
+    rng, weights = np.random.default_rng(0), {}
+    for name, shape in resnet._read_config(tmp_path)[0].items():
+        if shape is None:
+            weights[name] = np.zeros((), np.int64)
+        elif name.endswith(("running_var", "normalization.weight")):
+            weights[name] = rng.uniform(0.5, 1, shape).astype(np.float32)
+        else:
+            scale = 0.2 if len(shape) == 1 else np.prod(shape[1:]) ** -0.5
+            weights[name] = rng.normal(0, scale, shape).astype(np.float32)
+    named = {"resnet." * ("classifier" not in name) + name: w for name, w in weights.items()}
+    save_file(named, tmp_path / "model.safetensors")
+    Image.fromarray(PIXELS).save(tmp_path / "a.png")
+    return tmp_path, weights
+
+
+def logits_in_numpy(weights, x):
+    def windows(x, size, stride):
+        padded = np.pad(x, [(size // 2,) * 2] * 2 + [(0, 0)])
+        return sliding_window_view(padded, (size, size), (0, 1))[::stride, ::stride]
+
+    def unit(x, name, stride=1):
+        w = weights[f"{name}.convolution.weight"]
+        parts = "weight", "bias", "running_mean", "running_var"
+        gain, bias, mean, variance = (weights[f"{name}.normalization.{part}"] for part in parts)
+        y = np.einsum("hwikl,oikl->hwo", windows(x, w.shape[-1], stride), w)
+        return (y - mean) / np.sqrt(variance + 1e-5) * gain + bias
+
+    x = windows(unit(x, "embedder.embedder", 2).clip(0), 3, 2).max((-1, -2))
+    for stage, depth in enumerate(CONFIG["depths"]):
+        for n in range(depth):
+            block, stride = f"encoder.stages.{stage}.layers.{n}", 2 if stage and not n else 1
+            y = unit(unit(x, f"{block}.layer.0").clip(0), f"{block}.layer.1", stride).clip(0)
+            x = (
+                unit(y, f"{block}.layer.2") + (x if n else unit(x, f"{block}.shortcut", stride))
+            ).clip(0)
+    return weights["classifier.1.weight"] @ x.mean((0, 1)) + weights["classifier.1.bias"]
+
+
+def test_an_image_gets_the_models_probabilities(published, call):
+    folder, weights = published
+    image = (PIXELS[2:38, 10:46] / 255 - 0.5) / [0.2, 0.3, 0.4]
+    want = np.exp(log_softmax(logits_in_numpy(weights, image)))
+    status, output, _ = call(classify.main, folder / "a.png", "--from", folder)
+    chances, labels = zip(*(line.split("%  ") for line in output.splitlines()), strict=True)
+    assert status == 0 and [*labels] == [CONFIG["id2label"][str(n)] for n in np.argsort(-want)]
+    np.testing.assert_allclose([*map(float, chances)], 100 * np.sort(want)[::-1], atol=0.06)
+    assert want.min() > 0.01
+
+
+def test_images_as_cameras_and_editors_save_them(published):
+    model, path = resnet.load(str(published[0])), published[0] / "b.png"
+    crop, grey, exif = PIXELS[2:38, 10:46], PIXELS[..., 0], Image.Exif()
+    exif[0x0112] = 6  # the camera was held on its side
+    Image.fromarray(np.rot90(PIXELS)).save(path, exif=exif)
+    assert (model.pixels(path) == crop).all()
+    for array in grey, grey.astype(np.uint16) * 257:
+        Image.fromarray(array).save(path)
+        assert (model.pixels(path) == crop[..., :1]).all()
+    Image.fromarray(np.dstack([PIXELS, 0 * grey])).save(path)
+    assert (model.pixels(path) == 255).all()
+
+
+def test_what_cannot_be_read_is_refused(published, call):
+    folder = published[0]
+    (folder / "cut.png").write_bytes((folder / "a.png").read_bytes()[:999])
+    for name, message in (
+        ("config.json", "not an image"),
+        ("cut.png", "truncated"),
+        ("b", "No such"),
+    ):
+        status, _, errors = call(classify.main, folder / name, "--from", folder)
+        assert status == 1 and message in errors
+    (folder / "config.json").write_text(json.dumps(CONFIG | {"layer_type": "basic"}))
+    assert "layer_type = 'basic'" in call(classify.main, folder / "a.png", "--from", folder)[2]
