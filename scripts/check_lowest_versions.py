@@ -17,7 +17,9 @@ from pathlib import Path
 from kina.backend.toolchain import OLDEST_GCC, OLDEST_VERSION
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = ["tests/interfaces", "tests/tools", "tests/examples/test_corpus.py"]
+TESTS = ["tests/interfaces", "tests/tools"]
+# Those tests of the examples that use their packages and build no model.
+EXAMPLES = "pieces held_back templates sentencepiece only_replies cameras does_not_fit every_layout"
 
 
 def at_lower_bound(requirement: str) -> str:
@@ -69,7 +71,9 @@ def main() -> None:
             "PATH": f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}",
         }
         run(environment / "bin/kinac", "--doctor", **variables)
-        run(environment / "bin/pytest", "-q", *(sys.argv[1:] or TESTS), **variables)
+        examples = ["tests/examples", "-k", " or ".join(EXAMPLES.split())]
+        for arguments in [sys.argv[1:]] if sys.argv[1:] else [examples, TESTS]:
+            run(environment / "bin/pytest", "-q", *arguments, **variables)
 
 
 if __name__ == "__main__":
