@@ -17,7 +17,8 @@ from kina.dialects import plan
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import is_identity
 from kina.transforms.plan.memory.hazards import Access, Schedule, accesses, may_overlap
-from kina.transforms.plan.rewriting import planned_functions, steps_in
+from kina.transforms.plan.memory.in_place import reuse_old_buffers
+from kina.transforms.plan.rewriting import blocks_in, planned_functions, steps_in
 
 
 def _destination(copy: plan.CopyOp) -> View | None:
@@ -105,6 +106,8 @@ class ElideCopiesPass(ModulePass):
         for function in planned_functions(op):
             _declare_first(function)
             schedule = Schedule(function)
+            for block in blocks_in(function):
+                reuse_old_buffers(block, schedule)
             copies = [copy for copy in reversed(schedule.start) if isinstance(copy, plan.CopyOp)]
             # Last first, so that a chain of copies collapses onto its final destination.
             while len(left := [copy for copy in copies if not _elide(copy, schedule)]) < len(

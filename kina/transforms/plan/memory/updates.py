@@ -39,6 +39,10 @@ def _with_inner_steps(op: Operation) -> list[Operation]:
     return [op] if op.dialect_name() == "plan" else [op, *steps_in(op)]
 
 
+def copies_in(op: Operation) -> list[plan.CopyOp]:
+    return [step for step in _with_inner_steps(op) if isinstance(step, plan.CopyOp)]
+
+
 def _starts_an_update(op: plan.CopyOp) -> bool:
     target = op.target
     if target.size < LEAST_ELEMENTS or target.size != plan.size_of(target.buffer) or op.is_transfer:
@@ -53,9 +57,8 @@ def updates_in(block: Block) -> Iterator[Update]:
     """If the block is in a loop, those of large buffers, in order."""
     if block.first_op is None or not any(enclosing_loops(block.first_op)):
         return
-    for op in block.ops:
-        copies = (step for step in _with_inner_steps(op) if isinstance(step, plan.CopyOp))
-        for copy in filter(_starts_an_update, copies):
+    for op in list(block.ops):
+        for copy in filter(_starts_an_update, copies_in(op)):
             if not op.is_ancestor(copy.source.buffer.owner):
                 yield Update(op, copy.source)
 
@@ -64,32 +67,36 @@ class _Effects(NamedTuple):
     reads: set[SSAValue]
     """Buffers and scalars."""
     writes: set[SSAValue]
-    is_fence: bool
-    """Whether it may end the call or be seen, as a check and a print are."""
+    prints: bool
 
     @staticmethod
     def of(op: Operation) -> "_Effects":
         steps = _with_inner_steps(op)
         work = [step for step in steps if isinstance(step, plan.AccessOp)]
         written = {view.buffer for step in work for view in step.writes}
-        is_fence = any(not step.writes and not step.results for step in work)
+        others = (step for step in work if not isinstance(step, plan.CheckIndexOp | plan.LoadOp))
+        prints = any(not step.writes for step in others)
         return _Effects(
-            {x for step in steps for x in step.operands}, {*written, *op.results}, is_fence
+            {x for step in steps for x in step.operands}, {*written, *op.results}, prints
         )
 
 
 def _delay(update: Update, block: Block) -> None:
-    """Runs first all that does not depend on the update."""
+    """Runs first all that does not depend on the update.
+
+    Nothing passes a print. Nor does anything pass a check, unless that guards only a region.
+    """
     *ops, end = block.ops
     delayed = [update.start]
     reads, writes, is_fenced = _Effects.of(update.start)
     for op in ops[ops.index(update.start) + 1 :]:
         own = _Effects.of(op)
+        is_fenced |= own.prints
         if is_fenced or not writes.isdisjoint(own.reads) or not reads.isdisjoint(own.writes):
             delayed.append(op)
             reads |= own.reads
             writes |= own.writes
-            is_fenced |= own.is_fence
+            is_fenced |= isinstance(op, plan.CheckIndexOp)
     for op in delayed:
         op.detach()
     Rewriter.insert_op(delayed, InsertPoint.before(end))
