@@ -86,7 +86,7 @@ class Specialiser(Generic[Built]):
     def _why_so_many(self) -> str:
         variants = [set(keys) for keys in zip(*self.builds, strict=True)]
         parameter, keys = max(zip(self.parameters, variants, strict=True), key=lambda p: len(p[1]))
-        is_number = all(key[0] in ("int", "float") for key in keys)
+        is_number = all(isinstance(key[0], str) and key[0] in ("int", "float") for key in keys)
         advice = (
             "give that parameter a type such as `tensor<F32, []>`, so that it is a run-time value"
             if is_number

@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
 from kina.dialects.kina.module import SIGNATURE_ATTRIBUTE, Signature, is_public
+from kina.transforms.editing import erase_prints
+from kina.transforms.inline import InlinePass
 
 
 def replace_by_pullback(
@@ -18,6 +21,11 @@ def replace_by_pullback(
     It takes the leaves of the arguments, and then a seed for each of the results `seeded`.
     It gives a tuple of the gradients for the arguments `wrt`.
     """
+    # The forward pass has printed already. With calls inlined, a rule's prints can be told apart.
+    InlinePass().apply(Context(), module)
+    for function in module.ops:
+        erase_prints(function.regions[0].block)
+
     (primal,) = (op for op in module.ops if isinstance(op, FuncOp) and is_public(op))
     inputs, outputs = primal.function_type.inputs.data, primal.function_type.outputs.data
     parameters = [*inputs, *(outputs[position] for position in seeded)]

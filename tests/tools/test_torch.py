@@ -23,6 +23,7 @@ let square = fn(x: tensor<BF16, [2]>, out: tensor<BF16, []>) { x * x * out.broad
 let weigh = fn<T, s>(x: tensor<T, s>, a: tensor<T, []>, p, axis = 0) {
   {y: sum(x * a.broadcast(s) * p.w * p.k, axis)}
 } in
+let noisy = custom_vjp(fn(x) { print("x", x) * 2 }, fn(x, y, ct) { print("ct", ct) * 3 }) in
 let x = tensor<F64, [n]> in
 sin(x) * x
 """
@@ -197,6 +198,13 @@ def test_inductor_trains_again_from_its_cache_with_a_changing_number(path, tmp_p
     cache = {"TORCHINDUCTOR_CACHE_DIR": tmp_path, "TORCHINDUCTOR_COMPILE_THREADS": 1}
     runs = [command("python", "-c", script, env=cache).stdout for _ in range(2)]
     assert runs == ["[100.0, 100.0] 0\n", "[100.0, 100.0] 1\n"]
+
+
+def test_a_custom_gradient_is_used_and_the_forward_pass_prints_once(path, capfd):
+    x = torch.ones((), requires_grad=True)
+    function(path, "noisy")(x).backward()
+    printed = capfd.readouterr().err
+    assert x.grad == 3 and printed == "x: tensor<F32, []> = 1\nct: tensor<F32, []> = 1\n"
 
 
 def test_a_stale_gradient_is_refused(f, p, tmp_path):
