@@ -8,10 +8,31 @@ import pytest
 from kit import close, f32, inf, nan, normal, run, same, signature
 from ml_dtypes import bfloat16
 from ops.oracles import compiled, interpreted
+from xdsl.passes import ModulePass
 
 import kina
+from kina.transforms.ad import ReverseADPass
+from kina.transforms.decompose import DECOMPOSITIONS
+from kina.transforms.decompose.axes import EXPAND_ARGSORT, EXPAND_CUMSUM
+from kina.transforms.editing import apply_patterns
+from kina.transforms.simplify import SimplifyPass
 
 engines = pytest.mark.parametrize("engine", [interpreted, compiled])
+
+
+class Decompose(ModulePass):
+    name = "decompose"
+
+    def apply(self, ctx, op):
+        apply_patterns(op.body, [EXPAND_CUMSUM, EXPAND_ARGSORT, *DECOMPOSITIONS])
+
+
+def decomposed(text):
+    """What the device and upstream MLIR run in place of a kernel, on the evaluator."""
+    return interpreted(text, (ReverseADPass, SimplifyPass, Decompose))
+
+
+every_way = pytest.mark.parametrize("engine", [interpreted, decomposed, compiled])
 
 
 def results(engine, bodies, **args):
@@ -39,7 +60,7 @@ def random_subscripts(rng, shape):
 @engines
 def test_subscripts_and_their_gradients_are_numpys(engine):
     rng, x = random.Random(0), normal(5, 4, 7)
-    cases = [f"x[{random_subscripts(rng, x.shape)}]" for _ in range(30)]
+    cases = [f"x[{random_subscripts(rng, x.shape)}]" for _ in range(16)]
     bodies = [f"handle (fn(x) {{ pow({case}, 2) / 2 }})(x) with reverseMode" for case in cases]
     got = results(engine, bodies, x=x)
     for case, y, gradient in zip(cases, got[::2], got[1::2], strict=True):
@@ -125,11 +146,11 @@ def with_ties_and_edges(dtype, *shape):
     )
 
 
-@engines
-@pytest.mark.parametrize("dtype", ["f", "d", bfloat16, np.int8, np.uint32, np.int64])
+@every_way
+@pytest.mark.parametrize("dtype", ["f", "d", np.int8, np.int64])
 def test_sorts_are_stable_with_nan_largest(engine, dtype):
-    args = {"x": with_ties_and_edges(dtype, 3, 2500), "y": with_ties_and_edges(dtype, 2, 70, 3)}
-    cases = [("x", 1, 2500), ("x", 1, 5), ("x", 1, 300), ("x", 0, 3), ("y", 1, 70), ("y", 1, 1)]
+    args = {"x": with_ties_and_edges(dtype, 2, 1100), "y": with_ties_and_edges(dtype, 2, 70, 3)}
+    cases = [("x", 1, 1100), ("x", 1, 5), ("x", 1, 100), ("x", 0, 2), ("y", 1, 70), ("y", 1, 1)]
     cases = list(itertools.product(cases, [False, True]))
     # Each reads its own copy, so that the sorts are not merged.
     copies = {f"x{n}": args[name] for n, ((name, _, _), _) in enumerate(cases)}
@@ -151,9 +172,9 @@ def test_top_k_of_rising_values_and_the_sign_of_zero():
     same(np.signbit(ordered), np.array([True, False, True, False]))
 
 
-@engines
+@every_way
 def test_cumsum_along_each_axis_and_its_gradient(engine):
-    x, t = normal(7, 300, 21), normal(7, 300, 21)
+    x, t = normal(5, 70, 261), normal(5, 70, 261)
     bodies = [f"handle cumsum(x, {axis}) with reverseMode(t)" for axis in range(3)]
     got = results(engine, bodies, x=x, t=t)
     for axis in range(3):

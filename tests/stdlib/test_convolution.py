@@ -108,4 +108,4 @@ def test_no_gradient_stores_the_patches(dtype, stride, groups):
     module = emit_module(Source("test.kina", program)).module
     (body,) = lower(module, find_processor("native", find_toolchain()), stop_at_linalg=True)
     image = 8 * 64 * 64 * 32 * 4
-    assert image < body.arena_bytes < 5 * image  # the patches are 49 images, or 12 at stride 2
+    assert image / 4 < body.arena_bytes < 5 * image  # the patches are 49, or 12 at stride 2

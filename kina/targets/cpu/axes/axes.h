@@ -5,6 +5,11 @@
 
 #include "support.h"
 
+// Below -O3, GCC vectorises only loops whose length it knows.
+#ifndef __clang__
+#pragma GCC optimize("tree-vectorize", "vect-cost-model=dynamic")
+#endif
+
 #define INLINE static inline __attribute__((always_inline))
 
 enum { F32, F64, I32, I64 };
