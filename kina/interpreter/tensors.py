@@ -28,6 +28,13 @@ def _window_positions(op: k.SlidingOp, windows: k.Shape) -> Array:
     return window * op.stride.data + element * op.dilation.data
 
 
+def _overlap_add(op: k.OverlapAddOp, x: Array) -> Array:
+    axis, result = op.axis.data, np.zeros(op.type.shape, x.dtype)
+    elements = np.moveaxis(x, (axis, axis + 1), (0, 1))
+    np.add.at(np.moveaxis(result, axis, 0), _window_positions(op, x.shape), elements)
+    return result
+
+
 def _argsort(op: k.ArgsortOp, x: Array) -> Array:
     axis = op.axis.data
     if op.descending is None:
@@ -77,9 +84,7 @@ def unrounded(op: k.TensorOp, operands: Sequence[Array]) -> Any:
         case k.WindowsOp() as view, [x]:
             return x.take(_window_positions(view, shape), view.axis.data)
         case k.OverlapAddOp() as overlap, [x]:
-            result, before = np.zeros(shape, x.dtype), [slice(None)] * overlap.axis.data
-            np.add.at(result, (*before, _window_positions(overlap, x.shape)), x)
-            return result
+            return _overlap_add(overlap, x)
         case k.CumsumOp() as sums, [x]:
             turned = () if sums.reverse is None else sums.axis.data
             return np.flip(np.flip(x, turned).cumsum(sums.axis.data), turned)

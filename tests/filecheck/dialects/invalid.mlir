@@ -8,9 +8,9 @@ func.func @f(%scalar: f32) {
 
 // -----
 
-// CHECK: i8 is not an element type of Kina
-func.func @f(%bytes: tensor<2xi8>) {
-  %0 = "kina.neg"(%bytes) : (tensor<2xi8>) -> tensor<2xi8>
+// CHECK: i16 is not an element type of Kina
+func.func @f(%shorts: tensor<2xi16>) {
+  %0 = "kina.neg"(%shorts) : (tensor<2xi16>) -> tensor<2xi16>
   func.return
 }
 
@@ -418,5 +418,29 @@ func.func private @g(%v: tensor<3xf32>, %at: tensor<i32>) -> tensor<3xf32> {
 }
 func.func @f(%at: tensor<i32>, %v: tensor<3xf32>) {
   %y, %g = kina.handle_reverse @g(%v, %at) wrt <0> seeds(%v : tensor<3xf32>) : (tensor<3xf32>, tensor<i32>) -> (tensor<3xf32>, tensor<2x3xf32>)
+  func.return
+}
+
+// -----
+
+// CHECK: the last window is out of range
+func.func @f(%x: tensor<4xf32>) {
+  %0 = kina.windows %x axis <0> stride <2> dilation <1> : (tensor<4xf32>) -> tensor<2x3xf32>
+  func.return
+}
+
+// -----
+
+// CHECK: sizes and steps must be positive
+func.func @f(%x: tensor<4xf32>) {
+  %0 = kina.windows %x axis <0> stride <0> dilation <1> : (tensor<4xf32>) -> tensor<2x3xf32>
+  func.return
+}
+
+// -----
+
+// CHECK: asks for more positions than the axis has
+func.func @f(%x: tensor<4xf32>) {
+  %0 = kina.argsort %x axis <0> : (tensor<4xf32>) -> tensor<5xi32>
   func.return
 }

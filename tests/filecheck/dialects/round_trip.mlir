@@ -157,6 +157,21 @@ func.func @indexing(%x: tensor<2x3xf32>, %at: tensor<i32>, %i: tensor<2x3xi32>) 
   func.return
 }
 
+// CHECK-LABEL: @axes(
+func.func @axes(%x: tensor<2x5xi8>) {
+  %flipped = kina.flip %x axis <1> : (tensor<2x5xi8>) -> tensor<2x5xi8>
+  // CHECK-NEXT: %flipped = kina.flip %x axis <1> : (tensor<2x5xi8>) -> tensor<2x5xi8>
+  %sums = kina.cumsum %x axis <0> reverse : (tensor<2x5xi8>) -> tensor<2x5xi8>
+  // CHECK-NEXT: %sums = kina.cumsum %x axis <0> reverse : (tensor<2x5xi8>) -> tensor<2x5xi8>
+  %top = kina.argsort %x axis <1> descending : (tensor<2x5xi8>) -> tensor<2x3xi32>
+  // CHECK-NEXT: %top = kina.argsort %x axis <1> descending : (tensor<2x5xi8>) -> tensor<2x3xi32>
+  %windows = kina.windows %x axis <1> stride <2> dilation <1> : (tensor<2x5xi8>) -> tensor<2x2x3xi8>
+  // CHECK-NEXT: %windows = kina.windows %x axis <1> stride <2> dilation <1> : (tensor<2x5xi8>) -> tensor<2x2x3xi8>
+  %added = kina.overlap_add %windows axis <1> stride <2> dilation <1> : (tensor<2x2x3xi8>) -> tensor<2x5xi8>
+  // CHECK-NEXT: %added = kina.overlap_add %windows axis <1> stride <2> dilation <1> : (tensor<2x2x3xi8>) -> tensor<2x5xi8>
+  func.return
+}
+
 // CHECK-LABEL: @control(
 func.func @control(%x: tensor<2x3xf32>, %v: tensor<3xf32>, %b: tensor<i1>) {
   %last, %rows = kina.scan(%v, %x) length <2> carried <1> reverse : (tensor<3xf32>, tensor<2x3xf32>) -> (tensor<3xf32>, tensor<2x3xf32>) {
