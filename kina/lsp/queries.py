@@ -149,7 +149,7 @@ def completions(analysis: Analysis, offset: int) -> list[Completion]:
         if isinstance(owner, v.Record):
             members |= owner.fields
     # After any other value, `x.f(a)` is `f(x, a)`.
-    functions = {name: x for name, x in names.items() if isinstance(x, v.Closure | v.Builtin)}
+    functions = {name: x for name, x in names.items() if isinstance(x, v.FUNCTIONS)}
     return [Completion(*item) for item in (members or functions).items()]
 
 

@@ -173,7 +173,7 @@ def _kind(value: v.Value | None) -> lsp.CompletionItemKind:
     match value:
         case None:
             return lsp.CompletionItemKind.Text
-        case v.Closure() | v.Builtin():
+        case v.Closure() | v.Transformed() | v.Builtin():
             return lsp.CompletionItemKind.Function
         case v.Module():
             return lsp.CompletionItemKind.Module

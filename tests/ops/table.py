@@ -264,7 +264,7 @@ OPS = {
     "batched_matmul": op(
         "matmul(x, y.transpose())", lambda x, y: x @ y.mT, FLOATS, x=CUBE, y=Sample((2, 2, 4))
     ),
-    # Loop
+    # Loop and branch
     "fold": op(
         "fold(fn(c, row) { row - c }, y, x)",
         lambda x, y: x[2] - (x[1] - (x[0] - y)),
@@ -279,4 +279,20 @@ OPS = {
         x=X,
         y=Sample((5,)),
     ),
+    "if": op(
+        "if x[0, 0] > x[0, 1] then x * x else -x",
+        lambda x: x * x if x[0, 0] > x[0, 1] else -x,
+        ("F32", "I32"),
+    ),
+    "while_loop": op(
+        "while_loop(fn(c) { max(c) > 0 }, fn(c) { c - 1 }, x)",
+        lambda x: x - np.ceil(x.max()).astype(x.dtype),
+        ("F32", "BF16", "I32"),
+        **FIXED,
+    ),
+    # Transform
+    "map": op("map(fn(row) { row * y }, x)", np.multiply, ("F32", "I32"), x=X, y=Sample((5,))),
+    "checkpoint": op("checkpoint(fn(x) { x * x })(x)", np.square, ("F32", "BF16")),
+    "custom_jvp": op("custom_jvp(exp, fn(x, y, dx) { dx * y })(x)", np.exp, ("F32",), 4),
+    "custom_vjp": op("custom_vjp(exp, fn(x, y, ct) { ct * y })(x)", np.exp, ("F32",), 4, False),
 }

@@ -7,7 +7,7 @@ import pytest
 from kit import signature
 from ops.oracles import assert_near, interpreted, is_float
 from ops.table import OPS
-from ops.test_table import arguments
+from ops.test_table import TOLERANCE, arguments
 
 from kina.transforms.ad import ReverseADPass
 from kina.transforms.batching import MapsToScansPass
@@ -50,4 +50,6 @@ def test_any_arguments_may_be_mapped(name):
     for export, leaves in calls.items():
         for got, want in zip(batched(export, *leaves), looped(export, *leaves), strict=True):
             assert got.dtype == want.dtype
-            assert_near(got, want.astype(np.float64), 1e-12)
+            assert_near(
+                got, want.astype(np.float64), 1e-12 if dtype == "F64" else TOLERANCE.get(dtype, 0)
+            )
