@@ -141,10 +141,10 @@ def scaled_bytes():
         yield quantised(m, 160, 37, codes, half=half)
     yield quantised(5, 576, 300, "halves", batch=(2,))
     yield quantised(1, 16416, 5, "signed")
-    yield quantised(7, 2080, 70, "halves")
+    yield quantised(9, 2080, 70, "halves")
     yield quantised(200, 128, 33, "signed", batch=(2,))
     yield quantised(2, 256, 9, "halves", block=128)
-    yield quantised(8, 256, 9, "signed", block=256)
+    yield quantised(10, 256, 9, "signed", block=256)
     yield quantised(3, 128, 40, "halves", body="w.matmul(x.transpose())")
     yield quantised(3, 128, 40, "signed", kind="f32", block=16)
     yield quantised(30, 128, 40, "squares", kind="f32")
@@ -186,7 +186,7 @@ CASES = [
     *scaled_bytes(),
     *convolution(3, 2),
     *convolution(24, 1),
-    epilogue(3, 5, 7, 6),
+    epilogue(3, 20, 7, 34),
     epilogue(2, 400, 9, 150),
     epilogue(1, 40, 2100, 100),
 ]

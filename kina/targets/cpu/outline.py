@@ -19,7 +19,15 @@ from kina.dialects.plan import NestOp, View
 from kina.dialects.plan.scalars import body_key
 from kina.targets.cpu.attention.outline import OutlineAttention
 from kina.targets.cpu.entries import argument_type
-from kina.targets.cpu.tile_loops import Given, Operand, Table, TileLoops, arranged, emit_loops
+from kina.targets.cpu.tile_loops import (
+    STREAM_BYTES,
+    Given,
+    Operand,
+    Table,
+    TileLoops,
+    arranged,
+    emit_loops,
+)
 from kina.targets.cpu.tiling import Tiling, task_count, tile_rows
 from kina.transforms.plan.rewriting import copy_to_kernel, erase, insert_before, rewrite_steps
 
@@ -42,7 +50,9 @@ class _Arguments:
         for view in nest.loop_views:
             is_local = view.buffer.owner.parent_op() is self._kernel
             moves = fixed if is_local else view.strides[: len(grid)]
-            operands.append(Operand(self._number(view, moves), view.strides[first:], all(moves)))
+            operands.append(
+                Operand(self._number(view, moves), view.strides[first:], STREAM_BYTES * all(moves))
+            )
         tables = [
             Table(self._number(view, fixed), view.shape, view.strides) for view in nest.tables
         ]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xdsl.dialects import memref
-from xdsl.dialects.builtin import DYNAMIC_INDEX, MemRefType, StridedLayoutAttr, UnitAttr
+from xdsl.dialects.builtin import DYNAMIC_INDEX, IntegerAttr, MemRefType, StridedLayoutAttr, i64
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Block, Region, SSAValue
 
@@ -15,7 +15,9 @@ from kina.dialects.plan.scalars import evaluate, identity_of
 from kina.transforms.to_linalg.builder import identity, indexing_map, iterators
 from kina.transforms.to_linalg.tensors import REASSOCIATE
 
-STREAM_ATTRIBUTE = "plan.stream"
+PREFETCH_ATTRIBUTE = "plan.prefetch"
+STREAM_BYTES = 2048
+"""How far ahead to prefetch an operand of which each tile has its own part."""
 
 
 class Operand(NamedTuple):
@@ -24,8 +26,8 @@ class Operand(NamedTuple):
     argument: int
     """Which of the kernel's arguments points at its first element."""
     strides: tuple[int, ...]
-    is_stream: bool
-    """Whether each tile has its own part of it, which is unlikely to be in the nearest cache."""
+    prefetch: int
+    """How many bytes ahead of each access, or 0 if it is likely to be in the nearest cache."""
 
 
 class Table(NamedTuple):
@@ -102,13 +104,13 @@ def _strided(
     base: SSAValue,
     sizes: Sequence[int | SSAValue],
     strides: Sequence[int],
-    is_stream: bool = False,
+    prefetch: int = 0,
 ) -> SSAValue:
     shape = [size if isinstance(size, int) else DYNAMIC_INDEX for size in sizes]
     type = MemRefType(plan.element_of(base), shape, StridedLayoutAttr(strides, 0))
     view = e.add(memref.ReinterpretCastOp.from_dynamic(base, [0], sizes, strides, type))
-    if is_stream:
-        view.attributes[STREAM_ATTRIBUTE] = UnitAttr()
+    if prefetch:
+        view.attributes[PREFETCH_ATTRIBUTE] = IntegerAttr(prefetch, i64)
     return view.result
 
 
@@ -144,15 +146,13 @@ class Generic:
     def span_all_loops(self, output: Operand) -> None:
         """linalg learns the length of a loop from an operand, and outputs lack reduced ones."""
         if not self._inputs:
-            self.read(Operand(output.argument, (0,) * len(self._sizes), False))
+            self.read(Operand(output.argument, (0,) * len(self._sizes), 0))
 
     def write(self, operand: Operand, combiner: str, value: SSAValue, fresh: bool = True) -> None:
         """A reduction that is not `fresh` goes on from what the output holds."""
         kept = tuple(axis for axis, stride in enumerate(operand.strides) if stride)
         shape, strides = [self._sizes[a] for a in kept], [operand.strides[a] for a in kept]
-        view = _strided(
-            self._e, self._pointers[operand.argument], shape, strides, operand.is_stream
-        )
+        view = _strided(self._e, self._pointers[operand.argument], shape, strides, operand.prefetch)
         self._outputs.append((view, kept))
         old = self._element(view)
         if combiner != plan.STORE:

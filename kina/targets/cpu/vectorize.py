@@ -31,15 +31,10 @@ from kina.codegen.math import FUNCTIONS
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder, lanes_of, vector_of
 from kina.dialects.plan.scalars import identity_of
-from kina.targets.cpu.tile_loops import STREAM_ATTRIBUTE
+from kina.targets.cpu.tile_loops import PREFETCH_ATTRIBUTE, STREAM_BYTES
 
 _LINE_BYTES = 64
-_PREFETCH_BYTES = 2048
-_PREFETCH = {
-    "isWrite": IntegerAttr(0, i1),
-    "localityHint": IntegerAttr(3, i32),
-    "isDataCache": IntegerAttr(1, i1),
-}
+_PREFETCH = {"isWrite": IntegerAttr(0, i1), "isDataCache": IntegerAttr(1, i1)}
 
 
 class _Memory(NamedTuple):
@@ -259,12 +254,17 @@ class _Lanes(NamedTuple):
 
     def _prefetch(self, memory: _Memory, at: Sequence[SSAValue]) -> None:
         """The hardware's own prefetching stops at the end of each page."""
-        if STREAM_ATTRIBUTE in memory.cast.attributes:
+        if attribute := memory.cast.attributes.get(PREFETCH_ATTRIBUTE):
+            distance = cast(IntegerAttr, attribute).value.data
+            # What is needed much later would not last in the first-level cache.
+            locality = IntegerAttr(3 if distance <= STREAM_BYTES else 2, i32)
             *row, column = memory.at(at)
             size = plan.itemsize(memory.view)
             for line in range(0, self.width * size, _LINE_BYTES):
-                ahead = self.e("addi", column, (_PREFETCH_BYTES + line) // size)
-                self.e.create("memref.prefetch", [*row, ahead], (), **_PREFETCH)
+                ahead = self.e("addi", column, (distance + line) // size)
+                self.e.create(
+                    "memref.prefetch", [*row, ahead], (), localityHint=locality, **_PREFETCH
+                )
 
     def load(self, memory: _Memory, at: Sequence[SSAValue]) -> SSAValue:
         e, type = self.e, vector_of(plan.element_of(memory.view), self.width)

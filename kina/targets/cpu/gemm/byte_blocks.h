@@ -14,7 +14,7 @@
 enum {
   HALF_BLOCK = BLOCK / 2,
   BLOCK_WORDS = BLOCK / 4,
-  MAX_DOT_ROWS = 5,
+  MAX_DOT_ROWS = 8,
   DOT_COLUMNS = 4,
   MAX_DOT_BLOCKS = 512,
   // Unpacking fills the processor's window, so that by itself it has few reads in flight.

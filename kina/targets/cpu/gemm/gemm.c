@@ -246,14 +246,21 @@ static side side_of(const plan *job, const placed_block *place, bool is_b) {
                 .whole_depth = job->whole_depth};
 }
 
-static void multiply_computed_block(const plan *job, const placed_block *place, int thread) {
+// The slab of `work` that starts at `k`, or if there is none the first of `following`.
+static block next_slab(const plan *job, const block *work, int64_t k, const block *following) {
+  return k < work->k ? slab_of(work, k, job->slab_depth) : slab_of(following, 0, job->slab_depth);
+}
+
+static void multiply_computed_block(const plan *job, const placed_block *place,
+                                    const block *following, int thread) {
   workspace *space = workspace_of(job, thread);
   for (int64_t k = 0; k < place->work.k; k += job->slab_depth) {
     block slab = slab_of(&place->work, k, job->slab_depth);
     side a = side_from(side_of(job, place, false), 0, k);
     side b = side_from(side_of(job, place, true), 0, k);
     if (IS_PAIRED || job->method == PACKED) {
-      multiply_packed_sides(a, b, &slab, k > 0, space, &job->held[thread]);
+      block next = next_slab(job, &place->work, k + slab.k, following);
+      multiply_packed_sides(a, b, &slab, &next, k > 0, space, &job->held[thread]);
       continue;
     }
     slab.a = dense_rows(a, slab.m, slab.k, space);
@@ -278,8 +285,7 @@ static void multiply_block(const plan *job, const block *work, const block *foll
     } else if (job->method != PACKED) {
       multiply_in_place(&slab, index > 0, space, &job->held[thread]);
     } else {
-      block next = index + 1 < count ? slab_of(work, (index + 1) * depth, depth)
-                                     : slab_of(following, 0, depth);
+      block next = next_slab(job, work, (index + 1) * depth, following);
       multiply_packed(&slab, &next, index > 0, space, &job->held[thread]);
     }
   }
@@ -304,7 +310,7 @@ static void run_task(void *context, int64_t task, int thread) {
     placed_block current = following;
     following = block_at(job, index + 1, thread);
     if (job->is_computed)
-      multiply_computed_block(job, &current, thread);
+      multiply_computed_block(job, &current, &following.work, thread);
     else
       multiply_block(job, &current.work, &following.work, thread);
     if (job->parts.count == 1) finish(job, &current);

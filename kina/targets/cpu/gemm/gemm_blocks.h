@@ -153,6 +153,10 @@ static inline region region_of(view matrix, int64_t rows, int64_t columns) {
   return (region){0};
 }
 
+static inline region region_of_next_b(const block *slab, const block *next) {
+  return next->b.data == slab->b.data ? (region){0} : region_of(next->b, next->k, next->n);
+}
+
 static inline bool assign_prefetch(region *soon, tile *operands) {
   if (soon->row >= soon->rows) return false;
   int64_t iterations = operands->depth / TILE_UNROLL;
@@ -286,8 +290,7 @@ static void multiply_packed(const block *slab, const block *next, bool accumulat
   panels b = pack_b(slab->b, slab->k, slab->n, space, held);
   if (slab->m >= TILE_ROWS && slab->n >= TILE_COLUMNS)
     schedule_c_lines(slab, space->c_line_offsets);
-  region next_b = {0}, nothing = {0};
-  if (next->b.data != slab->b.data) next_b = region_of(next->b, next->k, next->n);
+  region next_b = region_of_next_b(slab, next), nothing = {0};
   for (int64_t row = 0; row < slab->m; row += STRIP_ROWS) {
     block strip = {from(slab->a, row, 0),          slab->b, from(slab->c, row, 0),
                    min(STRIP_ROWS, slab->m - row), slab->n, slab->k};

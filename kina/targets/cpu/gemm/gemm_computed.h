@@ -12,8 +12,7 @@ enum {
   // other. A strip of A is the exception: it is always one piece.
   PIECE_LENGTH = KINA_GEMM_PIECE_BYTES / ELEMENT_BYTES,
   PIECE_LINES = KINA_GEMM_PIECE_LINES,
-  // Few enough rows of B for the hardware prefetcher to follow.
-  STREAMED_LINES = 16,
+  STREAMED_LINES = KINA_GEMM_STREAMED_LINES,
 };
 _Static_assert(STRIP_ROWS <= (int)PIECE_LINES && MAX_TILE_DEPTH <= (int)PIECE_LENGTH, "");
 
@@ -103,15 +102,17 @@ static panels pack_side(side b, int64_t n, int64_t depth, workspace *space, pack
   return packed;
 }
 
-// Here and below, only the sizes and the result of `slab` count.
-static void multiply_packed_sides(side a, side b, const block *slab, bool accumulate,
-                                  workspace *space, packed_slab *held) {
+// Here and below, an operand of `slab` counts only if it has no evaluator.
+static void multiply_packed_sides(side a, side b, const block *slab, const block *next,
+                                  bool accumulate, workspace *space, packed_slab *held) {
   panels packed = pack_side(b, slab->n, slab->k, space, held);
   schedule_c_lines(slab, space->c_line_offsets);
+  region next_b = b.matrix->evaluator ? (region){0} : region_of_next_b(slab, next), nothing = {0};
   for (int64_t row = 0; row < slab->m; row += STRIP_ROWS) {
     block strip = {.c = from(slab->c, row, 0), min(STRIP_ROWS, slab->m - row), slab->n, slab->k};
     strip.a = piece_of(side_from(a, row, 0), strip.m, strip.k, space->piece_of_a);
-    multiply_strip(&strip, packed, accumulate, &(region){0}, &(region){0}, space);
+    bool b_is_due = slab->m - row - strip.m < LOOKAHEAD_ROWS;
+    multiply_strip(&strip, packed, accumulate, &nothing, b_is_due ? &next_b : &nothing, space);
   }
 }
 

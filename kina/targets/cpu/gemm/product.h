@@ -118,10 +118,11 @@ static inline int64_t batch_count(const kina_product *product) {
 // In stored elements.
 static inline int64_t batch_offset(const kina_product *product, const kina_matrix *matrix,
                                    int64_t batch) {
+  if (product->batch_rank == 0) return 0;
   int64_t offset = 0;
-  for (int64_t axis = product->batch_rank - 1; axis >= 0; axis--)
+  for (int64_t axis = product->batch_rank - 1; axis > 0; axis--)
     offset += take_digit(&batch, product->batch_sizes[axis]) * matrix->batch_strides[axis];
-  return offset;
+  return offset + batch * matrix->batch_strides[0];
 }
 
 #endif

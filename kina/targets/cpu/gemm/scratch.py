@@ -12,6 +12,9 @@ BYTES = 5 << 18
 PIECE_BYTES, PIECE_LINES = 2048, 64
 """The longest line of a piece, and the most lines."""
 
+STREAMED_LINES = 16
+"""The rows of B in a piece that runs along them. A kernel prefetches this many lines ahead."""
+
 STRIP_ROWS = 8 * Tiling.rows
 """The rows of A that are multiplied together. They are one piece, whichever way its lines run."""
 

@@ -10,8 +10,11 @@ from kina.dialects.kina import Placement
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.targets.cpu.gemm.byte_formats import byte_operands
 from kina.targets.cpu.gemm.sides import Side, result_matrix
+from kina.targets.cpu.gemm.walks import merged
 from kina.transforms.plan.rewriting import allocate, detach_epilogue, insert_after
 
+_LEAST_CALL, _LEAST_COLUMNS = 256, 16
+"""Elements that repay a call of the epilogue, and columns that fill its vectors."""
 _LEAST_LOCAL_BYTES = 256 * 1024
 """Smaller sums stay in the cache wherever they are."""
 _LEAST_LOCAL_SIDE = 32
@@ -47,6 +50,15 @@ def _transpose(op: ContractOp) -> None:
     op.rhs_body.add_block(left)
 
 
+def _has_small_blocks(op: ContractOp, nest: NestOp) -> bool:
+    """Whether the epilogue would be called so often that it had better run afterwards."""
+    views, _, column_rank = merged(nest.loop_views, *op.ranks.data[:3])
+    shape = views[0].shape
+    rows, columns = shape[-1 - column_rank], shape[-1]
+    is_small = rows * columns < _LEAST_CALL or columns < _LEAST_COLUMNS
+    return is_small and rows * columns < views[0].size
+
+
 def _keeps_sums_local(op: ContractOp, nest: NestOp) -> bool:
     """Whether each block of sums should go no further than the scratch of its thread.
 
@@ -77,6 +89,9 @@ class SelectProduct(RewritePattern):
             return
         sums = stored or allocate(op, op.accumulator, op.outputs[0].shape, op.outputs[0])
         nest = detach_epilogue(op, sums)
+        if _has_small_blocks(op, nest):
+            nest.set_loop_views([view.squeezed() for view in nest.loop_views])
+            return insert_after(op, plan.KernelOp([nest], 0))
         insert_after(op, kernel := plan.KernelOp([nest], 0))
         moved: list[Operation] = [op]
         if not stored and _keeps_sums_local(op, nest):

@@ -20,7 +20,14 @@ from kina.dialects.plan.scalars import body_key
 from kina.targets.cpu.entries import argument_type
 from kina.targets.cpu.gemm import scratch
 from kina.targets.cpu.gemm.sides import Side
-from kina.targets.cpu.tile_loops import Given, Operand, TileLoops, arranged, emit_loops
+from kina.targets.cpu.tile_loops import (
+    STREAM_BYTES,
+    Given,
+    Operand,
+    TileLoops,
+    arranged,
+    emit_loops,
+)
 
 
 class Walk(NamedTuple):
@@ -35,6 +42,8 @@ class Walk(NamedTuple):
     pitch: int
     """Of that block, in elements."""
     is_along_k: bool = False
+    lines_ahead: int = 0
+    """Which line to prefetch. With 0, it is what follows in memory."""
 
     @property
     def arguments(self) -> list[View]:
@@ -45,21 +54,21 @@ class Walk(NamedTuple):
         return math.prod(self.nest.shape[self.grid_rank :])
 
 
-def _merged(views: Sequence[View], *ranks: int) -> tuple[list[View], int, int]:
+def merged(views: Sequence[View], *ranks: int) -> tuple[list[View], int, int]:
     """With as few axes of each of three kinds as will do, and the counts of the last two.
 
     Those two have at least one axis each.
     """
-    merged: list[View] = list(views)
+    kept: list[View] = list(views)
     counts = list(ranks)
     for kind in 2, 1, 0:
-        first, before = sum(ranks[:kind]), len(merged[0].shape)
-        merged = plan.coalesced(merged, first, first + ranks[kind])
-        counts[kind] -= before - len(merged[0].shape)
+        first, before = sum(ranks[:kind]), len(kept[0].shape)
+        kept = plan.coalesced(kept, first, first + ranks[kind])
+        counts[kind] -= before - len(kept[0].shape)
         if kind and not counts[kind]:
-            merged = [v.with_axes([*v.axes[:first], (1, 0), *v.axes[first:]]) for v in merged]
+            kept = [v.with_axes([*v.axes[:first], (1, 0), *v.axes[first:]]) for v in kept]
             counts[kind] = 1
-    return merged, counts[1], counts[2]
+    return kept, counts[1], counts[2]
 
 
 def _runs_along_k(side: Side) -> bool:
@@ -79,7 +88,7 @@ def walk_of_side(side: Side, is_a: bool) -> Walk:
     )
     kinds = (batch, indices, steps) if is_along_k else (batch, steps, indices)
     order = [axis for kind in kinds for axis in kind]
-    views, line_rank, unit_rank = _merged([v.permuted(order) for v in side.views], *map(len, kinds))
+    views, line_rank, unit_rank = merged([v.permuted(order) for v in side.views], *map(len, kinds))
     shape, grid_rank = views[0].shape, len(views[0].shape)
     while unit_rank > 1 and math.prod(shape[grid_rank - 1 :]) <= scratch.MAX_UNIT:
         grid_rank, unit_rank = grid_rank - 1, unit_rank - 1
@@ -88,15 +97,15 @@ def walk_of_side(side: Side, is_a: bool) -> Walk:
     assert region is not None
     nest = NestOp.of(views, [piece], region.clone().detach_block(0))
     pitch = scratch.pitch(plan.itemsize(piece.buffer), is_strip=is_a and not is_along_k)
-    return Walk(nest, line_rank, unit_rank, grid_rank, piece, pitch, is_along_k)
+    return Walk(
+        nest, line_rank, unit_rank, grid_rank, piece, pitch, is_along_k, scratch.STREAMED_LINES
+    )
 
 
 def walk_of_epilogue(product: ContractOp, nest: NestOp) -> Walk:
     """It merges the loops of `nest`, which are those of the product's result."""
     (sums,) = product.outputs
-    (sums, *views), line_rank, unit_rank = _merged(
-        [sums, *nest.loop_views], *product.ranks.data[:3]
-    )
+    (sums, *views), line_rank, unit_rank = merged([sums, *nest.loop_views], *product.ranks.data[:3])
     nest.set_loop_views(views)
     local = sums if is_local(sums) else None
     pitch = scratch.SUMS_PITCH // plan.itemsize(sums.buffer)
@@ -113,14 +122,12 @@ def _loops(walk: Walk) -> TileLoops:
     arguments = walk.arguments
 
     def operand(view: View) -> Operand:
-        across = walk.pitch if view == walk.local else view.strides[line]
-        along = (
-            plan.row_major((2, *view.shape[last + 1 :]))
-            if view == walk.local
-            else view.strides[last:]
-        )
-        is_stream = view != walk.local and bool(across and along[0])
-        return Operand(arguments.index(view), (across, *along), is_stream)
+        if view == walk.local:
+            strides = walk.pitch, *plan.row_major((2, *view.shape[last + 1 :]))
+            return Operand(arguments.index(view), strides, 0)
+        across, along = view.strides[line], view.strides[last:]
+        ahead = max(STREAM_BYTES, walk.lines_ahead * across * plan.itemsize(view.buffer))
+        return Operand(arguments.index(view), (across, *along), ahead if across and along[0] else 0)
 
     # A size of 1 is known, so that the kernel does not spend its vectors on that axis.
     shape = walk.nest.shape
