@@ -71,11 +71,12 @@ def halves():
     both = bfloat16, bfloat16
     for transposed in "", "a", "b", "ab":
         yield widened(53, 1100, 70, both, transposed, "bf16")
-        yield widened(7, 37, 531, both, transposed, "bf16", batch=(2,))
+        yield widened(19, 37, 531, both, transposed, "bf16", batch=(2,))
         yield widened(3, 1101, 37, (F16, bfloat16), transposed, "f32")
         yield widened(50, 530, 67, (F16, F32), transposed, "f32")
     yield widened(1, 4200, 70, (F32, F16), "b", "f32")
-    yield widened(1, 70, 2100, (F32, bfloat16), "", "f32")
+    yield widened(17, 30, 3300, (F32, bfloat16), "", "f32")
+    yield widened(1, 70, 600, both, "", "f32")
     yield widened(13, 70, 130, (F16, F32), "", "f32")
     yield widened(2, 600, 9, (F32, bfloat16), "b", "f32", scale="3")
     yield widened(2, 40, 9, (F16, F32), "b", "f32")

@@ -128,7 +128,8 @@ static int64_t choose_slab_depth(const plan *job) {
 
 static int64_t widest_block(const plan *job) {
   if (!keeps_sums(job)) return SUMS_PITCH - LINE_ELEMENTS;
-  if (job->method == IN_PLACE && job->is_computed) return MAX_STREAMED_COLUMNS;
+  if (job->method == IN_PLACE && job->is_computed)  // its rows wait in the workspace's sums
+    return min(MAX_BLOCK_COLUMNS, divide(MAX_BLOCK_ROWS * SUMS_PITCH, job->whole.m) - LANES);
   if (job->method != DOTS && job->method != PACKED) return MAX_BLOCK_COLUMNS;
   int64_t elements = job->method == DOTS ? 2 * STREAM_ELEMENTS : PANELS_BYTES / ELEMENT_BYTES;
   return min(MAX_BLOCK_COLUMNS, divide(elements, job->slab_depth));
@@ -390,7 +391,8 @@ static void read_pairs_in_place(const kina_product *product, kina_matrix *matrix
 
 // Pairs pay only where there is more arithmetic than memory to read.
 void TYPED(kina_gemm)(const kina_call *call, const kina_product *product) {
-  if (product->m <= MAX_DOT_ROWS || !(IS_INTEGER || has_extension(BF16_DOTS)))
+  int64_t few_rows = product->b.evaluator->is_along_k ? MAX_DOT_ROWS : MAX_IN_PLACE_ROWS;
+  if (product->m <= few_rows || !(IS_INTEGER || has_extension(BF16_DOTS)))
     return KINA_GEMM_UNPAIRED(call, product);
   kina_product paired = *product;
   int64_t a_strides[product->batch_rank + 1], b_strides[product->batch_rank + 1];

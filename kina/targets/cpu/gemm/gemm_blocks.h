@@ -29,8 +29,6 @@ enum {
   MAX_IN_PLACE_ROWS = 3 * TILE_ROWS,
   MAX_BLOCK_ROWS = 8 * STRIP_ROWS,
   SUMS_PITCH = KINA_GEMM_SUMS_PITCH / ELEMENT_BYTES,
-  // Of a block of few rows, whose B is evaluated along its rows.
-  MAX_STREAMED_COLUMNS = 8192 / ELEMENT_BYTES,
 };
 
 typedef struct {
@@ -57,7 +55,6 @@ typedef struct {
   int64_t c_line_offsets[MAX_TILE_DEPTH / TILE_UNROLL];
   element gathered[MAX_DOT_DEPTH];
 } workspace;
-_Static_assert(MAX_IN_PLACE_ROWS * MAX_STREAMED_COLUMNS < MAX_BLOCK_ROWS * SUMS_PITCH, "");
 
 // The slab of B that is in a workspace's panels. Blocks that share it pack it once.
 typedef struct {

@@ -166,7 +166,7 @@ static void multiply_dots_of_side(side b, const block *slab, bool accumulate, wo
 // Each slab is summed by itself and then added, so that a long sum does not stall.
 static void multiply_rows_of_side(side b, const block *slab, bool accumulate, workspace *space) {
   block partial = *slab;
-  partial.c = (view){space->sums, MAX_STREAMED_COLUMNS, 1};
+  partial.c = (view){space->sums, round_up(slab->n, LANES), 1};
   for (int64_t k = 0; k < slab->k; k += STREAMED_LINES)
     for (int64_t column = 0; column < slab->n; column += PIECE_LENGTH) {
       block part = slab_of(&partial, k, STREAMED_LINES);

@@ -12,7 +12,7 @@ BYTES = 5 << 18
 PIECE_BYTES, PIECE_LINES = 2048, 64
 """The longest line of a piece, and the most lines."""
 
-STREAMED_LINES = 16
+STREAMED_LINES = 8
 """The rows of B in a piece that runs along them. A kernel prefetches this many lines ahead."""
 
 STRIP_ROWS = 8 * Tiling.rows
