@@ -11,12 +11,16 @@ from kina.transforms.plan.estimates import operations
 _TILE_OF_STAGES = 2048
 """Elements in a tile of several loops, whose temporaries should stay in the first-level cache."""
 _TILE_OF_ONE_LOOP = 8192
+_FEWEST_TILES = 64
+"""A loop takes smaller tiles until it has this many, for machines with many cores."""
 _LEAST_COLUMNS = 512
 """A tile that walks down columns takes at least this many, so that it reads whole cache lines."""
 _LEAST_BAND = 32
 """The same for a tile of a transpose, which keeps a line of each column in cache meanwhile."""
-_WORK_OF_A_TASK = 1 << 16
-"""Operations and accesses that make it worth another thread's while."""
+_LEAST_SHARED_WORK = 1 << 17
+"""Operations and accesses that repay waking other threads."""
+_WORK_OF_A_TASK = 1 << 14
+"""Once they are awake, every one should find its own rows, which are in its cache."""
 _MOST_TASKS = 128
 
 
@@ -33,7 +37,7 @@ def task_count(tiling: Tiling) -> int:
         operations(nest) + 2 * len(nest.views) * math.prod(nest.shape) for nest in tiling.nests
     )
     tiles = math.prod(tiling.grid[:-1]) * -(-tiling.grid[-1] // tiling.tile)
-    return max(1, min(tiles, work // _WORK_OF_A_TASK, _MOST_TASKS))
+    return min(tiles, work // _WORK_OF_A_TASK, _MOST_TASKS) if work >= _LEAST_SHARED_WORK else 1
 
 
 def _transposed_axis(nest: NestOp, parallel: Sequence[int]) -> int | None:
@@ -80,6 +84,8 @@ def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
 
     # Whole axes join the tile, last first, while it is small. The next one is cut.
     aim = _TILE_OF_ONE_LOOP if len(nests) == 1 else _TILE_OF_STAGES
+    while aim > _TILE_OF_STAGES and views[0].size < _FEWEST_TILES * aim:
+        aim //= 2
     shape, axis = views[0].shape, outer - 1
     row = max(math.prod(view.shape[outer:]) for view in views)
     least = 1

@@ -4,7 +4,7 @@
 
 #include "launch.h"
 
-enum { COPY_TASK_BYTES = 1 << 16 };
+enum { COPY_TASK_BYTES = 1 << 14, MIN_SHARED_COPY_BYTES = 1 << 17 };
 
 typedef struct {
   int64_t bytes;
@@ -72,7 +72,7 @@ void kina_copy(const kina_call *call, char **slots, const copy_table *table) {
   copy job = {slots[table->source.slot] + table->source.offset,
               slots[table->target.slot] + table->target.offset, table->bytes};
   if (job.source == job.target) return;  // the caller passed a parameter as its own result
-  if (job.bytes < 2 * COPY_TASK_BYTES)
+  if (job.bytes < MIN_SHARED_COPY_BYTES)
     memcpy(job.target, job.source, job.bytes);
   else
     kina_parallel(call, copy_part, &job, (job.bytes + COPY_TASK_BYTES - 1) / COPY_TASK_BYTES);
