@@ -129,6 +129,9 @@ class CustomOp(IRDLOperation, ABC):
         require(len(self.captured) <= len(self.operands), "names more values than it has operands")
         require_types("operands", self.operand_types, body.arg_types)
         require_types("results", self.result_types, _types(yielded(body)))
+        used = _floating([operand for op in self.body.walk() for operand in op.operands])
+        is_closed = all(self.body.is_ancestor(operand.owner) for operand in used)
+        require(is_closed, "a floating value that the body uses must be an operand")
         require_types("rule arguments", rule.arg_types, _types([*self.results, *self.seeded]))
         require_types("derivatives", _types(yielded(rule)), _types(self.derived))
 
