@@ -182,6 +182,23 @@ def test_cumsum_along_each_axis_and_its_gradient(engine):
         close(got[2 * axis + 1], np.flip(np.flip(t, axis).cumsum(axis), axis))
 
 
+def test_the_gradient_of_windows_adds_them_up():
+    x, options = np.ones((23, 2)), [*itertools.product([1, 3, 11], [1, 2, 5], [1, 2])]
+    bodies = [
+        f"handle windows(x, 0, {size}, {stride}, {dilation}) with reverseMode(t{n})"
+        for n, (size, stride, dilation) in enumerate(options)
+    ]
+    places = [
+        np.add.outer(range(0, 23 - (size - 1) * dilation, stride), np.arange(size) * dilation)
+        for size, stride, dilation in options
+    ]
+    seeds = {f"t{n}": normal(*at.shape, 2) for n, at in enumerate(places)}
+    gradients = results(decomposed, bodies, x=x, **seeds)[1::2]
+    for got, at, seed in zip(gradients, places, seeds.values(), strict=True):
+        np.add.at(wanted := np.zeros_like(x), at, seed)
+        close(got, wanted)
+
+
 def test_a_long_cumsum_does_not_stall():
     x, half = np.full(100_000, 1e-8, "f"), np.ones(1000, bfloat16)
     x[0] = 1

@@ -23,7 +23,7 @@ from kina.transforms.convolution.labels import (
     summed_product,
 )
 from kina.transforms.convolution.match import Overlap, Side, TransposedConvolution, match
-from kina.transforms.convolution.phases import Phases, phases
+from kina.transforms.decompose.phases import Phases, phases
 from kina.transforms.simplify import SimplifyPass
 from kina.transforms.terms import Term, Terms
 

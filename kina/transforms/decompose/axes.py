@@ -8,42 +8,13 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Placement
-from kina.transforms.decompose.lines import all_of, along, in_blocks, positions, repeated, take
+from kina.transforms.decompose.lines import in_blocks, positions, repeated
+from kina.transforms.decompose.overlap_add import overlap_add
 from kina.transforms.decompose.sorting import argsort
 from kina.transforms.editing import replace
 from kina.transforms.terms import Term, Terms, where
 
 _CUMSUM_BLOCK = 32
-
-
-def _overlap_add(op: k.OverlapAddOp, x: Term) -> Term:
-    """Each position looks up the elements that land on it, so that no two write to one place."""
-    axis, stride, dilation = op.axis.data, op.stride.data, op.dilation.data
-    (count, size), length = x.type.shape[axis : axis + 2], op.type.shape[axis]
-    if dilation == 1 and (size <= stride or count == 1):
-        spaced = x.pad(axis + 1, 0, stride - size if count > 1 else 0).merge_axes(axis)
-        missing = length - spaced.type.shape[axis]
-        return spaced.pad(axis, 0, max(missing, 0)).slice(axis, 0, length)
-
-    covering = min(count, (size - 1) * dilation // stride + 1)
-    dtype = DType.I32 if max(length, count * size) in DType.I32.integers else DType.I64
-    grid = k.Tensor(dtype, (min(covering, size), length), x.type.placement)
-    term, position = (x.emit(k.IotaOp(grid, each)) for each in (0, 1))
-    if size < covering:
-        tap, window = term, (position - term * dilation).apply(k.DivOp, stride)
-    else:
-        window = position.apply(k.DivOp, stride).apply(k.MinimumOp, count - 1) - term
-        tap = (position - window * stride).apply(k.DivOp, dilation)
-    lands = all_of(
-        (window * stride + tap * dilation).equals(position),
-        window.apply(k.GeOp, 0),
-        window.apply(k.LtOp, count),
-        tap.apply(k.LtOp, size),
-    )
-    index = where(lands, window * size + tap, 0).reshape((grid.size,))
-    shape = (*x.type.shape[:axis], *grid.shape, *x.type.shape[axis + 2 :])
-    found = take(x.merge_axes(axis), index, axis).reshape(shape)
-    return where(along(lands, axis, shape), found, 0).sum([axis])
 
 
 def _running_sums(x: Term, axis: int, reverse: bool) -> Term:
@@ -89,7 +60,7 @@ class Restate(RewritePattern):
         rewriter.replace(op, [], [result.value])
 
 
-EXPAND_OVERLAP_ADD = Restate(k.OverlapAddOp, _overlap_add)
+EXPAND_OVERLAP_ADD = Restate(k.OverlapAddOp, overlap_add)
 EXPAND_CUMSUM = Restate(k.CumsumOp, _cumsum)
 EXPAND_ARGSORT = Restate(k.ArgsortOp, argsort)
 

@@ -1,0 +1,66 @@
+"""`kina.overlap_add` as sums for each position, so that no two threads write to one place."""
+
+from functools import reduce
+from itertools import pairwise
+from operator import add
+
+from kina.dialects import kina as k
+from kina.dialects.kina import DType
+from kina.transforms.decompose.lines import all_of, along, take
+from kina.transforms.decompose.phases import Phases, phases
+from kina.transforms.terms import Term, where
+
+_MOST_SLICES = 8
+"""With more taps than this in all groups of phases, positions look their elements up."""
+
+
+def overlap_add(op: k.OverlapAddOp, x: Term) -> Term:
+    axis, stride, length = op.axis.data, op.stride.data, op.type.shape[op.axis.data]
+    groups = phases(0, length, x.type.shape[axis + 1], stride, op.dilation.data)
+    if sum(len(group.taps) for group in groups) > _MOST_SLICES:
+        return _by_lookup(op, x)
+    parts = [_by_slices(x, axis, group, -(-length // stride)) for group in groups]
+    return x.emit.concat(parts, axis + 1).merge_axes(axis).slice(axis, 0, length)
+
+
+def _by_slices(x: Term, axis: int, group: Phases, steps: int) -> Term:
+    """`[steps, phases]` for one group. Near the ends fewer windows reach, so those are apart."""
+    shape, count = x.type.shape, x.type.shape[axis]
+    ends = (end - first for first in group.windows for end in (0, count))
+    runs: list[Term] = []
+    for start, stop in pairwise(sorted({0, steps, *(end for end in ends if 0 < end < steps)})):
+        terms = [
+            x.slice(axis, start + first, stop - start).slice(axis + 1, tap, group.width)
+            for first, tap in zip(group.windows, reversed(group.taps), strict=True)
+            if 0 <= start + first < count
+        ]
+        if terms[1:] and x.type.dtype.is_half:
+            terms = [term.cast(DType.F32) for term in terms]
+        run = x.type.with_shape((*shape[:axis], stop - start, group.width, *shape[axis + 2 :]))
+        runs.append(reduce(add, terms).cast(run.dtype) if terms else x.emit.full(run, 0))
+    return x.emit.concat(runs, axis)
+
+
+def _by_lookup(op: k.OverlapAddOp, x: Term) -> Term:
+    """A position tries each tap, or each window that may cover it, whichever are fewer."""
+    axis, stride, dilation = op.axis.data, op.stride.data, op.dilation.data
+    (count, size), length = x.type.shape[axis : axis + 2], op.type.shape[axis]
+    covering = min(count, (size - 1) * dilation // stride + 1)
+    dtype = DType.I32 if max(length, count * size) in DType.I32.integers else DType.I64
+    grid = k.Tensor(dtype, (min(covering, size), length), x.type.placement)
+    term, position = (x.emit(k.IotaOp(grid, each)) for each in (0, 1))
+    if size < covering:
+        tap, window = term, (position - term * dilation).apply(k.DivOp, stride)
+    else:
+        window = position.apply(k.DivOp, stride).apply(k.MinimumOp, count - 1) - term
+        tap = (position - window * stride).apply(k.DivOp, dilation)
+    lands = all_of(
+        (window * stride + tap * dilation).equals(position),
+        window.apply(k.GeOp, 0),
+        window.apply(k.LtOp, count),
+        tap.apply(k.LtOp, size),
+    )
+    index = where(lands, window * size + tap, 0).reshape((grid.size,))
+    shape = (*x.type.shape[:axis], *grid.shape, *x.type.shape[axis + 2 :])
+    found = take(x.merge_axes(axis), index, axis).reshape(shape)
+    return where(along(lands, axis, shape), found, 0).sum([axis])
