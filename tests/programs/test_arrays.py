@@ -5,7 +5,7 @@ import random
 
 import numpy as np
 import pytest
-from kit import close, f32, inf, nan, normal, run, same, signature
+from kit import close, f32, f64, inf, nan, normal, run, same, signature
 from ml_dtypes import bfloat16
 from ops.oracles import compiled, interpreted
 from xdsl.passes import ModulePass
@@ -83,6 +83,12 @@ def test_a_tensor_subscript_is_checked():
     )
     with pytest.raises(kina.RunError):
         f.f(np.zeros((2, 200), np.float32), np.array([-100], np.int8))
+
+
+def test_the_gradient_through_a_byte_index_on_a_long_axis():
+    x, i = normal(2, 300), np.array([[3], [200]], np.uint8)
+    body = "handle (fn(x) { take_along_axis(x, i, 1) })(x) with reverseMode"
+    same(results(interpreted, [body], x=x, i=i)[1], f64(np.arange(300) == i))
 
 
 def test_compile_time_values():

@@ -47,6 +47,8 @@ class CheckIndexOp(IRDLOperation):
 def _require_index(index: SSAValue, into: Tensor) -> Tensor:
     tensor = Tensor.of(index)
     require(tensor.dtype.is_integer, f"an index must be an integer, not {tensor.dtype.name}")
+    # Rules compute with positions in the index's dtype, and a byte holds too few of them.
+    require(tensor.dtype.itemsize > 1, "an index must be wider than a byte")
     require(tensor.placement is into.placement, "an index must share its table's placement")
     return tensor
 

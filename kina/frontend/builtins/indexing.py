@@ -30,7 +30,8 @@ def _checked(site: Site, index: Arg, into: Arg, limit: int, what: str) -> Var:
     var = site.tensor(index, INTEGERS)
     beside = Var(var.type._replace(placement=table.type.placement), table.origin)
     require_same(index, Arg(beside, into.span), "an index and the tensor that it indexes")
-    return site.emit(k.CheckIndexOp, var.type, [var], limit)
+    checked = site.emit(k.CheckIndexOp, var.type, [var], limit)
+    return compose.converted(site, checked, DType.I32) if var.type.dtype.itemsize == 1 else checked
 
 
 def _start(site: Site, x: Arg, axis: int, start: Arg, length: int, blamed: Arg) -> Var:

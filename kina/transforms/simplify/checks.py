@@ -12,7 +12,8 @@ from kina.transforms.editing import FREE_OPS, VIEWS, copy_op, insert_operands, m
 
 def _is_below(index: SSAValue, limit: int) -> bool:
     """Whether every element of `index` is known to be in `[0, limit)`."""
-    if k.Tensor.of(index).size == 0:
+    values = k.Tensor.of(index).dtype.integers
+    if k.Tensor.of(index).size == 0 or (values.start == 0 and values.stop <= limit):
         return True
     maker = index.owner
     while isinstance(maker, VIEWS):
