@@ -50,7 +50,8 @@ def test_the_library_follows_its_arguments_to_the_device():
       let (row, (key, _)) = (x.gather(0), random.split(random.fold_in(key, 1))) in
       (nn.top_k(x, 2), nn.dropout(key, x, 0.5), nn.causal_attention(x, x, x),
        nn.layer_norm(nn.linear(x, x, row), row, row), random.normal(key, F16, [3]),
-       nn.cross_entropy(x, random.categorical(key, x)),
+       nn.cross_entropy(x, random.categorical(key, nn.top_p(x, 0.9)), ignore = 0),
+       nn.batch_norm(nn.rotary(nn.gelu(x), row), row, row, {mean: row, variance: row}, true),
        optim.adamw(x, optim.clip_by_global_norm(x, 1), optim.adamw_init(x), 0.1))
     } in"""
     module = emit_module(Source("a.kina", program)).module

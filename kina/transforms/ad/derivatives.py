@@ -113,8 +113,9 @@ BINARY: dict[type[Operation], tuple[Binary, Binary]] = {
     k.MinimumOp: _unless_beaten(k.GtOp),
 }
 
-FOR_HALF_TYPES: dict[type[Operation], Unary] = UNARY | {
-    # `1 - y * y` cancels where `y` nears 1, and is only worth that when `y` is already at hand.
+FOR_HALF_TYPES: dict[type[Operation], Unary] = {
+    **UNARY,
+    # `1 - y * y` cancels as `y` nears 1. It saves nothing here, since `y` is worked out again.
     k.TanhOp: lambda t, y, x: t * ((x + x).apply(k.SigmoidDerivativeOp) * 4),
 }
 
