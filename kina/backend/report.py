@@ -18,6 +18,9 @@ def _lines(export: Export, body: CompiledBody) -> Iterator[str]:
         f"{export.name}: {len(body.steps)} steps, an arena of {_amount(body.arena_bytes)}B, "
         f"{_amount(body.scratch_bytes)}B of temporaries for each thread"
     )
+    if body.device_arena_bytes is not None:
+        launches = sum(step.iterations for step in body.steps if step.summary.startswith("@device"))
+        yield f"on the GPU: {launches} launches, an arena of {_amount(body.device_arena_bytes)}B"
     yield f"{'runs':>9} {'operations':>10} {'bytes':>9}  step"
     for step in body.steps:
         amounts = f"{_amount(step.operations):>10} {_amount(step.traffic):>9}"

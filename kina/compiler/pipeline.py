@@ -122,7 +122,7 @@ def _targets(processor: Processor, gpu_arch: str | None, with_device: bool) -> T
     if with_device:  # a program without it is spared the import
         from kina.targets.cuda.pipeline import cuda_target
 
-        targets[Placement.DEVICE] = cuda_target()
+        targets[Placement.DEVICE] = cuda_target(gpu_arch)
     return targets
 
 

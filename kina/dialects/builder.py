@@ -12,6 +12,7 @@ from xdsl.dialects.builtin import (
     IntegerAttr,
     IntegerType,
     SymbolRefAttr,
+    TensorType,
     VectorType,
     i1,
     i64,
@@ -28,7 +29,8 @@ OpT = TypeVar("OpT", bound=Operation)
 
 
 def element_type(type: Attribute) -> Attribute:
-    return cast(VectorType, type).element_type if isinstance(type, VectorType) else type
+    is_shaped = isinstance(type, VectorType | TensorType)
+    return cast(VectorType, type).element_type if is_shaped else type
 
 
 @cache

@@ -1,10 +1,13 @@
-"""NVIDIA's `ptxas` and `cuda.h`, which come with Triton."""
+"""NVIDIA's tools and `cuda.h`, which come with Triton."""
 
 import importlib.util
 import re
 from pathlib import Path
 
 from kit import command
+
+from kina.targets.cuda.description import Gpu
+from kina.targets.cuda.tile.compile import compile_kernels
 
 _TRITON = importlib.util.find_spec("triton")
 assert _TRITON, "these tests need Triton, which scripts/setup installs"
@@ -30,3 +33,13 @@ def assemble(ptx, architecture, folder, level=3):
     )
     assert len(found) == ptx.count(".visible .entry")
     return {name: int(stack) + int(spills) for name, stack, spills in found}
+
+
+def compile_tiles(kernels, architecture, folder):
+    return compile_kernels(kernels, Gpu(architecture), folder)
+
+
+def spilled_bytes(code, folder):
+    (folder / "kernel.cubin").write_bytes(code.cubin)
+    usage = command(TOOLKIT / "bin/cuobjdump", "-res-usage", "kernel.cubin", cwd=folder).stdout
+    return int(re.search(r"STACK:(\d+)", usage)[1])

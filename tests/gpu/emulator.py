@@ -216,13 +216,15 @@ class Program:
 
 def checked_call(function, binary, arguments, out=None):
     """Says what the stand-in saw if a kernel fails, and keeps the call for a real GPU."""
+    Interpreter.inexact_ops = Interpreter.half_roundings = 0
     try:
         results = recording.call(function, arguments, out)
     except kina.RunError as error:
         assert "ILLEGAL_ADDRESS" not in str(error), f"{function.__name__}: {stand_in().fault}"
         recording.keep(binary, function.__name__, arguments, error.code)
         raise
-    recording.keep(binary, function.__name__, arguments, results)
+    tolerance = (2e-2 if Interpreter.half_roundings else 1e-4) if Interpreter.inexact_ops else 0
+    recording.keep(binary, function.__name__, arguments, results, tolerance)
     return results
 
 

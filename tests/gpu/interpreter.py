@@ -95,6 +95,7 @@ _INSTRUCTIONS = {
     "cvt.rni": np.rint,
     "sqrt.rn": np.sqrt,
     "ex2.approx": np.exp2,
+    "lg2.approx": np.log2,
 }
 _ORDERS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
 _ORDERS |= {"gt": np.greater, "ge": np.greater_equal}
@@ -151,8 +152,8 @@ def _operands(addresses, dtypes, counts):
 
 
 class Interpreter:
-    inexact_ops = 0
-    """How many ops have run, in all, whose rounding a real GPU need not share."""
+    inexact_ops = half_roundings = 0
+    """How many ops have run whose rounding a real GPU need not share, and how many to a half."""
 
     def __init__(self, kernel):
         self._body, self.blocks = kernel.body.block, kernel.blocks.value.data
@@ -196,8 +197,15 @@ class Interpreter:
         function, dtype = _ELEMENTWISE[name], dtype_of(op.results[0].type)
         if name == "trunci" and dtype.kind == "b":
             function = lambda x: x & 1  # noqa: E731
-        Interpreter.inexact_ops += op.name == "arith.divf" and dtype == np.float32
-        return lambda _, *xs: np.asarray(function(*xs)).astype(dtype, copy=False)
+        is_inexact = op.name == "arith.divf" and dtype == np.float32
+        is_to_half = name == "truncf" and dtype.itemsize == 2
+
+        def rule(_, *xs):
+            Interpreter.inexact_ops += is_inexact
+            Interpreter.half_roundings += is_to_half
+            return np.asarray(function(*xs)).astype(dtype, copy=False)
+
+        return rule
 
     def _constant(self, op):
         return np.array(op.value.value.data).astype(dtype_of(op.result.type))

@@ -10,7 +10,7 @@ import numpy as np
 import kina
 
 FOLDER_VARIABLE = "KINA_TEST_RECORDING"
-FORMAT = 1
+FORMAT = 2
 PORTABLE_CPU = "x86-64-v3" if os.uname().machine == "x86_64" else "native"
 
 
@@ -55,27 +55,29 @@ def call(function, arguments, out=None):
     return kina.to_host(function(*arguments, out=out))
 
 
-def keep(binary, name, arguments, outcome):
-    """`outcome` is the results, or the code of the error."""
+def keep(binary, name, arguments, outcome, tolerance=0):
+    """`outcome` is the results, or the code of the error. `tolerance` is for `_compare`."""
     if folder := os.environ.get(FOLDER_VARIABLE):
         library = Path(folder, f"case_{hashlib.sha256(binary).hexdigest()[:16]}.so")
         if not library.exists():
             library.write_bytes(binary)
         # Each is a pickle of its own, so that one with BF16 can be skipped without ml_dtypes.
         with library.with_suffix(".calls").open("ab") as file:
-            pickle.dump((FORMAT, name, pickle.dumps((arguments, outcome))), file)
+            pickle.dump((FORMAT, name, pickle.dumps((arguments, outcome, tolerance))), file)
 
 
-def _compare(got, want, uses_f64):
-    """Kernels are deterministic and IEEE, so only libdevice may differ from the stand-in."""
+def _compare(got, want, tolerance):
+    """Only tensor cores, Triton's order of a sum and rough math may differ from the stand-in.
+
+    `tolerance` is 0 for a call that had none, and else is relative to the largest finite value.
+    """
     if isinstance(got, int) or isinstance(want, int):
         assert type(got) is type(want) and got == want, f"got {got}, and expected {want}"
         return
-    for a, b in zip(leaves(got), leaves(want), strict=True):
-        tolerance = {8: 1e-12, 4: 1e-6}.get(b.itemsize, 1e-2) * uses_f64
-        a, b = comparable(a), comparable(b)
+    for a, b in zip(map(comparable, leaves(got)), map(comparable, leaves(want)), strict=True):
         if tolerance and b.dtype.kind == "f":
-            np.testing.assert_allclose(a, b, tolerance, tolerance)
+            largest = np.abs(b[np.isfinite(b)]).max(initial=0)
+            np.testing.assert_allclose(a, b, 0, tolerance * largest)
         else:
             np.testing.assert_array_equal(a, b)
 
@@ -90,7 +92,7 @@ def replay(folder):
                 version, name, payload = pickle.load(file)
                 assert version == FORMAT, f"{folder} is of format {version}; build it again"
                 try:
-                    arguments, want = pickle.loads(payload)
+                    arguments, want, tolerance = pickle.loads(payload)
                 except ModuleNotFoundError:
                     skipped += 1
                     continue
@@ -102,7 +104,7 @@ def replay(folder):
                         continue
                     got = error.code
                 try:
-                    _compare(got, want, "F64" in repr(library[name]))
+                    _compare(got, want, tolerance)
                     agreed += 1
                 except AssertionError as error:
                     failures.append(f"{path.name}: {name}: {error}")

@@ -18,29 +18,52 @@ NAMES = re.findall(r"^let (\w+)", SOURCE.read_text(), re.MULTILINE)
 ROUNDED = {"softmax", "wide_softmax", "norm_derivatives", "recurrence", "sine", "power"}
 """The others are exact on small whole numbers, in whatever order they sum."""
 
-device, host = cache(lambda: Program(SOURCE)), cache(lambda: kina.compile(SOURCE))
+host = cache(lambda: kina.compile(SOURCE))
+both_generators = pytest.mark.parametrize("tiles", [False, True], ids=["simt", "tiles"])
 
 
-def arguments(name):
+_built = cache(lambda tiles: Program(SOURCE, tiles=tiles))
+
+
+def device(tiles=False):
+    return _built(tiles)
+
+
+def whole_numbers(function):
+    """Small ones for each parameter. Those that could be indices are not negative."""
     rng = np.random.default_rng(0)
     return [
         np.array(
-            rng.integers(0 if type.dtype == "I32" else -6, 7, type.shape), numpy_dtype(type.dtype)
+            rng.integers(0 if type.dtype in ("I32", "I64") else -6, 7, type.shape),
+            numpy_dtype(type.dtype),
         )
-        for type in host()[name].parameters.values()
+        for type in function.parameters.values()
     ]
 
 
+def arguments(name):
+    return whole_numbers(host()[name])
+
+
+@both_generators
 @pytest.mark.parametrize("name", NAMES)
-def test_a_kernel_matches_the_host(name):
-    got, want = device().call(name, *arguments(name)), host()[name](*arguments(name))
+def test_a_kernel_matches_the_host(name, tiles):
+    got, want = device(tiles).call(name, *arguments(name)), host()[name](*arguments(name))
     same(got, want, *([2e-5, 1e-5 if "softmax" not in name else 0] if name in ROUNDED else []))
+
+
+def test_a_wide_shift_keeps_its_guard():
+    """PTX's shift reads only the low half of its count."""
+    source = "let f = fn(x: tensor<I64, [9]>, n: tensor<I64, [9]>) { shift_left(x, n) } in"
+    ptx = Program(source, tiles=False).ptx
+    assert re.search(r"setp\.\w+\.u64", ptx) and "shl.b64" in ptx
+    assert ptx.count("ld.global") == 2  # each `i64` is read whole
 
 
 def test_kernels_may_count_in_64_bits(monkeypatch):
     monkeypatch.setattr("kina.targets.cuda.simt.threads._REACH_OF_32_BITS", 0)
     names = ("columns", "epilogue", "scatter", "look_up")
-    program = Program(SOURCE, exports=names)
+    program = Program(SOURCE, exports=names, tiles=False)
     for name in names:
         same(program.call(name, *arguments(name)), host()[name](*arguments(name)))
 
@@ -48,7 +71,7 @@ def test_kernels_may_count_in_64_bits(monkeypatch):
 def test_a_long_list_of_parameters_asks_for_newer_ptx(monkeypatch):
     """A kernel that truly has over 512 is too slow to build here."""
     monkeypatch.setattr("kina.targets.cuda.simt.ptx._USUAL_PARAMETERS", 3)
-    assert ".version 8.1" in Program(SOURCE, exports=("broadcasts",)).ptx
+    assert ".version 8.1" in Program(SOURCE, exports=("broadcasts",), tiles=False).ptx
     assert ".version 7.0" in device().ptx
 
 
@@ -57,11 +80,12 @@ def test_scatter_add_is_one_launch_with_the_bits_of_the_host():
     table, rows = (rng.standard_normal((n, 45), np.float32) for n in (7, 300))
     before = stand_in()["launches"]
     same_bits(device().call("scatter", table, indices, rows), host().scatter(table, indices, rows))
-    assert stand_in()["launches"] - before == 2  # the other checks the indices
+    assert stand_in()["launches"] - before == 3  # the others check the indices
 
 
 @pytest.mark.parametrize("index", [-1, 15, 2**31 - 1])
-def test_an_index_out_of_range_is_the_error_of_the_host(index):
+@both_generators
+def test_an_index_out_of_range_is_the_error_of_the_host(index, tiles):
     table, indices, rows = arguments("scatter")
     indices[200] = index
     calls = {
@@ -73,17 +97,19 @@ def test_an_index_out_of_range_is_the_error_of_the_host(index):
         with pytest.raises(kina.RunError) as on_host:
             host()[name](*given)
         with pytest.raises(kina.RunError) as on_device:
-            device().call(name, *given)
+            device(tiles).call(name, *given)
         assert (str(on_device.value), on_device.value.code) == (str(on_host.value), 2)
 
 
-def test_results_may_overwrite_parameters():
+@both_generators
+def test_results_may_overwrite_parameters(tiles):
     a, b = arguments("swap")
     for out in (a, b), (b, a):
-        same(checked_call(device().library.swap, device().binary, (a, b), out), (b.T, a))
+        same(checked_call(device(tiles).library.swap, device(tiles).binary, (a, b), out), (b.T, a))
     (x,) = arguments("softmax")
     same_bits(
-        checked_call(device().library.softmax, device().binary, [x], x), device().call("softmax", x)
+        checked_call(device(tiles).library.softmax, device(tiles).binary, [x], x),
+        device(tiles).call("softmax", x),
     )
 
 
@@ -99,12 +125,13 @@ def ulps(got, want):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_sines_powers_and_remainders_are_within_an_ulp():
+@both_generators
+def test_sines_powers_and_remainders_are_within_an_ulp(tiles):
     rng = np.random.default_rng(2)
     near_zeros = f32(rng.integers(1, 10**5, (64, 64)) * (np.pi / 2))
     near_zeros[0, 0] = 16367173 * 2.0**72  # the F32 that is closest to a multiple of pi/2
     for x in any_floats(rng), near_zeros:
-        for got, exact in zip(device().call("sine", x), (np.sin, np.cos), strict=True):
+        for got, exact in zip(device(tiles).call("sine", x), (np.sin, np.cos), strict=True):
             assert ulps(got, exact(x.astype(np.float64))) < 1
     near_one, normal = (
         f32(1 + rng.standard_normal((64, 64)) * 1e-3),
@@ -117,7 +144,7 @@ def test_sines_powers_and_remainders_are_within_an_ulp():
         (normal, np.round(normal.T * 9)),
     ]
     for x, y in pairs:
-        power, remainder = device().call("power", x, y)
+        power, remainder = device(tiles).call("power", x, y)
         assert ulps(power, np.float_power(x, y)) < 1
         same(remainder, np.fmod(x, y))
 
@@ -145,7 +172,9 @@ def test_an_access_out_of_bounds_is_caught(monkeypatch):
         "kina.targets.cuda.simt.rows.guarded", lambda e, _, body, otherwise=(): body(e)
     )
     with pytest.raises(AssertionError, match="out of bounds"):
-        Program("let f = fn(x: tensor<F32, [300]>) { -x } in").call("f", np.zeros(300, np.float32))
+        Program("let f = fn(x: tensor<F32, [300]>) { -x } in", tiles=False).call(
+            "f", np.zeros(300, np.float32)
+        )
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])

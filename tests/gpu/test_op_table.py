@@ -1,5 +1,7 @@
 """The op table through the stand-in, held to the references and tolerances that the host meets."""
 
+from functools import cache
+
 import pytest
 from kit import signature
 from ops import test_table as host
@@ -15,8 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, at
 SMOOTH = [name for name, dtype in host.SMOOTH if dtype == "F32"]
 
 
-@pytest.fixture(scope="module")
-def program():
+@cache
+def built(tiles):
     """Derivatives are made of the same ops, so they are taken in F32 and in reverse alone."""
     lines = []
     for name, dtype in host.CASES:
@@ -31,7 +33,12 @@ def program():
             f"let f = fn({xs}) {{ {f.op.source} }} in handle f({xs}) with reverseMode(ct) }} in"
         )
     source = "\n".join(lines).replace(", @host>", ">")
-    return Program(source.replace(".to(@host)", ".to(@host).to(@device)"))
+    return Program(source.replace(".to(@host)", ".to(@host).to(@device)"), tiles=tiles)
+
+
+@pytest.fixture(params=[False, True], ids=["simt", "tiles"])
+def program(request):
+    return built(request.param)
 
 
 @pytest.mark.parametrize("name, dtype", host.CASES)
@@ -52,5 +59,5 @@ def test_gradients(program, name):
         assert_near(got, want, host.TOLERANCE["F32"])
 
 
-def test_every_kernel_assembles(program, tmp_path):
-    assert len(assemble(program.ptx, "sm_80", tmp_path, level=0)) > len(OPS)
+def test_every_kernel_assembles(tmp_path):
+    assert len(assemble(built(tiles=False).ptx, "sm_80", tmp_path, level=0)) > len(OPS)

@@ -11,6 +11,7 @@ import kina
 from gpu import recording
 from gpu.assembler import assemble
 from gpu.emulator import Program, checked_call, emulating, same_bits, stand_in
+from gpu.test_kernels import both_generators
 from kina.runtime.arrays import numpy_dtype
 
 STORYLM = ROOT / "examples/storylm/model.kina"
@@ -19,7 +20,8 @@ SEED, TRIES = map(int, os.environ.get("KINA_TEST_FUZZ", "0 80").split())
 
 
 def example(name):
-    return Program((ROOT / "examples" / name).read_text().replace("@host", "@device"))
+    source = (ROOT / "examples" / name).read_text()
+    return Program(source.replace("@host", "@device"), tiles=False)
 
 
 def test_sgd_step():
@@ -57,8 +59,12 @@ let inside = fn(x: On<@host>) { (x.to(@device).cast(I32) > 0).to(@host) } in
 """
 
 
-def test_a_program_mixes_placements():
-    program, host = Program(MIXED), kina.compile_source(MIXED.replace("@device", "@host"))
+@both_generators
+def test_a_program_mixes_placements(tiles):
+    program, host = (
+        Program(MIXED, tiles=tiles),
+        kina.compile_source(MIXED.replace("@device", "@host")),
+    )
     x, y = normal(5, 7, dtype="f"), normal(5, 7, dtype="f")
     for name in "chain", "derivative", "loop":
         same_bits(program.call(name, x, y), host[name](x, y))
@@ -75,9 +81,10 @@ def filled(types, fill):
     return np.array(fill(types.shape), numpy_dtype(types.dtype))
 
 
-def test_three_training_steps_of_storylm_match_the_host(tmp_path):
+@both_generators
+def test_three_training_steps_of_storylm_match_the_host(tmp_path, tiles):
     exports = ("train_step",)
-    program = Program(STORYLM, TINY, exports)
+    program = Program(STORYLM, TINY, exports, tiles)
     host = kina.compile(STORYLM, defines=TINY, exports=exports)
     types, rng = host.train_step.parameters, np.random.default_rng(0)
     params = filled(types["p"], lambda shape: 0.3 * normal(*shape))
@@ -102,7 +109,8 @@ def test_three_training_steps_of_storylm_match_the_host(tmp_path):
     assert not any(assemble(program.ptx, "sm_90", tmp_path).values())
 
 
-def test_random_programs(monkeypatch, tmp_path):
+@both_generators
+def test_random_programs(monkeypatch, tmp_path, tiles):
     """The comparisons of `tests/fuzz`, with every tensor on the device."""
     binaries, build = [], differential.build
 
@@ -123,7 +131,7 @@ def test_random_programs(monkeypatch, tmp_path):
     monkeypatch.setattr(differential, "build", keep_binary)
     monkeypatch.setattr(differential, "_call", call)
     counts = Counter()
-    with emulating() as builds:
+    with emulating(tiles) as builds:
         failures = differential.check(
             differential.generate(SEED, TRIES), counts, placement="device", cpu=recording.cpu()
         )

@@ -25,6 +25,14 @@ from kina.dialects.plan.buffers import (
     space_of,
 )
 from kina.dialects.plan.contraction import ContractOp
+from kina.dialects.plan.gpu import (
+    AddRunsOp,
+    KeepOp,
+    KeyGradientOp,
+    MergeRunsOp,
+    QueryGradientOp,
+    StatusOp,
+)
 from kina.dialects.plan.nest import KernelOp, NestOp
 from kina.dialects.plan.ops import CheckIndexOp, CopyOp, LaunchOp, LoadOp, ScatterAddOp
 from kina.dialects.plan.scalars import STORE, YieldOp
@@ -49,6 +57,12 @@ Plan = Dialect(
         PositionsOp,
         ScatterAddOp,
         YieldOp,
+        AddRunsOp,
+        KeepOp,
+        KeyGradientOp,
+        MergeRunsOp,
+        QueryGradientOp,
+        StatusOp,
     ],
     [LayoutsAttr],
 )
@@ -58,6 +72,7 @@ __all__ = [
     "HOST",
     "STORE",
     "AccessOp",
+    "AddRunsOp",
     "AllocOp",
     "ArgsortOp",
     "AttentionGradientOp",
@@ -68,14 +83,19 @@ __all__ = [
     "CopyOp",
     "CumsumOp",
     "DynamicOffset",
+    "KeepOp",
     "KernelOp",
+    "KeyGradientOp",
     "LaunchOp",
     "LoadOp",
+    "MergeRunsOp",
     "NestOp",
     "Plan",
     "PositionsOp",
+    "QueryGradientOp",
     "ScatterAddOp",
     "ScoredOp",
+    "StatusOp",
     "View",
     "YieldOp",
     "buffer_type",

@@ -1,6 +1,6 @@
-"""Lowers the device's steps to calls into `support/device.c`.
+"""Lowers the device's steps to calls into `support/device_queue.c`.
 
-The device's arena and constants have the two slots after the host's arena.
+The device's arena, constants, flag and report have the four slots after the host's arena.
 """
 
 from xdsl.dialects.builtin import IntegerAttr
@@ -11,9 +11,11 @@ from kina.codegen.host_calls import Calls, Frame, Place, unknown
 from kina.codegen.symbols import element_address, load
 from kina.dialects import plan
 from kina.dialects.builder import Builder
+from kina.dialects.kina import Placement
 from kina.dialects.plan import View
 from kina.targets.cuda.outline import KERNEL_PREFIX
 from kina.transforms.plan.memory.arena import DEVICE_ARENA_ATTRIBUTE
+from kina.transforms.plan.rewriting import steps_in
 
 _COPIES: dict[tuple[Attribute, Attribute], str] = {
     (plan.HOST, plan.DEVICE): "kina_device_upload",
@@ -22,10 +24,20 @@ _COPIES: dict[tuple[Attribute, Attribute], str] = {
 }
 
 
+def _is_check(launch: plan.LaunchOp) -> bool:
+    return any(isinstance(o := x.owner, plan.StatusOp) and x is o.report for x in launch.operands)
+
+
 class CudaCalls(Calls):
     def __init__(self, frame: Frame):
         super().__init__(frame)
-        self._arena, self._constants = frame.reserve_slot(), frame.reserve_slot()
+        self._arena, self._constants, self._flag, self._report = (
+            frame.reserve_slot() for _ in range(4)
+        )
+        ops = (
+            op for op in steps_in(frame.function) if isinstance(op, plan.AccessOp | plan.KernelOp)
+        )
+        self._host_works_too = any(op.placement is Placement.HOST for op in ops)
 
     def add_needs(self, body: CompiledBody) -> CompiledBody:
         size = self.frame.function.attributes.get(DEVICE_ARENA_ATTRIBUTE)
@@ -41,8 +53,8 @@ class CudaCalls(Calls):
                 frame.places[op.buffer] = Place(self._constants, op.offset.data)
             case plan.LoadOp():
                 op.element.replace_all_uses_with(self._read_back(e, op.source))
-            case plan.CheckIndexOp():
-                frame.check_index(e, op, self._read_back(e, op.index))
+            case plan.StatusOp():
+                frame.places.update({op.flag: Place(self._flag), op.report: Place(self._report)})
             case plan.CopyOp() if op.is_contiguous:
                 source, target = op.views
                 size = target.size * plan.itemsize(target.buffer)
@@ -53,6 +65,8 @@ class CudaCalls(Calls):
                 places = [each for view in op.arguments for each in frame.place(e, view)]
                 head = [number, op.tasks.data, op.tile.data, len(places) // 2]
                 self._step(e, "kina_device_launch", head + places)
+                if self._host_works_too and _is_check(op):  # the host cannot see the flag
+                    frame.run(e, "kina_device_wait")
             case _:
                 raise unknown(op)
 

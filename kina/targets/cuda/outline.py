@@ -1,184 +1,202 @@
-"""Turns each step on the device into a launch of a `gpu.func`.
+"""Turns the steps on the device into launches of kernels, from the tile generator where it can.
 
 Steps with the same structure, sizes and strides share a kernel, whatever memory they work on.
 """
 
+import struct
 from collections.abc import Hashable, Iterator, Sequence
 from typing import cast
 
-from xdsl.context import Context
-from xdsl.dialects import gpu
-from xdsl.dialects.builtin import DenseArrayBase, ModuleOp, StringAttr, SymbolRefAttr, UnitAttr, i32
-from xdsl.ir import Block, Operation, Region, SSAValue
-from xdsl.passes import ModulePass
-from xdsl.rewriter import Rewriter
+from xdsl.dialects import func, gpu
+from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
+from xdsl.ir import Block, BlockArgument, Operation, Region
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from kina.codegen.steps import describe
 from kina.dialects import plan
 from kina.dialects.kina import IntAttr, Placement
+from kina.dialects.kina.module import describe_location
 from kina.dialects.plan import View
-from kina.dialects.plan.scalars import body_key
 from kina.errors import CompileError
-from kina.targets.cuda.simt.matmul import emit_product
-from kina.targets.cuda.simt.rows import emit_rows
-from kina.targets.cuda.simt.scatter import emit_scatter_add
-from kina.targets.cuda.simt.threads import GLOBAL, Grid, Kernel, Work
-from kina.transforms.plan.rewriting import copy_to_kernel, planned_functions, steps_in
+from kina.targets.cuda.description import Gpu
+from kina.targets.cuda.operands import (
+    ALIGNMENT,
+    ON_DEVICE_ATTRIBUTE,
+    Operands,
+    accesses_of,
+    device_offsets,
+)
+from kina.targets.cuda.simt import kernels as simt
+from kina.targets.cuda.simt.threads import WARP, Grid
+from kina.targets.cuda.tile import schedule as tile
+from kina.targets.cuda.tile.products import parts_of
+from kina.targets.cuda.together import JOINS_NEXT_ATTRIBUTE, forbid_sharing_within
+from kina.transforms.plan.rewriting import (
+    enclosing_loops,
+    erase,
+    insert_before,
+    planned_functions,
+    steps_in,
+)
 
 CONSTANTS_ATTRIBUTE = "kina.constants"
 """On the `gpu.module`: the bytes of all the device's constants, in hexadecimal."""
 
 KERNEL_PREFIX = "kernel_"
-"""Kernels are numbered from 0, and `targets/cuda/support/device.c` finds them by these names."""
+"""Kernels are numbered from 0, and `support/device_context.c` finds them by these names."""
 
-_CONSTANT_ALIGNMENT = 8
-_MOST_BLOCKS = 2**31 - 1
 _MOST_PARAMETERS = 32764 // 8
-
-_Step = plan.KernelOp | plan.ContractOp | plan.ScatterAddOp
-
-
-def _start(view: View) -> View:
-    return view._replace(shape=(), strides=())
+_NOT_LAUNCHED = plan.CopyOp | plan.LoadOp | plan.KeepOp
 
 
-def _structure(op: plan.AccessOp) -> Hashable:
-    """All of an op but its views."""
-    properties = (value for name, value in op.properties.items() if name != "layouts")
-    return op.name, *properties, *(body_key(region.block) for region in op.regions)
+def _is_device_step(op: Operation) -> bool:
+    is_work = isinstance(op, plan.AccessOp | plan.KernelOp)
+    return is_work and op.placement is Placement.DEVICE and not isinstance(op, _NOT_LAUNCHED)
 
 
-class _Operands:
-    """The addresses that a step's kernel takes. Positions and its own temporaries need none."""
-
-    def __init__(self, step: _Step):
-        ops = step.body.block.ops if isinstance(step, plan.KernelOp) else [step]
-        self._works = [Work(op, op.views) for op in ops if isinstance(op, plan.AccessOp)]
-        self.extents: dict[View, int] = {}
-        for view in (view for work in self._works for view in work.views):
-            owner = view.buffer.owner
-            if not isinstance(owner, plan.PositionsOp) and owner.parent_op() is not step:
-                self.extents[_start(view)] = max(self.extents.get(_start(view), 0), view.extent())
-        self.types = [
-            plan.buffer_type(plan.element_of(start.buffer), extent, GLOBAL)
-            for start, extent in self.extents.items()
-        ]
-
-    def key(self) -> Hashable:
-        numbers = {start: number for number, start in enumerate(self.extents)}
-        others: dict[SSAValue, int] = {}
-
-        def place(view: View) -> Hashable:
-            if _start(view) in numbers:
-                return numbers[_start(view)]
-            return others.setdefault(view.buffer, len(others)), view.buffer.type, view.offset
-
-        works = (
-            (_structure(op), *((place(v), *v.axes) for v in views)) for op, views in self._works
-        )
-        return *self.types, *works
-
-    def within(self, body: Block) -> list[Work]:
-        """The works, with views of the kernel's arguments."""
-        arguments = dict(zip(self.extents, body.args, strict=True))
-
-        def moved(view: View) -> View:
-            argument = arguments.get(_start(view))
-            return view if argument is None else View(argument, view.shape, view.strides)
-
-        return [Work(op, [moved(view) for view in views]) for op, views in self._works]
+def _launches(ops: Sequence[Operation]) -> Iterator[list[Operation]]:
+    """The steps of each."""
+    group: list[Operation] = []
+    for op in filter(_is_device_step, ops):
+        group.append(op)
+        follower = op.next_op
+        are_checks = isinstance(op, plan.CheckIndexOp) and isinstance(follower, plan.CheckIndexOp)
+        if not (
+            JOINS_NEXT_ATTRIBUTE in op.attributes or (are_checks and _is_device_step(follower))
+        ):
+            yield group
+            group = []
 
 
-def _emit(kernel: Kernel, step: _Step, works: Sequence[Work]) -> Grid:
-    if isinstance(step, plan.ScatterAddOp):
-        return emit_scatter_add(kernel, works[0])
-    if isinstance(step, plan.ContractOp):
-        return emit_product(kernel, works[0])
-    return emit_rows(kernel, works, step.outer.data)
+def _could_do_harm(step: Operation) -> bool:
+    """After a failed check: by writing a result, or by taking an address from an index."""
+    if isinstance(step, plan.CheckIndexOp | plan.ScatterAddOp | plan.AddRunsOp):
+        return True
+    return any(
+        (isinstance(op, plan.NestOp) and op.tables)
+        or any(isinstance(view.buffer, BlockArgument) for view in op.writes)
+        or any(map(device_offsets, op.views))
+        for op in accesses_of(step)
+    )
+
+
+class _Constants:
+    """They lie in one block, which is uploaded once."""
+
+    def __init__(self) -> None:
+        self.contents = bytearray()
+        self._offsets: dict[bytes, int] = {}
+
+    def offset_of(self, data: bytes) -> int:
+        if data not in self._offsets:
+            self._offsets[data] = len(self.contents)
+            self.contents += data + bytes(-len(data) % ALIGNMENT)
+        return self._offsets[data]
+
+    def number_of(self, check: plan.CheckIndexOp) -> int:
+        """One more than the place of the check's limit and line, which `device.c` reports."""
+        line = describe_location(check.location).encode(errors="replace")
+        return 1 + self.offset_of(struct.pack("<q", check.limit.data) + line + b"\0")
 
 
 class _Outliner:
-    def __init__(self) -> None:
-        self.kernels = Block()
+    def __init__(self, target: Gpu):
+        self.simt_kernels, self.tile_kernels, self.constants = Block(), Block(), _Constants()
+        self._gpu = target
         self._known: dict[Hashable, tuple[str, Grid]] = {}
 
-    def outline(self, step: _Step) -> None:
-        operands, description = _Operands(step), describe(step)
-        outer = step.outer if isinstance(step, plan.KernelOp) else None
-        if (key := (operands.key(), outer)) not in self._known:
-            self._known[key] = self._define(f"{KERNEL_PREFIX}{len(self._known)}", step, operands)
+    def outline_all(self, function: func.FuncOp) -> None:
+        ops = steps_in(function)
+        for op in ops:
+            if isinstance(op, plan.ConstantOp) and plan.placement_of(op.buffer) is Placement.DEVICE:
+                op.offset = IntAttr(self.constants.offset_of(bytes.fromhex(op.contents.data)))
+        launches, status, is_checked = list(_launches(ops)), list[View](), False
+        if any(isinstance(steps[0], plan.CheckIndexOp) for steps in launches):
+            Rewriter.insert_op(words := plan.StatusOp(), InsertPoint.at_start(function.body.block))
+            status = [View(words.flag, (), ()), View.dense(words.report, [2])]
+        for steps in launches:
+            is_check = isinstance(steps[0], plan.CheckIndexOp)
+            is_checked |= is_check
+            follows_a_check = is_checked or any(enclosing_loops(steps[0]))
+            obeys = follows_a_check and any(map(_could_do_harm, steps))
+            if len(steps) > 1:
+                forbid_sharing_within(function, steps)
+            self._outline(steps, status[: obeys + is_check])
+        for op in ops:
+            if isinstance(op, plan.KeepOp):
+                erase(op)
+        for op in reversed(ops):
+            if ON_DEVICE_ATTRIBUTE in op.attributes:
+                _erase_with_users(op)
+
+    def _outline(self, steps: Sequence[Operation], status: Sequence[View]) -> None:
+        operands, works = Operands(steps, status), [describe(step) for step in steps]
+        checks = {s: self.constants.number_of(s) for s in steps if isinstance(s, plan.CheckIndexOp)}
+        if (key := (operands.key(), *checks.values())) not in self._known:
+            name = f"{KERNEL_PREFIX}{len(self._known)}"
+            self._known[key] = name, self._define(name, steps, operands, status, checks)
         name, grid = self._known[key]
-        if grid.blocks > _MOST_BLOCKS or len(operands.types) > _MOST_PARAMETERS:
+        if grid.blocks > simt.MOST_BLOCKS or len(operands.extents) > _MOST_PARAMETERS:
             raise CompileError(
-                f"{description.line}: error: `{description.summary}` takes {grid.blocks} blocks "
-                f"and {len(operands.types)} tensors, and a GPU allows {_MOST_BLOCKS} blocks "
+                f"{works[0].line}: error: `{works[0].summary}` takes {grid.blocks} blocks "
+                f"and {len(operands.extents)} tensors, and a GPU allows {simt.MOST_BLOCKS} blocks "
                 f"and {_MOST_PARAMETERS} tensors\n"
                 "help: do the work in a `fold` over smaller parts"
             )
+        step, largest = max(zip(steps, works, strict=True), key=lambda pair: pair[1].traffic)
+        others = f", beside {len(steps) - 1} more" if len(steps) > 1 else ""
         launch = plan.LaunchOp.on(
             list(operands.extents),
             kernel=SymbolRefAttr(name),
             tile=IntAttr(grid.threads),
             tasks=IntAttr(grid.blocks),
-            operations=IntAttr(description.operations),
-            traffic=IntAttr(description.traffic),
-            summary=StringAttr(f"@device {description.summary}"),
+            operations=IntAttr(sum(work.operations for work in works) // parts_of(step)),
+            traffic=IntAttr(sum(work.traffic for work in works)),
+            summary=StringAttr(f"@device {largest.summary}{others}"),
         )
+        insert_before(steps[-1], launch)
         launch.location = step.location
-        Rewriter.replace_op(step, launch)
+        for each in steps:
+            erase(each)
 
-    def _define(self, name: str, step: _Step, operands: _Operands) -> tuple[str, Grid]:
-        body = Block(arg_types=operands.types)
-        works = operands.within(body)
-        kernel = Kernel(name, body, works)
-        grid = _emit(kernel, step, works)
-        body.add_op(gpu.ReturnOp([]))
-        function = gpu.FuncOp(name, (operands.types, []), Region(body))
-        function.attributes["gpu.kernel"] = UnitAttr()  # MLIR ignores xDSL's spelling
-        # Told the sizes, LLVM narrows the arithmetic and the assembler budgets the registers.
-        for which, size in ("block", grid.threads), ("grid", min(grid.blocks, _MOST_BLOCKS)):
-            function.attributes[f"known_{which}_size"] = DenseArrayBase.from_list(i32, [size, 1, 1])
-        self.kernels.add_ops([*kernel.shared_buffers, function])
-        return name, grid
-
-
-def _steps(ops: Sequence[Operation]) -> Iterator[_Step]:
-    """Dense copies are left to the driver, and the others become kernels."""
-    for op in ops:
-        if isinstance(op, _Step) and op.placement is Placement.DEVICE:
-            yield op
-        elif isinstance(op, plan.CopyOp) and op.placement is Placement.DEVICE:
-            yield from () if op.is_contiguous else (copy_to_kernel(op),)
+    def _define(
+        self,
+        name: str,
+        steps: Sequence[Operation],
+        operands: Operands,
+        status: Sequence[View],
+        checks: dict[plan.CheckIndexOp, int],
+    ) -> Grid:
+        schedules = [each for step in steps if (each := tile.schedule_of(step, self._gpu))]
+        if not schedules:
+            ops, grid = simt.define_kernel(name, steps, operands, status, [*checks.values()])
+            self.simt_kernels.add_ops(ops)
+            return grid
+        kernel = tile.define_kernel(name, schedules, operands, status[0] if status else None)
+        self.tile_kernels.add_op(kernel)
+        return Grid(kernel.blocks.value.data, WARP * kernel.warps.value.data)
 
 
-def _pool_constants(ops: Sequence[Operation]) -> bytes:
-    """Lays the device's constants out in one block, which is uploaded once."""
-    contents, offsets = bytearray(), dict[str, int]()
-    for op in ops:
-        if isinstance(op, plan.ConstantOp) and plan.placement_of(op.buffer) is Placement.DEVICE:
-            if (text := op.contents.data) not in offsets:
-                offsets[text] = len(contents)
-                contents += bytes.fromhex(text)
-                contents += bytes(-len(contents) % _CONSTANT_ALIGNMENT)
-            op.offset = IntAttr(offsets[text])
-    return bytes(contents)
+def _erase_with_users(op: Operation) -> None:
+    for user in {use.operation for result in op.results for use in result.uses}:
+        _erase_with_users(user)
+    erase(op)
+
+
+def outline_kernels(module: ModuleOp, target: Gpu) -> None:
+    """Adds a `gpu.module` of the SIMT kernels, and a plain module of the tile kernels."""
+    outliner = _Outliner(target)
+    for function in planned_functions(module):
+        outliner.outline_all(function)
+    name = cast(SymbolRefAttr, StringAttr("kina.kernels"))  # MLIR wants a string
+    kernels = gpu.ModuleOp(name, Region(outliner.simt_kernels))
+    kernels.attributes[CONSTANTS_ATTRIBUTE] = StringAttr(outliner.constants.contents.hex())
+    module.body.block.add_ops([kernels, ModuleOp(Region(outliner.tile_kernels))])
 
 
 def kernels_of(module: ModuleOp) -> gpu.ModuleOp:
     return next(op for op in module.ops if isinstance(op, gpu.ModuleOp))
 
 
-class OutlineDeviceKernelsPass(ModulePass):
-    """Map each device step to blocks and threads, in a kernel that steps like it share."""
-
-    name = "kina-outline-device-kernels"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        outliner = _Outliner()
-        ops = [step for function in planned_functions(op) for step in steps_in(function)]
-        constants = StringAttr(_pool_constants(ops).hex())
-        for step in _steps(ops):
-            outliner.outline(step)
-        name = cast(SymbolRefAttr, StringAttr("kina.kernels"))  # MLIR wants a string
-        op.body.block.add_op(kernels := gpu.ModuleOp(name, Region(outliner.kernels)))
-        kernels.attributes[CONSTANTS_ATTRIBUTE] = constants
+def tile_kernels_of(module: ModuleOp) -> ModuleOp:
+    return next(op for op in module.ops if isinstance(op, ModuleOp))

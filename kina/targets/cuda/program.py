@@ -8,7 +8,12 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from kina.backend.toolchain import Toolchain
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.outline import CONSTANTS_ATTRIBUTE, KERNEL_PREFIX, kernels_of
+from kina.targets.cuda.outline import (
+    CONSTANTS_ATTRIBUTE,
+    KERNEL_PREFIX,
+    kernels_of,
+    tile_kernels_of,
+)
 from kina.targets.cuda.simt.ptx import write_ptx
 from kina.targets.cuda.tile import dialect as tt
 from kina.targets.cuda.tile.compile import compile_kernels
@@ -24,11 +29,10 @@ class DeviceCode:
         assert isinstance(constants, StringAttr)
         self._constants = bytes.fromhex(constants.data)
         self._gpu = target
-        ops = list(kernels.body.block.ops)
-        self._count = sum(isinstance(op, gpu.FuncOp | tt.FuncOp) for op in ops)
-        self._tiles = [op for op in ops if isinstance(op, tt.FuncOp)]
-        for kernel in self._tiles:
-            kernel.detach()
+        (tiles := tile_kernels_of(module)).detach()
+        self._tiles = [op for op in tiles.ops if isinstance(op, tt.FuncOp)]
+        simt = [op for op in kernels.body.block.ops if isinstance(op, gpu.FuncOp)]
+        self._count = len(simt) + len(self._tiles)
 
     def _simt_ptx(self, toolchain: Toolchain, folder: Path) -> str:
         has_any = self._count > len(self._tiles)

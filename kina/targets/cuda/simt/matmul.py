@@ -26,13 +26,12 @@ from kina.targets.cuda.simt.threads import (
     Point,
     Work,
     barrier,
-    ceil_div,
     guarded,
     load,
-    next_power_of_two,
     store,
     unravel,
 )
+from kina.targets.cuda.sizes import ceil_div, next_power_of_two
 from kina.transforms.to_linalg.scalars import add
 
 _SIDE = math.isqrt(THREADS)

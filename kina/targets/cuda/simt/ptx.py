@@ -18,8 +18,6 @@ _OPT = (
     "-passes=internalize,default<O2>",
     "-internalize-public-api-list=kernel_*",
     "-inline-threshold=10000",
-    # Without it, an `i64` counts as aligned to 4 bytes, and is read in two halves.
-    "-data-layout=e-p6:32:32-i64:64-i128:128-i256:256-v16:16-v32:32-n16:32:64",
 )
 # A separate product and sum come out with `.rn`, which forbids the assembler to fuse them too.
 _LLC = ("-O2", "-nvptx-fma-level=0")

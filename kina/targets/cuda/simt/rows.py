@@ -26,14 +26,12 @@ from kina.targets.cuda.simt.threads import (
     Stage,
     Work,
     barrier,
-    ceil_div,
     evaluate,
     guarded,
-    next_power_of_two,
-    previous_power_of_two,
     store,
     unravel,
 )
+from kina.targets.cuda.sizes import ceil_div, next_power_of_two, previous_power_of_two
 
 _ELEMENTS_OF_A_BLOCK = 4 * THREADS
 _FULL_DEVICE = 1 << 18

@@ -17,14 +17,12 @@ from kina.targets.cuda.simt.threads import (
     Grid,
     Kernel,
     Work,
-    ceil_div,
     guarded,
     load,
-    next_power_of_two,
-    previous_power_of_two,
     store,
     unravel,
 )
+from kina.targets.cuda.sizes import ceil_div, next_power_of_two, previous_power_of_two
 from kina.transforms.to_linalg import scalars
 
 _MOST_THREADS = 1 << 16

@@ -1,16 +1,15 @@
 """Decides which temporaries of a device kernel live in shared memory."""
 
 import math
+from dataclasses import dataclass
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
-from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
 from kina.dialects.kina import Placement
-from kina.transforms.plan.rewriting import rewrite_steps
+from kina.targets.cuda.description import Gpu
+from kina.targets.cuda.tile.schedule import schedule_of
 
 SHARED_BYTES = 32 << 10
 """What temporaries may take of the 48 KB that a block can have. Reductions need the rest."""
@@ -22,9 +21,16 @@ def row_bytes(buffer: SSAValue, rows: int) -> int:
     return size + -size % _ALIGNMENT
 
 
+@dataclass
 class SpillTemporaries(RewritePattern):
+    """Moves to the arena those whose rows overflow it. Tile kernels keep theirs in registers."""
+
+    gpu: Gpu
+
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, plan.KernelOp) or op.placement is not Placement.DEVICE:
+            return
+        if not op.temporaries or schedule_of(op, self.gpu):
             return
         rows, used = math.prod(op.nests[0].shape[: op.outer.data]), 0
         for alloc in sorted(op.temporaries, key=lambda alloc: row_bytes(alloc.buffer, rows)):
@@ -32,12 +38,3 @@ class SpillTemporaries(RewritePattern):
             if used > SHARED_BYTES:
                 alloc.detach()
                 rewriter.insert(alloc)
-
-
-class SpillTemporariesPass(ModulePass):
-    """Move to the arena the temporaries of device kernels whose rows overflow shared memory."""
-
-    name = "kina-spill-temporaries"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_steps(op, [SpillTemporaries()])

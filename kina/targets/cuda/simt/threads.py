@@ -11,6 +11,7 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import NestOp, View
 from kina.dialects.plan.scalars import arithmetic
+from kina.targets.cuda.shifts import SHIFTS, within_width
 
 WARP = 32
 THREADS = 256
@@ -66,18 +67,6 @@ class Stage(NamedTuple):
         return self.loop_views[-1].shape
 
 
-def next_power_of_two(number: int) -> int:
-    return 1 << (number - 1).bit_length()
-
-
-def previous_power_of_two(number: int) -> int:
-    return 1 << max(number.bit_length() - 1, 0)
-
-
-def ceil_div(length: int, size: int) -> int:
-    return -(-length // size)
-
-
 def unravel(e: Builder, position: SSAValue, shape: Sequence[int]) -> list[SSAValue]:
     """The point that is at `position` in row-major order."""
     point: list[SSAValue] = []
@@ -117,15 +106,22 @@ def as_type(e: Builder, number: SSAValue, type: Attribute) -> SSAValue:
     return number if number.type == type else e.convert("index_cast", number, type)
 
 
+def _aligned(view: View) -> dict[str, Attribute]:
+    """Left unsaid, an `i64` would count as aligned to 4 bytes, and be moved in two halves."""
+    return {"alignment": IntegerAttr(8, i64)} if plan.element_of(view.buffer) == i64 else {}
+
+
 def load(e: Builder, view: View, at: Point) -> SSAValue:
     element, position = plan.element_of(view.buffer), _position(e, view, at)
     return (
-        position if element == INDEX else e.value("memref.load", [view.buffer, position], element)
+        position
+        if element == INDEX
+        else e.value("memref.load", [view.buffer, position], element, **_aligned(view))
     )
 
 
 def store(e: Builder, value: SSAValue, view: View, at: Point) -> None:
-    e.create("memref.store", [value, view.buffer, _position(e, view, at)])
+    e.create("memref.store", [value, view.buffer, _position(e, view, at)], (), **_aligned(view))
 
 
 def evaluate(e: Builder, stage: Stage, at: Point) -> list[SSAValue]:
@@ -136,6 +132,9 @@ def evaluate(e: Builder, stage: Stage, at: Point) -> list[SSAValue]:
     for op in arithmetic(body):
         if isinstance(op, memref.LoadOp):
             values[op.res] = load(e, tables[op.memref], [values[index] for index in op.indices])
+        elif op.name in SHIFTS:
+            x, count = (values[operand] for operand in op.operands)
+            values[op.results[0]] = e(op.name, x, within_width(e, op, count))
         else:
             e.add(op.clone(values))
     return [values[value] for value in stage.nest.yielded]

@@ -25,6 +25,7 @@ int kina_device_fail(int32_t status, const char *format, ...) {
   va_start(arguments, format);
   vsnprintf(failure, sizeof failure, format, arguments);
   va_end(arguments);
+  kina_explain("%s", failure);
   return 0;
 }
 
@@ -144,6 +145,15 @@ static int clear_flag(void) {
                                       sizeof kina_gpu.mailbox->failed_check);
 }
 
+static int32_t explain_failed_check(void) {
+  const struct {
+    int64_t limit;
+    char line[];
+  } *check = (const void *)(kina_device_constants + kina_gpu.mailbox->failed_check - 1);
+  kina_explain_index(kina_gpu.mailbox->index, check->limit, check->line);
+  return KINA_INDEX_OUT_OF_RANGE;
+}
+
 static int32_t run_in_context(const kina_export *function, kina_call *call, char **slots,
                               const int32_t *copied, int32_t copy_count, kina_runner *run) {
   char *moved[leaf_count(function) + 1];
@@ -160,7 +170,7 @@ static int32_t run_in_context(const kina_export *function, kina_call *call, char
   kina_device_discard_queue();
   TRY(cuStreamSynchronize, NULL);  // since the caller may free its buffers
   kina_gpu.is_flag_clear = 0;
-  return kina_gpu.mailbox->failed_check ? KINA_INDEX_OUT_OF_RANGE : status;
+  return kina_gpu.mailbox->failed_check ? explain_failed_check() : status;
 }
 
 int32_t kina_run_on_device(const kina_export *function, kina_call *call, char **slots,
@@ -170,6 +180,7 @@ int32_t kina_run_on_device(const kina_export *function, kina_call *call, char **
   if (!atomic_compare_exchange_strong(&owner, &first, self) && first != self) {
     snprintf(failure, sizeof failure,
              "a child of fork cannot use the GPU that its parent has used");
+    kina_explain("%s", failure);
     return KINA_NO_DEVICE;  // and the lock may be held for ever
   }
   pthread_mutex_lock(&lock);

@@ -151,7 +151,7 @@ int kina_device_queue_upload(device_address target, const void *pinned, size_t b
 
 // A step that fails leaves the body, and `kina_gpu.status` or the mailbox says why.
 static void require(kina_call *call, int condition) {
-  if (!condition) longjmp(call->failure, 1);
+  if (!condition) longjmp(call->failure, KINA_DEVICE_FAILED);
 }
 
 static char *on_host(char **slots, place at) { return slots[at.slot] + at.offset; }

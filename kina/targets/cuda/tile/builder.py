@@ -1,8 +1,9 @@
 """A `Builder` for tiles. A scalar, or an axis of size 1, is broadcast as in NumPy."""
 
+import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import cast
 
 from xdsl.dialects import arith, gpu, scf
@@ -96,9 +97,14 @@ class TileBuilder(Builder):
             return self.add(
                 arith.ConstantOp.create(result_types=[type], properties=properties)
             ).result
-        if (key := (name, *operands, type, *properties.values())) not in self._known:
-            self._known[key] = super().value(name, operands, type, **properties)
-        return self._known[key]
+        make = partial(super().value, name, operands, type, **properties)
+        return self.once((name, *operands, type, *properties.values()), make)
+
+    def once(self, key: Hashable, make: Callable[[], SSAValue]) -> SSAValue:
+        """What `make` gives, unless a value with that key is in scope already."""
+        if (found := self._known.get(key)) is None:
+            found = self._known[key] = make()
+        return found
 
     def constant(self, number: float, type: Attribute = i32) -> SSAValue:
         if isinstance(type, TensorType):
@@ -112,13 +118,13 @@ class TileBuilder(Builder):
         name = "tt.broadcast" if shape_of(x) else "tt.splat"
         return self.value(name, [x], tile_type(element_of(x), shape))
 
-    def _broadcast_all(self, values: Sequence[SSAValue]) -> list[SSAValue]:
+    def broadcast_all(self, values: Sequence[SSAValue]) -> list[SSAValue]:
         shape = common_shape(values)
         return [self.broadcast(value, shape) for value in values]
 
     def _values(self, operands: Sequence[Operand]) -> list[SSAValue]:
         element = next((element_of(x) for x in operands if isinstance(x, SSAValue)), i32)
-        return self._broadcast_all(
+        return self.broadcast_all(
             [x if isinstance(x, SSAValue) else self.constant(x, element) for x in operands]
         )
 
@@ -142,6 +148,11 @@ class TileBuilder(Builder):
         if source is not None:
             sign = self("andi", self("xori", bits, self.convert("bitcast", source, integer)), sign)
         return self.convert("bitcast", self("xori", bits, sign), element_of(x))
+
+    def divide_roughly(self, lhs: Operand, rhs: Operand) -> SSAValue:
+        """Of F32, to within 2 ulp."""
+        values = self._values([lhs, rhs])
+        return self.value("arith.divf", values, values[0].type)
 
     def instruction(self, opcode: str, x: SSAValue) -> SSAValue:
         """A PTX instruction with one operand of F32 or F64."""
@@ -178,7 +189,7 @@ class TileBuilder(Builder):
         """No condition is one that always holds, here and for every mask."""
         if condition is None:
             return self._values([on_true, on_false])[0]
-        values = self._broadcast_all([condition, *self._values([on_true, on_false])])
+        values = self.broadcast_all([condition, *self._values([on_true, on_false])])
         return self.value("arith.select", values, values[1].type)
 
     def both(self, *masks: SSAValue | None) -> SSAValue | None:
@@ -238,20 +249,20 @@ class TileBuilder(Builder):
             if not offset:
                 return pointer
             offset = self.constant(offset, i32 if abs(offset) < 2**31 else i64)
-        values = self._broadcast_all([pointer, offset])
+        values = self.broadcast_all([pointer, offset])
         return self.value("tt.addptr", values, values[0].type)
 
     def load(self, pointer: SSAValue, mask: SSAValue | None = None) -> SSAValue:
         """Where the mask fails it gives 0."""
         element = cast(tt.PointerType, element_of(pointer)).pointee
         guards = [] if mask is None else [mask, self.constant(0, element)]
-        operands = self._broadcast_all([pointer, *guards])
+        operands = self.broadcast_all([pointer, *guards])
         sizes = DenseArrayBase.from_list(i32, [1, int(bool(guards)), int(bool(guards))])
         type = tile_type(element, shape_of(operands[0]))
         return self.create("tt.load", operands, [type], operandSegmentSizes=sizes).results[0]
 
     def store(self, pointer: SSAValue, value: SSAValue, mask: SSAValue | None = None) -> None:
-        self.create("tt.store", self._broadcast_all([pointer, value, *filter(None, [mask])]))
+        self.create("tt.store", self.broadcast_all([pointer, value, *filter(None, [mask])]))
 
     def barrier(self) -> None:
         """Every thread's loads and stores before it come before any thread's after it."""
@@ -279,9 +290,25 @@ class TileBuilder(Builder):
             loop.attributes["tt.flatten"] = UnitAttr()
         return loop.results
 
+    def any_lane(self, condition: SSAValue) -> SSAValue:
+        if not (shape := shape_of(condition)):
+            return condition
+        flat = self.reshape(self.convert("extui", condition, i32), (math.prod(shape),))
+        return self.compare("ne", self.reduce("ori", flat, 0), 0)
+
     def only_if(self, condition: SSAValue, body: Callable[["TileBuilder"], object]) -> None:
         """The condition is a scalar."""
         block = Block()
         body(self.nested(block))
         block.add_op(scf.YieldOp())
         self.add(scf.IfOp(condition, [], Region(block), Region()))
+
+
+def remove_unused(block: Block) -> None:
+    """Erases each op that only gives values, none of which is used."""
+    for op in reversed(list(block.ops)):
+        if op.results and not op.name.startswith("scf.") and not any(r.uses for r in op.results):
+            block.erase_op(op)
+            continue
+        for inner in (each for region in op.regions for each in region.blocks):
+            remove_unused(inner)

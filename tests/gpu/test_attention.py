@@ -1,0 +1,51 @@
+"""The attention kernels, on the cases and to the tolerances of the CPU's."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from backend import test_attention_kernels as host
+from ml_dtypes import bfloat16
+
+from gpu import recording
+from gpu.assembler import compile_tiles, spilled_bytes
+from gpu.emulator import Program
+from kina.targets.cuda.tile import dialect as tt
+
+SLOW = {"several blocks and rounds", "summed gradients", "many groups"}
+"""They are for the CPU's threads, and long for the interpreter."""
+NAMES = [name for name in host.CASES if name not in SLOW]
+EXPORTS = {name: f"p{n}" for n, name in enumerate(host.CASES)}
+LONGER = host.Case(host.CAUSAL, (2, 2, 150, 64), (2, 1, 170, 64), dtype=bfloat16)
+
+
+def on_device(source):
+    return source.replace(", @host>", ">")
+
+
+program = cache(lambda: Program(on_device(host.SOURCE), exports=[EXPORTS[n] for n in NAMES]))
+
+
+def run(name, arguments):
+    host.check(name, recording.leaves(program().call(EXPORTS[name], *arguments.values())))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_values_and_gradients(name):
+    run(name, host.CASES[name].arguments())
+
+
+def test_blocks_past_the_position_are_not_read():
+    arguments = host.CASES["bf16 cache"].arguments()
+    arguments["k"][:, 896:] = arguments["v"][:, 896:] = np.nan
+    run("bf16 cache", arguments)
+
+
+def test_several_tiles_of_grouped_heads_on_tensor_cores(monkeypatch, tmp_path):
+    monkeypatch.setitem(host.CASES, "longer", LONGER)
+    built = Program(on_device(host.PRELUDE + LONGER.source("f")), gpu_arch="sm_90a")
+    host.check("longer", built.call("f", *LONGER.arguments().values()))
+    kernels = [k for k in built.tiles if any(isinstance(op, tt.DotOp) for op in k.walk())]
+    assert len(kernels) == 3
+    for code in compile_tiles(kernels, "sm_90a", tmp_path):
+        assert "wgmma" in code.ptx and not spilled_bytes(code, tmp_path)

@@ -1,0 +1,151 @@
+"""The tile generator's own paths, against the host; and what Triton makes of its kernels."""
+
+import re
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+from kit import command, i32, same
+
+import kina
+from gpu.assembler import compile_tiles, spilled_bytes
+from gpu.emulator import Program, checked_call, stand_in
+from gpu.test_kernels import whole_numbers
+from kina.compiler.request import Request
+from kina.compiler.stages import compiling
+from kina.targets.cuda.tile import memory, product_tiles, rows
+
+SOURCE = Path(__file__).with_name("tiles.kina")
+NAMES = re.findall(r"^let (\w+)", SOURCE.read_text(), re.MULTILINE)
+TOLERANCES = {"long_rows": (1e-2, 1e-9), "norm_of_many_rows": (2e-5, 1e-3), "gelu_layer": (2e-2, 1)}
+"""The others are exact on small whole numbers, in whatever order they sum."""
+TILES = [
+    *product_tiles._WITH_TMA,
+    product_tiles._WIDE,
+    product_tiles._SQUARE,
+    *product_tiles._SMALL,
+]
+
+device, host = cache(lambda: Program(SOURCE)), cache(lambda: kina.compile(SOURCE))
+
+
+def matches_the_host(program, name):
+    given = whole_numbers(host()[name])
+    same(program.call(name, *given), host()[name](*given), *TOLERANCES.get(name, ()))
+
+
+def report(name):
+    with compiling(Request(SOURCE, {}, (name,), "device")) as compilation:
+        return compilation.report()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_kernel_matches_the_host(name):
+    matches_the_host(device(), name)
+
+
+def with_tile(monkeypatch, tile, gpu_arch="sm_90a"):
+    """Four multiprocessors, so that a block with TMA takes several tiles."""
+    monkeypatch.setattr(product_tiles, "_candidates", lambda *_: [tile])
+    monkeypatch.setattr("kina.targets.cuda.description.Gpu.multiprocessors", 4)
+    return Program(SOURCE, exports=("aligned", "aligned_split"), gpu_arch=gpu_arch)
+
+
+@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:6])))
+def test_every_tile_of_a_product(monkeypatch, tile):
+    program = with_tile(monkeypatch, tile)
+    for name in "aligned", "aligned_split":
+        matches_the_host(program, name)
+    descriptors = [op for k in program.tiles for op in k.walk() if "descriptor" in op.name]
+    assert bool(descriptors) == tile.uses_tma
+
+
+def test_a_product_with_few_tiles_is_split_and_a_vector_is_not_padded():
+    assert re.search(r"matmul 20x3000x18 in \d+", report("split_sum"))
+    assert "matmul" not in report("matrix_vector")
+
+
+def test_small_kernels_share_a_launch_and_never_race_for_a_parameter():
+    assert "on the GPU: 1 launches" in report("many_small")
+    a, b, c = whole_numbers(host().many_small)
+    want = host().many_small(a, b, c)
+    for out in (a, b), (b, a):
+        got = checked_call(device().library.many_small, device().binary, (a, b, c), out + want[2:])
+        same(got, want)
+
+
+@pytest.mark.parametrize("name", ["moving_start", "long_scatter", "long_rows"])
+def test_nothing_is_read_back_within_a_call(name):
+    given = kina.to_device(whole_numbers(host()[name]))
+    before = stand_in()["waits"]
+    device().library[name](*given)
+    assert stand_in()["waits"] - before == 1
+
+
+@pytest.mark.parametrize("start", [-1, 12, 2**31 - 1])
+def test_after_a_failed_check_nothing_is_written(start):
+    """With 12, it is the third iteration that fails."""
+    x, _ = whole_numbers(host().moving_start)
+    with pytest.raises(kina.RunError) as on_host:
+        host().moving_start(x, start)
+    out = kina.to_device((x, i32(7)))
+    for _ in range(3):  # the last is a graph
+        with pytest.raises(kina.RunError) as on_device:
+            device().library.moving_start(out[0], start, out=out)
+        assert str(on_device.value) == str(on_host.value)
+    if start != 12:
+        same(kina.to_host(out[0]), x)
+    matches_the_host(device(), "moving_start")
+
+
+def test_the_interpreter_finds_a_missing_mask(monkeypatch):
+    monkeypatch.setattr(rows, "positions", lambda *a: memory.positions(*a)._replace(mask=None))
+    with pytest.raises(AssertionError, match="out of bounds"):
+        Program("let f = fn(x: tensor<F32, [300]>) { -x } in").call("f", np.zeros(300, np.float32))
+
+
+def test_the_interpreter_finds_two_blocks_that_write_one_address(monkeypatch):
+    emit = rows.Rows.emit
+    monkeypatch.setattr(rows.Rows, "emit", lambda self, b, m, _: emit(self, b, m, b.constant(0)))
+    with pytest.raises(AssertionError, match="a race between blocks"):
+        Program("let f = fn(x: tensor<F32, [4096]>) { -x } in").call("f", np.zeros(4096, "f"))
+
+
+@pytest.mark.parametrize(
+    "gpu_arch, instruction",
+    [
+        ("sm_80", "mma.sync"),
+        ("sm_90a", "wgmma"),
+        ("sm_100a", "tcgen05.mma"),
+        ("sm_120a", "mma.sync"),
+    ],
+)
+def test_products_use_tensor_cores_and_spill_nothing(monkeypatch, tmp_path, gpu_arch, instruction):
+    has_tma = gpu_arch in ("sm_90a", "sm_100a")
+    tile = product_tiles._WITH_TMA[0] if has_tma else product_tiles._SQUARE
+    code, *_ = compile_tiles(with_tile(monkeypatch, tile, gpu_arch).tiles[:1], gpu_arch, tmp_path)
+    assert instruction in code.ptx and ("cp.async.bulk.tensor" in code.ptx) == has_tma
+    assert not spilled_bytes(code, tmp_path)
+
+
+def test_triton_rounds_as_ieee_does_and_keeps_a_wide_shift_guarded(tmp_path):
+    source = """
+    let f = fn(x: tensor<F32, [1024]>, y: tensor<F32, [1024]>) { floor(sqrt(x) * y + x / y) } in
+    let g = fn(x: tensor<I64, [1024]>, n: tensor<I64, [1024]>) { shift_left(x, n) } in"""
+    floats, shift = (code.ptx for code in compile_tiles(Program(source).tiles, "sm_80", tmp_path))
+    assert all(word in floats for word in ("div.rn.f32", "sqrt.rn.f32", "mul.rn", "ld.global.v4"))
+    assert not re.findall(r"\S*\.(?:ftz|approx|full)\S*|\sfma\.|\s(?:add|sub|mul)\.f\d+", floats)
+    assert re.search(r"setp\.\w+\.u64", shift) and "shl.b64" in shift
+
+
+def test_without_triton_a_build_says_what_to_install(tmp_path):
+    script = f"""if True:
+        from kina.targets.cuda import description
+        from kina.tools.kinac import main
+        description.triton_release = lambda: None
+        for name in "long_scatter", "half_product":
+            main([{str(SOURCE)!r}, "--placement=device", "--export", name, "-o", "f.so"])"""
+    (line,) = command(sys.executable, "-c", script, cwd=tmp_path).stderr.splitlines()
+    assert "tensor cores" in line and "kina[gpu]" in line
