@@ -35,6 +35,7 @@ from kina.dialects.plan.gpu import (
 )
 from kina.dialects.plan.nest import KernelOp, NestOp
 from kina.dialects.plan.ops import CheckIndexOp, CopyOp, LaunchOp, LoadOp, ScatterAddOp
+from kina.dialects.plan.printing import PrintOp
 from kina.dialects.plan.scalars import STORE, YieldOp
 from kina.dialects.plan.views import DynamicOffset, View, coalesced, moved_to_front, row_major
 
@@ -55,6 +56,7 @@ Plan = Dialect(
         LoadOp,
         NestOp,
         PositionsOp,
+        PrintOp,
         ScatterAddOp,
         YieldOp,
         AddRunsOp,
@@ -92,6 +94,7 @@ __all__ = [
     "NestOp",
     "Plan",
     "PositionsOp",
+    "PrintOp",
     "QueryGradientOp",
     "ScatterAddOp",
     "ScoredOp",

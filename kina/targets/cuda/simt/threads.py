@@ -106,22 +106,22 @@ def as_type(e: Builder, number: SSAValue, type: Attribute) -> SSAValue:
     return number if number.type == type else e.convert("index_cast", number, type)
 
 
-def _aligned(view: View) -> dict[str, Attribute]:
+def _aligned(access: Operation, view: View) -> Operation:
     """Left unsaid, an `i64` would count as aligned to 4 bytes, and be moved in two halves."""
-    return {"alignment": IntegerAttr(8, i64)} if plan.element_of(view.buffer) == i64 else {}
+    if plan.element_of(view.buffer) == i64:
+        access.attributes["alignment"] = IntegerAttr(8, i64)
+    return access
 
 
 def load(e: Builder, view: View, at: Point) -> SSAValue:
     element, position = plan.element_of(view.buffer), _position(e, view, at)
-    return (
-        position
-        if element == INDEX
-        else e.value("memref.load", [view.buffer, position], element, **_aligned(view))
-    )
+    if element == INDEX:
+        return position
+    return _aligned(e.create("memref.load", [view.buffer, position], [element]), view).results[0]
 
 
 def store(e: Builder, value: SSAValue, view: View, at: Point) -> None:
-    e.create("memref.store", [value, view.buffer, _position(e, view, at)], (), **_aligned(view))
+    _aligned(e.create("memref.store", [value, view.buffer, _position(e, view, at)]), view)
 
 
 def evaluate(e: Builder, stage: Stage, at: Point) -> list[SSAValue]:
