@@ -73,13 +73,13 @@ class Config:
     def size(self, name: str, default: int | None = None) -> int:
         value = self.get(name, object, default)
         if type(value) is not int or value < 1:
-            raise Refusal(f"{self.where} needs a positive whole number for {name}")
+            raise Refusal(f"{self.where} needs a positive whole number for {name}, not {value!r}")
         return value
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self.get(name, object, default)
         if type(value) not in (int, float) or not 0 < value < np.inf:
-            raise Refusal(f"{self.where} needs a positive number for {name}")
+            raise Refusal(f"{self.where} needs a positive number for {name}, not {value!r}")
         return float(value)
 
     def choice(self, name: str, *allowed: Any) -> Any:

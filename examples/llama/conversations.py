@@ -1,6 +1,7 @@
 """From a JSONL file of conversations to tokens, with a target only where the assistant speaks."""
 
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +53,8 @@ def read(text: Text, template: Template, longest: int) -> list[Example]:
 
 
 def _messages(line: str) -> list[Message]:
+    if re.match(r'\s*\[\s*($|\{\s*"messages")', line):
+        raise Refusal("it starts a JSON array: write each conversation on a line of its own")
     try:
         record: Any = json.loads(line)
         json.dumps(record, ensure_ascii=False).encode()
@@ -70,10 +73,11 @@ def _messages(line: str) -> list[Message]:
             raise Refusal(f'message {number} has the "role" {role!r}, and not one of {_ROLES}')
         if not isinstance(message.get("content"), str):
             raise Refusal(f'message {number} needs a string as its "content"')
-        for name, value in message.items():
-            if name not in ("role", "content") and value is not None:
+        # These would change what is to be learned. Other keys, such as an id, go to the template.
+        for name, usual in ("weight", 1), ("tool_calls", []), ("function_call", None):
+            if message.get(name) not in (None, usual):
                 raise Refusal(f'message {number} has "{name}", which is not supported')
-    return [{"role": m["role"], "content": clean(m["content"])} for m in messages]
+    return [message | {"content": clean(message["content"])} for message in messages]
 
 
 def _examples(messages: list[Message], template: Template) -> Iterator[Example]:

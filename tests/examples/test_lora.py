@@ -72,6 +72,7 @@ def test_data_as_windows_saves_it(llama, tmp_path, encoding):
     ("line", "message"),
     [
         ("{", "not JSON"),
+        (json.dumps([conversation("a", "b")]), "starts a JSON array"),
         ('{"text": "a"}', "not of the form"),
         ('[{"role": "bot", "content": "a"}]', "message 1 has the \"role\" 'bot'"),
         ('[{"role": "user", "content": 3}]', "needs a string"),
