@@ -69,6 +69,12 @@ def test_subscripts_and_their_gradients_are_numpys(engine):
         same(gradient, x * np.isin(np.arange(x.size), positions).reshape(x.shape), 1e-15)
 
 
+def test_long_rows_backwards():
+    x, i = normal(3, 77, dtype="f"), np.arange(64, dtype=np.int8)
+    got = run("(x[:, ::-1], x.transpose()[:, ::-1], x[:, ::-2], flip(i))", x=x, i=i)
+    same(got, (x[:, ::-1], x.T[:, ::-1], x[:, ::-2], i[::-1]))
+
+
 def test_a_tensor_subscript_keeps_its_place():
     x, i, j = normal(3, 4, 5), np.array([[3, 0], [1, 3]], np.uint8), np.array(2, np.int8)
     got = run(

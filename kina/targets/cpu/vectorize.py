@@ -13,6 +13,7 @@ from xdsl.context import Context
 from xdsl.dialects import arith, memref, vector
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
+    DenseArrayBase,
     DenseIntOrFPElementsAttr,
     IntegerAttr,
     ModuleOp,
@@ -164,6 +165,12 @@ class _Vectorizer:
         *row, column = op.indices
         return self._varying.isdisjoint(row) and self._counts(column)
 
+    def _reads_a_row_backwards(self, op: memref.LoadOp) -> bool:
+        *row, column = op.indices
+        if not isinstance(minus := column.owner, arith.SubiOp):
+            return False
+        return self._varying.isdisjoint([*row, minus.lhs]) and self._counts(minus.rhs)
+
     def _combiner(self, output: int) -> str:
         return cast(Operation, self._combines[output]).name.removeprefix("arith.")
 
@@ -203,6 +210,8 @@ class _Vectorizer:
             elif isinstance(op, memref.LoadOp) and self._reads_a_row(op):
                 first = [e.add(vector.ExtractOp(wide(i), [0], INDEX)).result for i in op.indices]
                 new = lanes.load(_Memory(op.memref, list(range(len(first)))), first)
+            elif isinstance(op, memref.LoadOp) and not mask and self._reads_a_row_backwards(op):
+                new = lanes.load_backwards(op.memref, [wide(index) for index in op.indices])
             elif isinstance(op, memref.LoadOp):
                 table = _Memory(op.memref, list(range(len(op.indices))))
                 terms = [(wide(index), table.stride(n)) for n, index in enumerate(op.indices)]
@@ -274,6 +283,14 @@ class _Lanes(NamedTuple):
             self._prefetch(memory, at)
             return e.value("vector.load", memory.at(at), type)
         return e.value("vector.maskedload", [*memory.at(at), self.mask, e.constant(0, type)], type)
+
+    def load_backwards(self, table: SSAValue, indices: Sequence[SSAValue]) -> SSAValue:
+        """Each lane reads the element before that of the lane before it."""
+        backwards = list(reversed(range(self.width)))
+        first = [self.e.add(vector.ExtractOp(i, backwards[:1], INDEX)).result for i in indices]
+        row = self.load(_Memory(table, list(range(len(first)))), first)
+        order = DenseArrayBase.from_list(i64, backwards)
+        return self.e.value("vector.shuffle", [row, row], row.type, mask=order)
 
     def store(self, value: SSAValue, memory: _Memory, at: Sequence[SSAValue]) -> None:
         if memory.stride(len(at) - 1) != 1:

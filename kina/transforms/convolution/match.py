@@ -16,6 +16,14 @@ class Side:
     value: SSAValue
     labels: list[Label]
 
+    @staticmethod
+    def as_stored(value: SSAValue, labels: list[Label]) -> "Side":
+        """`labels` has one for each axis. Padding and flipping are cheapest behind a transpose."""
+        if isinstance(view := value.owner, k.TransposeOp):
+            order = view.permutation.data
+            return Side(view.x, [labels[order.index(axis)] for axis in range(len(order))])
+        return Side(value, labels)
+
     def has(self, label: Label) -> bool:
         return label in leaves(self.labels)
 
@@ -101,7 +109,8 @@ def match(product: k.MatmulOp | k.MulOp) -> TransposedConvolution | None:
     if isinstance(product, k.MatmulOp):
         *batch, rows, columns = labels
         inner = Label(k.Tensor.of(product.lhs).shape[-1])
-        a, b = Side(product.lhs, [*batch, rows, inner]), Side(product.rhs, [*batch, inner, columns])
+        a = Side.as_stored(product.lhs, [*batch, rows, inner])
+        b = Side.as_stored(product.rhs, [*batch, inner, columns])
     else:
         a, b = _unbroadcast(product.lhs, labels), _unbroadcast(product.rhs, labels)
         if not all(a.has(label) or b.has(label) for label in leaves(labels)):
