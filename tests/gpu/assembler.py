@@ -15,6 +15,9 @@ TOOLKIT = Path(_TRITON.origin).parent / "backends/nvidia"
 PTXAS, HEADER = TOOLKIT / "bin/ptxas", TOOLKIT / "include/cuda.h"
 
 
+_ON_ANY_TYPE = ("tt.splat", "tt.broadcast", "tt.addptr", "arith.constant", "scf.yield")
+
+
 def assemble(ptx, architecture, folder, level=3):
     """The bytes of stack and spills of each kernel."""
     (folder / "kernels.ptx").write_text(ptx)
@@ -37,6 +40,24 @@ def assemble(ptx, architecture, folder, level=3):
 
 def compile_tiles(kernels, architecture, folder):
     return compile_kernels(kernels, Gpu(architecture), folder)
+
+
+def covering(kernels):
+    """A few of the kernels, which between them have each op on each type that any of them has."""
+
+    def element(value):
+        return str(getattr(value.type, "element_type", value.type))
+
+    def kinds(kernel):
+        ops = (op for op in kernel.walk() if op.name not in _ON_ANY_TYPE)
+        return {(op.name, *map(element, (*op.operands[:1], *op.results[:1]))) for op in ops}
+
+    found, chosen = {kernel: kinds(kernel) for kernel in kernels}, []
+    missing = set().union(*found.values())
+    while missing:
+        chosen.append(max(found, key=lambda kernel: len(found[kernel] & missing)))
+        missing -= found[chosen[-1]]
+    return chosen
 
 
 def spilled_bytes(code, folder):

@@ -9,7 +9,7 @@ from ops.oracles import assert_near
 from ops.table import OPS
 
 from gpu import recording
-from gpu.assembler import assemble
+from gpu.assembler import assemble, compile_tiles, covering
 from gpu.emulator import Program
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, at the edge values
@@ -60,4 +60,9 @@ def test_gradients(program, name):
 
 
 def test_every_kernel_assembles(tmp_path):
-    assert len(assemble(built(tiles=False).ptx, "sm_80", tmp_path, level=0)) > len(OPS)
+    assert len(assemble(built(False).ptx, "sm_80", tmp_path, level=0)) > len(OPS)
+
+
+def test_triton_compiles_every_op_in_every_type(tmp_path):
+    kernels = covering(built(True).tiles)
+    assert len(kernels) > 10 and all(c.cubin for c in compile_tiles(kernels, "sm_80", tmp_path))

@@ -10,8 +10,9 @@ import pytest
 from kit import command, i32, same
 
 import kina
-from gpu.assembler import compile_tiles, spilled_bytes
+from gpu.assembler import compile_tiles, covering, spilled_bytes
 from gpu.emulator import Program, checked_call, stand_in
+from gpu.recording import comparable, leaves
 from gpu.test_kernels import whole_numbers
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
@@ -19,8 +20,13 @@ from kina.targets.cuda.tile import memory, product_tiles, rows
 
 SOURCE = Path(__file__).with_name("tiles.kina")
 NAMES = re.findall(r"^let (\w+)", SOURCE.read_text(), re.MULTILINE)
-TOLERANCES = {"long_rows": (1e-2, 1e-9), "norm_of_many_rows": (2e-5, 1e-3), "gelu_layer": (2e-2, 1)}
-"""The others are exact on small whole numbers, in whatever order they sum."""
+TOLERANCES = {
+    "long_rows": 1e-2,
+    "norm_of_many_rows": 1e-5,
+    "gelu_layer": 1e-2,
+    "stacked_layers": 5e-2,
+}
+"""Relative to the largest value. The others are exact on small whole numbers, in any order."""
 TILES = [
     *product_tiles._WITH_TMA,
     product_tiles._WIDE,
@@ -33,7 +39,14 @@ device, host = cache(lambda: Program(SOURCE)), cache(lambda: kina.compile(SOURCE
 
 def matches_the_host(program, name):
     given = whole_numbers(host()[name])
-    same(program.call(name, *given), host()[name](*given), *TOLERANCES.get(name, ()))
+    for got, want in zip(
+        *map(leaves, (program.call(name, *given), host()[name](*given))), strict=True
+    ):
+        assert got.dtype == want.dtype
+        largest = np.abs(comparable(want)).max()
+        np.testing.assert_allclose(
+            comparable(got), comparable(want), 0, TOLERANCES.get(name, 0) * largest
+        )
 
 
 def report(name):
@@ -44,6 +57,11 @@ def report(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_kernel_matches_the_host(name):
     matches_the_host(device(), name)
+
+
+def test_only_index_checks_are_left_to_the_simt_generator():
+    entries = device().ptx.split(".visible .entry")[1:]
+    assert entries and all(re.search(r"\.maxntid 1\b", entry) for entry in entries)
 
 
 def with_tile(monkeypatch, tile, gpu_arch="sm_90a"):
@@ -65,6 +83,15 @@ def test_every_tile_of_a_product(monkeypatch, tile):
 def test_a_product_with_few_tiles_is_split_and_a_vector_is_not_padded():
     assert re.search(r"matmul 20x3000x18 in \d+", report("split_sum"))
     assert "matmul" not in report("matrix_vector")
+
+
+def test_a_loop_and_its_gradient_copy_nothing_large_and_sum_columns_as_they_go():
+    steps = [line for line in report("stacked_layers").splitlines() if line.split()[:1] == ["2"]]
+    assert steps and not any(re.search(r"520x16 copy|x8 copy", step) for step in steps)
+    assert any(
+        re.search(r"130x4x16 reduce-addf .*divf|130x4x16 reduce-addf .*mulf", s) for s in steps
+    )
+    assert "f32" not in " ".join(step for step in steps if "matmul" in step)
 
 
 def test_small_kernels_share_a_launch_and_never_race_for_a_parameter():
@@ -128,6 +155,12 @@ def test_products_use_tensor_cores_and_spill_nothing(monkeypatch, tmp_path, gpu_
     code, *_ = compile_tiles(with_tile(monkeypatch, tile, gpu_arch).tiles[:1], gpu_arch, tmp_path)
     assert instruction in code.ptx and ("cp.async.bulk.tensor" in code.ptx) == has_tma
     assert not spilled_bytes(code, tmp_path)
+
+
+@pytest.mark.parametrize("gpu_arch", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
+def test_triton_compiles_each_kind_of_kernel(gpu_arch, tmp_path):
+    for code in compile_tiles(covering(device().tiles), gpu_arch, tmp_path):
+        assert code.cubin.startswith(b"\x7fELF") and f".target {gpu_arch}" in code.ptx
 
 
 def test_triton_rounds_as_ieee_does_and_keeps_a_wide_shift_guarded(tmp_path):

@@ -1,6 +1,7 @@
 """The ops that only a GPU's selection of kernels makes."""
 
 from xdsl.dialects.builtin import IntegerType, MemRefType, i64
+from xdsl.ir import Attribute
 from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, region_def, result_def
 
 from kina.dialects.kina.base import IntAttr, require
@@ -59,13 +60,17 @@ class MergeRunsOp(AccessOp):
 
 @irdl_op_definition
 class AddRunsOp(AccessOp):
-    """A `plan.scatter_add` whose indices are sorted: `updates[order[i]]` is for `indices[i]`."""
+    """A `plan.scatter_add` whose indices are sorted: `updates[order[i]]` is for `indices[i]`.
+
+    Each element of `table` is widened to `accumulator`, gets all its updates, and is rounded once.
+    """
 
     name = "plan.gpu_add_runs"
     indices = view_def()
     order = view_def()
     updates = view_def()
     table = view_def(written=True)
+    accumulator = prop_def(Attribute)
 
     def verify_views(self) -> None:
         indices, order, updates, table = self.views

@@ -11,12 +11,16 @@ from xdsl.pattern_rewriter import RewritePattern
 from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.targets.cuda import select
+from kina.targets.cuda.column_sums import JoinColumnSums, SumColumnsAfterTheProduct
+from kina.targets.cuda.copies import CopyWhileReading, ShareOneStack
 from kina.targets.cuda.description import DEFAULT_ARCHITECTURE, Gpu, wants_tiles
+from kina.targets.cuda.narrow import NarrowTemporary
 from kina.targets.cuda.outline import outline_kernels
 from kina.targets.cuda.simt.temporaries import SpillTemporaries
 from kina.targets.cuda.starts import ReadStartsInKernels
 from kina.targets.cuda.tile.products import operand_type
 from kina.targets.cuda.together import group_small_kernels
+from kina.transforms.plan.memory.elide_copies import ElideCopiesPass
 from kina.transforms.plan.rewriting import planned_functions, rewrite_steps, steps_in
 
 _ADVICE = "note: to use the GPU's tensor cores, install Triton 3.6 to 3.9: pip install 'kina[gpu]'"
@@ -47,8 +51,17 @@ class SelectDeviceKernelsPass(GpuPass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         patterns: list[RewritePattern] = [select.CopyByKernel()]
         if self.tiles:
-            patterns += [select.MultiplyVectorAsRows(), select.SplitLongAxis(self.gpu)]
-            patterns += [select.SplitAttentionGradient(), select.ScatterInOrderOfIndices()]
+            rewrite_steps(op, [ShareOneStack(), CopyWhileReading()])
+            ElideCopiesPass().apply(ctx, op)  # what those copies read may now be overwritten sooner
+            patterns += [
+                select.ScatterInOrderOfIndices(),
+                select.SplitAttentionGradient(),
+                JoinColumnSums(self.gpu),
+                SumColumnsAfterTheProduct(),
+                NarrowTemporary(),
+                select.MultiplyVectorAsRows(),
+                select.SplitLongAxis(self.gpu),
+            ]
         elif wants_tiles(self.architecture) and _would_use_tensor_cores(op):
             print(_ADVICE, file=sys.stderr)
         rewrite_steps(op, patterns)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from xdsl.dialects.builtin import AnyFloat, IntegerAttr, i32
+from xdsl.dialects.builtin import AnyFloat, IntegerAttr, f32, i32
 from xdsl.ir import Block, BlockArgument, Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
@@ -16,6 +16,7 @@ from kina.targets.cuda.sizes import ceil_div, next_power_of_two
 from kina.targets.cuda.tile.memory import LONGEST_AXIS
 from kina.targets.cuda.tile.product_tiles import best_parts
 from kina.targets.cuda.tile.products import PARTS_ATTRIBUTE, operand_type, problem_of
+from kina.targets.cuda.tile.scalars import HALF_TYPES
 from kina.transforms.plan.rewriting import (
     allocate,
     copy_to_kernel,
@@ -146,5 +147,9 @@ class ScatterInOrderOfIndices(RewritePattern):
             return
         if max(op.updates.size, op.table.shape[0]) < LONGEST_AXIS:
             indices, order = sort_rows(op, op.indices)
-            insert_before(op, plan.AddRunsOp.on(indices, order, op.updates, op.table))
+            stored = plan.element_of(op.table.buffer)
+            wide = f32 if stored in HALF_TYPES else stored
+            insert_before(
+                op, plan.AddRunsOp.on(indices, order, op.updates, op.table, accumulator=wide)
+            )
             erase(op)

@@ -11,9 +11,10 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.targets.cuda.description import Gpu
+from kina.targets.cuda.motion import reads_and_writes
 from kina.targets.cuda.operands import ON_DEVICE_ATTRIBUTE, WIDENING_OPS
 from kina.targets.cuda.tile.schedule import schedule_of
-from kina.targets.cuda.together import JOINS_NEXT_ATTRIBUTE, reads_and_writes
+from kina.targets.cuda.together import JOINS_NEXT_ATTRIBUTE
 from kina.transforms.plan.memory.hazards import may_overlap
 from kina.transforms.plan.rewriting import allocate, copy_to_kernel, insert_after, insert_before
 

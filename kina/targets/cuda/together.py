@@ -17,11 +17,11 @@ from kina.dialects import plan
 from kina.dialects.kina import IntsAttr, Placement
 from kina.dialects.plan import View
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.operands import accesses_of, is_temporary
+from kina.targets.cuda.motion import checks_an_index, reads_and_writes
 from kina.targets.cuda.tile.schedule import schedule_of
 from kina.transforms.plan.memory.hazards import may_overlap
 from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRIBUTE
-from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE, blocks_in, steps_in
+from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE, blocks_in
 
 JOINS_NEXT_ATTRIBUTE = "cuda.joins_next"
 """On a kernel that is launched together with the one after it."""
@@ -29,14 +29,6 @@ JOINS_NEXT_ATTRIBUTE = "cuda.joins_next"
 _MOST_BYTES = 32 << 20
 _MOST_KERNELS, _MOST_VIEWS = 16, 200
 _USUAL_WARPS = 4
-
-
-def reads_and_writes(op: Operation) -> tuple[list[View], list[View]]:
-    """Those of a step, or of all the steps within a loop or a branch."""
-    steps = [op] if op.dialect_name() == "plan" else steps_in(op)
-    accesses = [access for step in steps for access in accesses_of(step)]
-    reads = [view for access in accesses for view in access.reads if not is_temporary(view)]
-    return reads, [view for access in accesses for view in access.writes if not is_temporary(view)]
 
 
 def _parameters(function: func.FuncOp) -> Sequence[BlockArgument]:
@@ -72,13 +64,9 @@ class _Dependences:
         for views, later in (reads, self._reads), (writes, self._writes):
             for view in views:
                 later[view.buffer].append((op, view))
-        if any(isinstance(step, plan.CheckIndexOp) for step in (op, *_steps_within(op))):
+        if checks_an_index(op):
             self._checks = [op]
         return found
-
-
-def _steps_within(op: Operation) -> list[Operation]:
-    return [] if op.dialect_name() == "plan" else steps_in(op)
 
 
 def _is_small(op: Operation, gpu: Gpu) -> bool:

@@ -139,22 +139,42 @@ def _matrix(
     return matrix if max(math.prod(rows), matrix.width) < LONGEST_AXIS else None
 
 
-def _of_one_nest(nest: NestOp) -> Matrix | None:
-    """It may take its axes in any order. What it reduces are the columns, or else its last axis."""
-    outputs = nest.outputs
-    axes = sorted(range(len(nest.shape)), key=lambda axis: -max(v.strides[axis] for v in outputs))
+def _along_a_reduction(nests: Sequence[NestOp], leader: NestOp) -> Matrix | None:
+    """What `leader` reduces are the columns, wherever those axes are."""
+    outputs = leader.outputs
+    axes = sorted(range(len(leader.shape)), key=lambda axis: -max(v.strides[axis] for v in outputs))
     parallel = [axis for axis in axes if all(view.strides[axis] for view in outputs)]
     order = [*parallel, *(axis for axis in axes if axis not in parallel)]
-    views = [view.permuted(order) for view in nest.loop_views]
-    if not nest.reduces:
-        views = plan.coalesced(views)
-    rank = len(parallel) if nest.reduces else max(len(views[0].shape) - 1, 0)
+
+    def arranged(view: View) -> View | None:
+        if view.shape == leader.shape:
+            return view.permuted(order)
+        if view.squeezed().shape != tuple(leader.shape[axis] for axis in sorted(parallel)):
+            return None
+        return view.squeezed().permuted(map(sorted(parallel).index, parallel))
+
+    views = [[*filter(None, map(arranged, nest.loop_views))] for nest in nests]
+    if any(len(own) != len(nest.loop_views) for own, nest in zip(views, nests, strict=True)):
+        return None
+    return _matrix(nests, views, len(parallel), len(parallel))
+
+
+def _elementwise(nest: NestOp) -> Matrix | None:
+    """The columns are the axis along which it writes neighbours."""
+    strides = nest.outputs[0].strides
+    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    views = plan.coalesced([view.permuted(order) for view in nest.loop_views])
+    rank = max(len(views[0].shape) - 1, 0)
     return _matrix([nest], [views], rank, rank)
 
 
 def as_matrix(nests: Sequence[NestOp], outer: int) -> Matrix | None:
     """`outer` is that of a `plan.kernel`. None if the nests are not of this form."""
-    if len(nests) == 1 and (matrix := _of_one_nest(nests[0])):
-        return matrix
-    views = [nest.loop_views for nest in nests]
-    return _matrix(nests, views, outer, outer) or _matrix(nests, views, outer, outer + 1)
+    leader, views = (
+        next((nest for nest in nests if nest.reduces), None),
+        [n.loop_views for n in nests],
+    )
+    if leader is None:
+        return _elementwise(nests[0]) if len(nests) == 1 else _matrix(nests, views, outer, outer)
+    in_rows = _matrix(nests, views, outer, outer) if len(nests) > 1 else None
+    return in_rows or _along_a_reduction(nests, leader) or _matrix(nests, views, outer, outer + 1)

@@ -5,14 +5,13 @@ Neither has an atomic, so the same input gives the same bits.
 
 import math
 
-from xdsl.dialects.builtin import f32, i32, i64
+from xdsl.dialects.builtin import AnyFloat, i32
 from xdsl.ir import SSAValue
 
 from kina.dialects import plan
 from kina.targets.cuda.sizes import ceil_div, clamp, next_power_of_two
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, element_of, tile_type
 from kina.targets.cuda.tile.memory import Memory, Positions, as_unsigned, positions
-from kina.targets.cuda.tile.scalars import HALF_TYPES
 
 _ELEMENTS_OF_A_BLOCK = 2048
 
@@ -80,11 +79,8 @@ class AddRuns:
         before = own._replace(index=b("maxsi", b("subi", own.index, 1), 0))
         differs = b.compare("ne", memory.load(b, op.indices, [before]), index)
         is_first = b.both(b("ori", differs, b.compare("eq", own.index, 0)), own.mask)
-        stored = plan.element_of(op.table.buffer)
-        wide, adder = (
-            f32 if stored in HALF_TYPES else stored,
-            "addf" if "f" in str(stored) else "addi",
-        )
+        stored, wide = plan.element_of(op.table.buffer), op.accumulator
+        adder = "addf" if isinstance(wide, AnyFloat) else "addi"
 
         def widened(b: TileBuilder, x: SSAValue) -> SSAValue:
             return x if element_of(x) == wide else b.convert("extf", x, wide)
@@ -110,7 +106,7 @@ class AddRuns:
 
         zeros = b.constant(-0.0, tile_type(wide, (self._runs, self._depth, self._width)))
         _, sums = b.while_(goes_on, add_some, [b.constant(0), zeros])
-        row = as_unsigned(b, index) if op.table.shape[0] >= 2**31 else _as_i32(b, index)
+        row = b.resize(as_unsigned(b, index), i32)
         at = [Positions(1, row, is_first), columns]
         old = widened(b, memory.load(b, op.table, at))
         total = b(adder, old, b.reduce(adder, sums, 1))
@@ -118,7 +114,3 @@ class AddRuns:
         memory.store(
             b, op.table, at, total if wide == stored else b.convert("truncf", total, stored)
         )
-
-
-def _as_i32(b: TileBuilder, index: SSAValue) -> SSAValue:
-    return b.resize(index if element_of(index) == i64 else as_unsigned(b, index), i32)
