@@ -176,10 +176,17 @@ class AttentionGradientOp(ScoredOp):
         f"`inputs` `(` $inputs `)` `wrt` $wrt {SIGNATURE} $scores $pullback"
     )
 
-    def __init__(self, of: AttentionOp, cotangent: SSAValue, pullback: Block, wrt: Sequence[int]):
+    def __init__(
+        self,
+        of: AttentionOp,
+        result: SSAValue,
+        cotangent: SSAValue,
+        pullback: Block,
+        wrt: Sequence[int],
+    ):
         partial = [_input_gradient(of.score_type, of.inputs[position]).ir for position in wrt]
         super().__init__(
-            operands=[of.q, of.k, of.v, *of.results, cotangent, of.inputs],
+            operands=[of.q, of.k, of.v, result, of.peak, of.total, cotangent, of.inputs],
             result_types=[[*of.operand_types[:3], *partial]],
             properties={"wrt": IntsAttr(tuple(wrt))},
             regions=[of.scores.clone(), Region(pullback)],

@@ -12,8 +12,8 @@ from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.derivatives import FLAT
 from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep, Sweep
 from kina.transforms.attention.decompose import decomposition, summed_to
-from kina.transforms.editing import terminator
-from kina.transforms.terms import Terms
+from kina.transforms.editing import block_of, terminator
+from kina.transforms.terms import Term, Terms
 
 
 def _decomposed(op: k.ScoredOp, sweep: Sweep) -> tuple[Block, list[SSAValue]]:
@@ -76,12 +76,27 @@ def _pullback(op: k.AttentionOp, sweep: ReverseSweep) -> tuple[Block, list[int]]
     return block, wrt
 
 
+def _as_stored(x: Term) -> Term:
+    """`x` again, as a view of what it is rearranged into, so that a loop saves only that.
+
+    The heads of attention's result are usually merged for a product, which saves them anyway.
+    """
+    view = x.value.get_user_of_unique_use()
+    if not isinstance(view, k.ReshapeOp | k.TransposeOp) or view.parent is not block_of(x.value):
+        return x
+    stored = _as_stored(x.emit.term(view.result))
+    if isinstance(view, k.ReshapeOp):
+        return stored.reshape(x.type.shape)
+    return stored.transpose([view.permutation.data.index(axis) for axis in range(x.type.rank)])
+
+
 def reverse_attention(op: k.AttentionOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
     if op.peak in cotangents or op.total in cotangents:  # only a gradient reads them
         reverse_decomposed(op, sweep, cotangents)
         return
     pullback, wrt = _pullback(op, sweep)
-    gradient = k.AttentionGradientOp(op, cotangents.take_or_zeros(op.result).value, pullback, wrt)
+    result, cotangent = _as_stored(sweep.emit.term(op.result)), cotangents.take_or_zeros(op.result)
+    gradient = k.AttentionGradientOp(op, result.value, cotangent.value, pullback, wrt)
     sweep.emit.insert(gradient)
     operands = (op.q, op.k, op.v, *(op.inputs[position] for position in wrt))
     for operand, part in zip(operands, gradient.results, strict=True):
