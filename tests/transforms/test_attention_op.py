@@ -10,7 +10,11 @@ from kina.dialects import kina as k
 from kina.frontend import Source, emit_module
 from kina.interpreter import evaluate
 from kina.transforms.ad import ReverseADPass
-from kina.transforms.attention import DecomposeAttentionPass, RecogniseAttentionPass
+from kina.transforms.attention import (
+    AbsorbAttentionInputsPass,
+    DecomposeAttentionPass,
+    RecogniseAttentionPass,
+)
 
 PRELUDE = """import nn in
 let all = [2, 4, 3, 5] in
@@ -49,6 +53,7 @@ FUSED = {
         einsum("bhqk,bkhd->bqhd", nn.softmax(einsum("bqhd,bkhd->bhqk", q, k)), v)""",
     "two products": "nn.softmax(s + (q * q).matmul(k.transpose())).matmul(v)",
     "no batch": "nn.softmax(q[0, 1].matmul(k[1, 1].transpose())).matmul(v[1, 2])",
+    "captured mask": "nn.attention(q, k, v, outside, bias, scale = scale)",
     "in a loop": "fold(fn(q, _) { nn.attention(q, k, k, bias = bias) }, q, zeros(I32, [2]))",
     "mapped": "map(fn(q) { nn.attention(q, k[0], v[1], mask = seen, bias = bias) }, q)",
     "mapped branch": """
@@ -94,6 +99,7 @@ def arguments():
 def outcome(body, transformation, values, recognise):
     """The results, and the kinds of op that the program had after differentiation."""
     text = f"""{PRELUDE} let test = fn({signature(values)}) {{
+      let outside = along(3) <= along(2) + along(1) && (each(seen) || along(2) == 1) in
       let f = fn({ARGUMENTS}) {{ {SCORES} sin(({body})) }} in
       let gradient = fn({ARGUMENTS}) {{ handle f({ARGUMENTS}) with reverseMode }} in
       let squares = fn({ARGUMENTS}) {{
@@ -106,6 +112,7 @@ def outcome(body, transformation, values, recognise):
     passes = list(DIFFERENTIATE)
     if recognise:
         passes.insert(passes.index(ReverseADPass), RecogniseAttentionPass)
+        passes.append(AbsorbAttentionInputsPass)
     for each in passes:
         each().apply(Context(), module)
     module.verify()

@@ -5,6 +5,7 @@
 | `recognise` | the pattern: a product, elementwise work, a softmax and a second product |
 | `softmax`, `scores` | the spellings of a softmax, and the region of work on the scores |
 | `axes` | how those look through broadcasts, transposes and reshapes |
+| `absorb` | the pattern that moves a mask into the region after differentiation |
 | `decompose` | the way back to plain ops |
 
 The derivative is in `ad/attention.py`, and what a mask hides is worked out in `plan/masks.py`.
@@ -15,10 +16,12 @@ from dataclasses import dataclass
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
-from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import kina as k
+from kina.transforms.attention.absorb import AbsorbInputs
 from kina.transforms.attention.decompose import DecomposeAttention
 from kina.transforms.attention.recognise import HasKernel, RecogniseAttention
 from kina.transforms.simplify.dead_code import remove_dead_code
@@ -35,6 +38,16 @@ class RecogniseAttentionPass(ModulePass):
 
 
 @dataclass(frozen=True)
+class AbsorbAttentionInputsPass(ModulePass):
+    """Work out attention's masks inside its regions, where the plan can tell what they hide."""
+
+    name = "kina-absorb-attention-inputs"
+
+    def apply(self, ctx: Context, op: ModuleOp) -> None:
+        _rewrite(op, AbsorbInputs(), k.ScoredOp)
+
+
+@dataclass(frozen=True)
 class DecomposeAttentionPass(ModulePass):
     """Write attention and its gradient in plain ops."""
 
@@ -46,12 +59,20 @@ class DecomposeAttentionPass(ModulePass):
 
 def recognise_attention(module: ModuleOp, has_kernel: HasKernel) -> None:
     """What no kernel would run is left as it was written, so that its gradient redoes no work."""
-    walker = PatternRewriteWalker(RecogniseAttention(has_kernel), apply_recursively=False)
-    for function in module.ops:
-        if isinstance(function, FuncOp) and walker.rewrite_region(function.body):
-            remove_dead_code(function)
+    _rewrite(module, RecogniseAttention(has_kernel), k.MatmulOp)
 
 
 def decompose_attention(module: ModuleOp, has_kernel: HasKernel) -> None:
     for op in [op for op in module.walk() if isinstance(op, k.ScoredOp) and not has_kernel(op)]:
         DecomposeAttention().match_and_rewrite(op, PatternRewriter(op))
+
+
+def _rewrite(module: ModuleOp, pattern: RewritePattern, kind: type[Operation]) -> None:
+    """Tries `pattern` on each op of that kind, and removes the ops that it leaves unused."""
+    for function in (op for op in module.ops if isinstance(op, FuncOp)):
+        changed = False
+        for op in [op for op in function.walk() if isinstance(op, kind)]:
+            pattern.match_and_rewrite(op, rewriter := PatternRewriter(op))
+            changed |= rewriter.has_done_action
+        if changed:
+            remove_dead_code(function)

@@ -100,7 +100,7 @@ def _fused(found: _Weighing, product: Placed) -> list[Operation] | None:
         return None
     if first.type.size * found.sizes[Role.FEATURE] != last.type.size * found.sizes[Role.KEY]:
         return None  # the product is broadcast, and would be worked out many times
-    region = ScoreRegion(scores, product, on_path)
+    region = ScoreRegion(scores, first.type, product, on_path)
     q, keys, v = (side.behind_casts(rounding=False) for side in (*sides, found.v))
     operands = [q, keys, v, *region.inputs]
     batch = common_batch([*operands, found.result])

@@ -38,20 +38,26 @@ def _scalar(tensor: k.Tensor) -> k.Tensor:
 
 
 class ScoreRegion:
-    """The region that gives `scores`, and the `inputs` that it reads.
+    """The region that gives an element of `result`, and the `inputs` that it reads.
 
     `on_path` are the ops that depend on `product`.
     """
 
-    def __init__(self, scores: Placed, product: Placed, on_path: Collection[Operation]):
-        score = _scalar(k.Tensor.of(product.value))
+    def __init__(
+        self,
+        result: Placed,
+        scores: k.Tensor,
+        product: Placed | None = None,
+        on_path: Collection[Operation] = (),
+    ):
+        score = _scalar(scores)
         position = score.with_dtype(k.DType.I32).ir
         self.block = Block(arg_types=[score.ir, position, position])
         self.inputs: list[Placed] = []
         self._on_path = on_path
-        self._elements: dict[Placed, SSAValue] = {product: self.block.args[0]}
+        self._elements: dict[Placed, SSAValue] = {product: self.block.args[0]} if product else {}
         self._budget = MOST_OPS
-        self.block.add_op(k.YieldOp(self._element(scores)))
+        self.block.add_op(k.YieldOp(self._element(result)))
 
     def _add(self, op: Operation) -> SSAValue:
         self.block.add_op(op)
