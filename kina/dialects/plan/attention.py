@@ -34,7 +34,6 @@ class ScoredOp(AccessOp, ABC):
         k: View
         v: View
         inputs: list[View]
-        input_gradients: list[View]
         result: View
         peak: View
         total: View
@@ -50,6 +49,11 @@ class ScoredOp(AccessOp, ABC):
     @property
     def score_type(self) -> Attribute:
         return f64 if element_of(self.q.buffer) == f64 else f32
+
+    @property
+    def beside_scores(self) -> list[View]:
+        """The views that the regions read or write: the inputs, and then any of their gradients."""
+        return self.inputs
 
     @property
     def region_arguments(self) -> list[Attribute]:
@@ -84,10 +88,6 @@ class AttentionOp(ScoredOp):
     zero_if_masked = opt_prop_def(UnitAttr)
     scores = region_def("single_block")
 
-    @property
-    def input_gradients(self) -> list[View]:
-        return []
-
 
 @irdl_op_definition
 class AttentionGradientOp(ScoredOp):
@@ -113,6 +113,10 @@ class AttentionGradientOp(ScoredOp):
     input_gradients = var_view_def(written=True)
     scores = region_def("single_block")
     pullback = region_def("single_block")
+
+    @property
+    def beside_scores(self) -> list[View]:
+        return self.inputs + self.input_gradients
 
     def verify_views(self) -> None:
         super().verify_views()

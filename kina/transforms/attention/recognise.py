@@ -55,9 +55,9 @@ def _weighings(product: k.MatmulOp) -> Iterator[_Weighing]:
 
 
 def _divided(placed: Placed) -> tuple[Placed, Placed] | None:
-    """The quotient that is the only use of `placed`, perhaps after a cast, and its divisor."""
+    """The quotient that is the only use of `placed`, perhaps widened, and its divisor."""
     user = placed.value.get_user_of_unique_use()
-    if isinstance(user, k.CastOp):
+    if isinstance(user, k.CastOp) and not user.type.dtype.is_half:
         user = user.result.get_user_of_unique_use()
     if not isinstance(user, k.MulOp | k.DivOp):
         return None

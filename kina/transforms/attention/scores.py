@@ -26,7 +26,7 @@ def products_behind(scores: Placed) -> Iterator[Placed]:
         if (placed := pending.pop().behind_views()) in seen:
             continue
         seen.add(placed)
-        if isinstance(op := placed.value.owner, k.MatmulOp):
+        if isinstance(op := placed.value.owner, k.MatmulOp) and op.type.dtype.is_float:
             yield placed
         elif isinstance(op, k.ElementwiseOp):
             pending += [placed.beside(x) for x in reversed(op.operands)]

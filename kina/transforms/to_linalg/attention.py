@@ -25,6 +25,7 @@ def _scalar(e: Builder, op: k.TensorOp, operands: Sequence[SSAValue]) -> SSAValu
         case k.CastOp():
             result = scalars.cast(e, operands[0], _dtype(op.x), dtype)
         case _:
+            assert isinstance(op, k.ElementwiseOp)
             result = scalars.RULES[type(op)](e, _dtype(op.operands[-1]), operands)
     return widen(e, narrow(e, result, dtype), dtype) if dtype.is_half else result
 

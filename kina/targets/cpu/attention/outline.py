@@ -49,7 +49,7 @@ def _on_a_tile(op: plan.ScoredOp, region: Block, e: Builder, arguments: Sequence
     """The products are in the first tile. The second gets the scores, or has their cotangents."""
     loops, pitch = Generic(e, arguments[:-2], arguments[-2:]), schedule(op).tile_pitch
     first, second = (Operand(n, (pitch, 1), False) for n in (_FIRST_TILE, _SECOND_TILE))
-    views = enumerate(op.inputs + op.input_gradients, _FIRST_INPUT)
+    views = enumerate(op.beside_scores, _FIRST_INPUT)
     operands = [Operand(n, view.strides[-2:], False) for n, view in views]
 
     elements = [loops.read(first)]
@@ -75,7 +75,7 @@ class OutlineAttention(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, plan.ScoredOp) or op.placement is not Placement.HOST:
             return
-        views = op.inputs + op.input_gradients
+        views = op.beside_scores
         layouts = [(plan.element_of(view.buffer), view.strides[-2:]) for view in views]
         bodies = (body_key(region.block) for region in op.regions)
         key = (op.score_shape, schedule(op).tile_pitch, *layouts, *bodies)

@@ -26,7 +26,7 @@ def _operands(op: plan.ScoredOp) -> list[View]:
         axes = ((heads[axis], view.strides[axis]) for axis in order)
         return view.with_axes([*axes, *view.axes[-2:]])
 
-    merged = plan.coalesced([*map(arranged, views + op.inputs + op.input_gradients)], 0, len(heads))
+    merged = plan.coalesced([*map(arranged, views + op.beside_scores)], 0, len(heads))
     if len(merged[0].shape) == 2:
         return [view.with_axes([(1, 0), *view.axes]) for view in merged]
     return merged
