@@ -20,6 +20,7 @@ from kina.targets.cuda.costs import CudaCosts
 from kina.targets.cuda.description import DEFAULT_ARCHITECTURE
 from kina.transforms.ad import ReverseADPass
 from kina.transforms.attention import (
+    AbsorbAttentionInputsPass,
     DecomposeAttentionPass,
     RecogniseAttentionPass,
     decompose_attention,
@@ -89,6 +90,7 @@ def _differentiate(module: ModuleOp, targets: Targets) -> None:
 def plan_passes(targets: Targets) -> list[ModulePass]:
     """From the differentiated `kina` dialect to launches of outlined kernels."""
     return [
+        AbsorbAttentionInputsPass(),
         TransposeConvolutionsPass(),
         *(each for target in targets.values() for each in target.prepare),
         SplitReductionsPass(),
