@@ -120,7 +120,8 @@ class Failure(Exception):
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A question that offers the known name nearest to `name`, if one is near."""
     by_lower_case = {other.lower(): other for other in islice(known, 5_000) if other != name}
-    matches = get_close_matches(name.lower()[:100], by_lower_case, n=1, cutoff=0.7)
+    matches = get_close_matches(name.lower()[:100], by_lower_case, n=3, cutoff=0.7)
+    matches.sort(key=lambda match: sorted(match) != sorted(name.lower()))  # swapped letters first
     return f"did you mean `{by_lower_case[matches[0]]}`?" if matches else ""
 
 
