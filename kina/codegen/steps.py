@@ -66,6 +66,8 @@ def _of_attention(op: plan.ScoredOp) -> Work:
     """As if no score were masked."""
     (*heads, t, n), d, e = op.score_shape, op.k.shape[-1], op.v.shape[-1]
     products = d + e if isinstance(op, plan.AttentionOp) else 3 * d + 2 * e
+    if isinstance(op, plan.QueryGradientOp | plan.KeyGradientOp):  # each makes the scores again
+        products = 2 * d + (2 * e if isinstance(op, plan.KeyGradientOp) else e)
     summary = f"{op.name.removeprefix('plan.')} {_sizes((t, d, n))} in {math.prod(heads)}"
     return Work(summary, 2 * math.prod(op.score_shape) * products, sum(map(bytes_of, op.views)))
 

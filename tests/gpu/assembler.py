@@ -20,6 +20,10 @@ _ON_ANY_TYPE = ("tt.splat", "tt.broadcast", "tt.addptr", "arith.constant", "scf.
 
 def assemble(ptx, architecture, folder, level=3):
     """The bytes of stack and spills of each kernel."""
+    if not ptx:
+        return {}
+    own = int(re.search(r"\.target sm_(\d+)", ptx)[1])
+    architecture = f"sm_{max(own, int(architecture.removeprefix('sm_')))}"
     (folder / "kernels.ptx").write_text(ptx)
     log = command(
         PTXAS,

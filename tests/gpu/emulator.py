@@ -27,7 +27,7 @@ from kina.compiler.request import Request
 from kina.compiler.stages import compiling
 from kina.runtime.native import NativeLibrary
 from kina.targets.cuda import program
-from kina.targets.cuda.description import TILES_VARIABLE
+from kina.targets.cuda.description import TILES_VARIABLE, Gpu
 from kina.targets.cuda.tile.compile import CompiledKernel
 
 CC = find_c_compiler(os.uname().machine)
@@ -58,6 +58,8 @@ class StandIn:
         )
         command(*CC, *flags, *INCLUDES, *sources, "-ldl", "-o", self.path)
         self._library = ctypes.CDLL(self.path)
+        if (gpu := Gpu(recording.gpu_arch())).capability > 90 or gpu.is_specific:
+            ctypes.c_int.in_dll(self._library, "stand_in_architecture").value = gpu.capability
         self.tile_kernels = []
         self._callback = _INTERPRET(self._interpret)
         hook = ctypes.c_void_p.in_dll(self._library, "stand_in_interpret")
@@ -174,8 +176,8 @@ def _emulated_tiles(builds, compile_kernels, kernels, gpu, folder):
         fields = [len(stand_in().tile_kernels), 32 * kernel.warps.value.data, interpreter.blocks]
         fields += [len(interpreter.sizes), *interpreter.sizes]
         stand_in().tile_kernels.append(interpreter)
-        text = f"// tile: {' '.join(map(str, fields))}\n{code.ptx}"
-        results.append(code._replace(ptx=text, cubin=text.encode()))  # the driver takes PTX too
+        line = f"// tile: {' '.join(map(str, fields))}\n"
+        results.append(code._replace(ptx=line + code.ptx, cubin=code.cubin + line.encode()))
     return results
 
 
@@ -197,7 +199,9 @@ def emulating(tiles=True):
 class Program:
     """Built with `@device` as the default placement. `call` takes and gives NumPy arrays."""
 
-    def __init__(self, source, defines=None, exports=None, tiles=True, gpu_arch="sm_80"):
+    def __init__(self, source, defines=None, exports=None, tiles=True, gpu_arch=None):
+        gpu_arch = gpu_arch or (recording.gpu_arch() if tiles else "sm_80")
+        self._gpu = Gpu(gpu_arch)
         options = {"placement": "device", "cpu": recording.cpu(), "gpu_arch": gpu_arch}
         request = Request(source, defines or {}, exports, **options)
         with emulating(tiles) as builds, compiling(request) as compilation:
@@ -211,7 +215,8 @@ class Program:
         return kina.Library(NativeLibrary(self.binary, "test", None), "test")
 
     def call(self, name, *arguments):
-        return checked_call(self.library[name], self.binary, arguments)
+        with stand_in().having("architecture", self._gpu.capability):
+            return checked_call(self.library[name], self.binary, arguments)
 
 
 def checked_call(function, binary, arguments, out=None):

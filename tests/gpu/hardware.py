@@ -17,7 +17,7 @@ sys.path[:1] = [str(ROOT), str(ROOT / "tests")]  # so that nothing need be insta
 import kina  # noqa: E402
 from gpu import recording  # noqa: E402
 
-CASES = ("test_kernels.py", "test_op_table.py", "test_programs.py")
+CASES = ("kernels", "tiles", "attention", "op_table", "programs", "transformations")
 
 
 def python(*arguments, **options):
@@ -25,17 +25,18 @@ def python(*arguments, **options):
         sys.exit(status)
 
 
-def build(folder):
+def build(folder, gpu_arch):
     if folder.exists() and any(folder.iterdir()):
         sys.exit(f"{folder} is not empty")
     folder.mkdir(parents=True, exist_ok=True)
-    tests = [Path(__file__).resolve().with_name(name) for name in CASES]
-    python("-m", "pytest", "-q", *tests, env={**os.environ, recording.FOLDER_VARIABLE: str(folder)})
+    tests = [Path(__file__).resolve().with_name(f"test_{name}.py") for name in CASES]
+    settings = {recording.FOLDER_VARIABLE: str(folder), recording.ARCHITECTURE_VARIABLE: gpu_arch}
+    python("-m", "pytest", "-q", *tests, env=os.environ | settings)
     cpu = f"--cpu={recording.PORTABLE_CPU}"
     source = (ROOT / "examples/sgd_step.kina").read_text()
     (folder / "sgd.kina").write_text(source.replace("@host", "@device"))
     python("-m", "kina.tools.kinac", folder / "sgd.kina", cpu, "-o", folder / "sgd.so")
-    python("benchmarks/gpu.py", "build", folder, cpu)
+    python("benchmarks/gpu.py", "build", folder, cpu, f"--gpu-arch={gpu_arch}")
 
 
 def share_with_pytorch(folder):
@@ -76,9 +77,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("action", choices=["build", "run"])
     parser.add_argument("folder", type=Path)
+    parser.add_argument(
+        "--gpu-arch", default="sm_80", help="of the tile kernels; name the GPU's own"
+    )
     args = parser.parse_args()
+    folder = args.folder.resolve()
     try:
-        (build if args.action == "build" else run)(args.folder.resolve())
+        build(folder, args.gpu_arch) if args.action == "build" else run(folder)
     except kina.KinaError as error:
         sys.exit(str(error))
 

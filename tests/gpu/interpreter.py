@@ -263,6 +263,11 @@ class Interpreter:
             x = combine(None, x[: len(x) // 2], x[len(x) // 2 :])
         return np.asarray(x[0])
 
+    def _scan(self, op, x):
+        assert op.combine.block.first_op.name in ("arith.addf", "arith.addi")
+        Interpreter.inexact_ops += x.dtype.kind == "f"
+        return np.cumsum(x, op.axis.value.data, x.dtype)
+
     def _barrier(self, _):
         pass
 

@@ -10,6 +10,7 @@ import numpy as np
 import kina
 
 FOLDER_VARIABLE = "KINA_TEST_RECORDING"
+ARCHITECTURE_VARIABLE = "KINA_TEST_GPU_ARCH"
 FORMAT = 2
 PORTABLE_CPU = "x86-64-v3" if os.uname().machine == "x86_64" else "native"
 
@@ -21,6 +22,11 @@ def is_on():
 def cpu():
     """A library that is kept will run on another machine."""
     return PORTABLE_CPU if is_on() else "native"
+
+
+def gpu_arch():
+    """That of tile kernels, where a test names none."""
+    return os.environ.get(ARCHITECTURE_VARIABLE, "sm_80")
 
 
 def leaves(tree):
@@ -99,6 +105,9 @@ def replay(folder):
                 try:
                     got = call(library[name], arguments)
                 except kina.RunError as error:
+                    if "was built with --gpu-arch" in str(error):  # a case for another GPU
+                        skipped += 1
+                        continue
                     if error.code != (want if isinstance(want, int) else None):
                         failures.append(f"{path.name}: {error}")
                         continue

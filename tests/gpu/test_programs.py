@@ -133,7 +133,11 @@ def test_random_programs(monkeypatch, tmp_path, tiles):
     counts = Counter()
     with emulating(tiles) as builds:
         failures = differential.check(
-            differential.generate(SEED, TRIES), counts, placement="device", cpu=recording.cpu()
+            differential.generate(SEED, TRIES),
+            counts,
+            placement="device",
+            cpu=recording.cpu(),
+            gpu_arch=recording.gpu_arch() if tiles else "sm_80",
         )
     assert not failures, "\n\n".join(map(str, failures))
     assert counts["programs run in place"] and counts["results exact"] > counts["programs"] / 2

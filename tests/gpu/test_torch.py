@@ -1,4 +1,4 @@
-"""`kina.torch` with CUDA tensors. PyTorch's are fake here, so `hardware.py` checks the values."""
+"""`kina.torch` with CUDA tensors. PyTorch's are fake here, so no value is computed."""
 
 import uuid
 

@@ -24,8 +24,9 @@ def source_on_device(index: SSAValue) -> View | None:
     while isinstance(index.owner, WIDENING_OPS):
         index = index.owner.operands[0]
     load = index.owner
-    is_on_device = isinstance(load, plan.LoadOp) and ON_DEVICE_ATTRIBUTE in load.attributes
-    return load.source if is_on_device else None
+    if isinstance(load, plan.LoadOp) and ON_DEVICE_ATTRIBUTE in load.attributes:
+        return load.source
+    return None
 
 
 def device_offsets(view: View) -> list[tuple[View, int]]:

@@ -59,7 +59,7 @@ def _launches(ops: Sequence[Operation]) -> Iterator[list[Operation]]:
     group: list[Operation] = []
     for op in filter(_is_device_step, ops):
         group.append(op)
-        follower = op.next_op
+        follower = cast(Operation, op.next_op)
         are_checks = isinstance(op, plan.CheckIndexOp) and isinstance(follower, plan.CheckIndexOp)
         if not (
             JOINS_NEXT_ATTRIBUTE in op.attributes or (are_checks and _is_device_step(follower))

@@ -54,6 +54,7 @@ class SelectDeviceKernelsPass(GpuPass):
             rewrite_steps(op, [ShareOneStack(), CopyWhileReading()])
             ElideCopiesPass().apply(ctx, op)  # what those copies read may now be overwritten sooner
             patterns += [
+                select.SortByMerging(),
                 select.ScatterInOrderOfIndices(),
                 select.SplitAttentionGradient(),
                 JoinColumnSums(self.gpu),

@@ -1,5 +1,7 @@
 """The GPU's passes, from top to bottom."""
 
+from functools import partial
+
 from kina.codegen.bf16 import LowerBF16Pass
 from kina.codegen.target import Target
 from kina.targets.cuda import passes
@@ -14,8 +16,8 @@ def cuda_target(architecture: str | None) -> Target:
     gpu = find_gpu(architecture)
     options = gpu.architecture, gpu.has_tiles
     return Target(
-        has_attention_kernel=lambda op: gpu.has_tiles and attention.has_kernel(op),
-        prepare=[ExpandDeviceAxesPass()],
+        has_attention_kernel=partial(attention.has_kernel, gpu=gpu),
+        prepare=[ExpandDeviceAxesPass(gpu.has_tiles)],
         select=[
             passes.SelectDeviceKernelsPass(*options),
             passes.ScheduleLaunchesPass(*options),

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from xdsl.dialects.builtin import AnyFloat, IntegerAttr, f32, i32
-from xdsl.ir import Block, BlockArgument, Operation
+from xdsl.dialects.builtin import AnyFloat, IntegerAttr, f32, i32, i64
+from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
@@ -137,6 +137,36 @@ def sort_rows(before: Operation, keys: View) -> tuple[View, View]:
         )
         keys, order, run = merged[0], merged[1:], run * ways
     return keys, order[0]
+
+
+def _as_ordered_integer(e: Builder, x: SSAValue) -> SSAValue:
+    """A signed integer that sorts as `x` does. The zeros are equal, and NaN is the largest."""
+    if not isinstance(x.type, AnyFloat):
+        return x
+    integer = i32 if x.type == f32 else i64
+    largest = (1 << integer.bitwidth - 1) - 1
+    size = e("andi", e.convert("bitcast", x, integer), largest)
+    ordered = e.select(e.compare("olt", x, 0), e("subi", e.constant(0, integer), size), size)
+    return e.select(e.compare("uno", x, x), largest, ordered)
+
+
+class SortByMerging(RewritePattern):
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, plan.ArgsortOp) or op.placement is Placement.HOST:
+            return
+        source, target = (view.permuted((0, 2, 1)) for view in (op.keys, op.order))
+        body = Block(arg_types=[plan.element_of(source.buffer)])
+        key = _as_ordered_integer(e := Builder.at_end(body), body.args[0])
+        body.add_op(plan.YieldOp(e("xori", key, -1) if op.descending else key))
+        keys = allocate(op, key.type, source.shape, source)
+        nest = NestOp.of([source], [keys], body)
+        nest.location = op.location
+        insert_before(op, plan.KernelOp([nest], 0))
+        _, order = sort_rows(op, keys)
+        first = order.with_axes(zip(target.shape, order.strides, strict=True))
+        insert_before(op, copy := plan.CopyOp.on(first, target))
+        copy_to_kernel(copy)
+        erase(op)
 
 
 class ScatterInOrderOfIndices(RewritePattern):

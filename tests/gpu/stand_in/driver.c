@@ -3,6 +3,7 @@
 // Device addresses lie in a range that the host cannot touch, and their bytes are kept elsewhere.
 // As on a GPU, a kernel's fault is reported by the next call that waits.
 #include <dlfcn.h>
+#include <elf.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -285,10 +286,18 @@ unsigned cuMemcpyDtoD_v2(device_address target, device_address source, size_t by
   return copy(bytes_at(target, bytes), bytes_at(source, bytes), bytes);
 }
 
-// A module starts with a comment. It names the same kernels, built for the CPU, or else gives the
-// number of a tile kernel for the interpreter, and then the fields of its `kernel`.
+// The tables of sections and of segments are the last that a cubin has.
+static const char *after_cubin(const Elf64_Ehdr *header) {
+  const size_t sections = header->e_shoff + header->e_shnum * header->e_shentsize,
+               segments = header->e_phoff + header->e_phnum * header->e_phentsize;
+  return (const char *)header + (sections > segments ? sections : segments);
+}
+
+// A comment stands before PTX, or after a cubin. It names the same kernels, built for the CPU, or
+// else gives the number of a tile kernel for the interpreter, and then the fields of its `kernel`.
 unsigned cuModuleLoadData(struct CUmod_st **module, const void *code) {
   OUTSIDE_CAPTURE();
+  if (!memcmp(code, ELFMAG, SELFMAG)) code = after_cubin(code);
   struct CUmod_st loaded = {resets, .ptx = code};
   char path[4096], *rest;
   long number, threads, blocks, count;

@@ -27,8 +27,10 @@ _SMALLEST_TILE = 16
 """Of any axis of a `tt.dot`."""
 
 
-def has_kernel(op: k.ScoredOp) -> bool:
+def has_kernel(op: k.ScoredOp, gpu: Gpu) -> bool:
     """The gradient of a bias, F64 and very wide heads are left to plain ops."""
+    if not gpu.has_tiles or not isinstance(op, k.AttentionOp | k.AttentionGradientOp):
+        return False
     q, key, v, result = map(k.Tensor.of, (op.q, op.k, op.v, op.result))
     dtypes = {each.dtype for each in (q, key, v, result)}
     is_half = len(dtypes) == 1 and q.dtype.itemsize == 2
@@ -150,7 +152,7 @@ class _Scored(ABC):
     def _load_rows(self, b: TileBuilder, view: View, rows: Positions) -> SSAValue:
         """As an operand of a product, with zeros beyond the view."""
         at = self._with_features(b, view, rows)
-        shape = shape_of(rows.index)[0], _padded(view.shape[-1])
+        shape = shape_of(rows.numbers)[0], _padded(view.shape[-1])
         x = _as(b, self._memory.load(b, self._by_heads(view), at), self._type)
         return x if shape_of(x) == shape else b.broadcast(b.select(at[-1].mask, x, 0), shape)
 
@@ -175,7 +177,7 @@ class _Scored(ABC):
         at = [other, own] if self.owns_keys else [own, other]
         views = map(self._by_heads, self._op.inputs)
         inputs = [self._memory.load(b, view, [*self._heads, *at]) for view in views]
-        arguments, assumed = [products, *(each.index for each in at), *inputs], {}
+        arguments, assumed = [products, *(each.numbers for each in at), *inputs], {}
         if step.is_inner:
             seen = self._mask.seen
             conditions = evaluate(b, self._op.scores.block, arguments, results=list(seen))
@@ -331,11 +333,11 @@ class KeyGradient(_Scored):
             return [b.dot(_as(b, region(op.pullback.block, [of_scores], 0), self._type), q, dk), dv]
 
         def one_head(b: TileBuilder, within: SSAValue, carry: Carry) -> Carry:
-            self._select_head(head.index, within)
+            self._select_head(head.numbers, within)
             return self._walk(b, first, visit, carry)
 
         start = [_zeros(b, self._tile.own, features) for features in self._features]
         gradients = b.repeat(0, math.prod(self._group), 1, one_head, start)
-        self._select_head(head.index, no_other.index)
+        self._select_head(head.numbers, no_other.numbers)
         for view, gradient in zip((op.dk, op.dv), gradients, strict=True):
             self._store_rows(b, view, keys, gradient)

@@ -4,7 +4,7 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache, partial
-from typing import cast
+from typing import Any, cast
 
 from xdsl.dialects import arith, gpu, scf
 from xdsl.dialects.builtin import (
@@ -232,13 +232,17 @@ class TileBuilder(Builder):
         shape, element = shape_of(x), element_of(x)
         if len(shape) > 1 and shape[axis] == 1:
             return x
-        block = Block(arg_types=[element, element])
-        total = TileBuilder(block)(combiner, *block.args)
-        block.add_op(tt.ReduceReturnOp.create(operands=[total]))
         type = tile_type(element, (*shape[:axis], *shape[axis + 1 :]))
         op = self.create("tt.reduce", [x], [type], axis=_i32(axis))
-        op.add_region(Region(block))
+        op.add_region(_combining(combiner, element, tt.ReduceReturnOp))
         return self.expand(op.results[0], axis) if len(shape) > 1 else op.results[0]
+
+    def scan(self, combiner: str, x: SSAValue, axis: int) -> SSAValue:
+        op = self.create(
+            "tt.scan", [x], [x.type], axis=_i32(axis), reverse=BoolAttr.from_bool(False)
+        )
+        op.add_region(_combining(combiner, element_of(x), tt.ScanReturnOp))
+        return op.results[0]
 
     def dot(self, lhs: SSAValue, rhs: SSAValue, accumulator: SSAValue) -> SSAValue:
         operands, exact = [lhs, rhs, accumulator], _i32(_IEEE_PRECISION)
@@ -296,12 +300,27 @@ class TileBuilder(Builder):
         flat = self.reshape(self.convert("extui", condition, i32), (math.prod(shape),))
         return self.compare("ne", self.reduce("ori", flat, 0), 0)
 
+    def repeat_while(
+        self,
+        condition: Callable[["TileBuilder", Carry], SSAValue],
+        body: Callable[["TileBuilder", Carry], Carry],
+        carried: Carry,
+    ) -> Carry:
+        """`while_`, typed for the builders that `nested` gives."""
+        return self.while_(cast(Any, condition), cast(Any, body), carried)
+
     def only_if(self, condition: SSAValue, body: Callable[["TileBuilder"], object]) -> None:
         """The condition is a scalar."""
         block = Block()
         body(self.nested(block))
         block.add_op(scf.YieldOp())
         self.add(scf.IfOp(condition, [], Region(block), Region()))
+
+
+def _combining(combiner: str, element: Attribute, end: type[Operation]) -> Region:
+    block = Block(arg_types=[element, element])
+    block.add_op(end.create(operands=[TileBuilder(block)(combiner, *block.args)]))
+    return Region(block)
 
 
 def remove_unused(block: Block) -> None:

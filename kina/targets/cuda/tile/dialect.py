@@ -241,12 +241,29 @@ class ReduceReturnOp(IRDLOperation):
     traits = traits_def(IsTerminator())
 
 
+@irdl_op_definition
+class ScanOp(IRDLOperation):
+    name = "tt.scan"
+    axis = prop_def(IntegerAttr)
+    reverse = prop_def(BoolAttr)
+    sources = var_operand_def()
+    totals = var_result_def()
+    combine = region_def("single_block")
+
+
+@irdl_op_definition
+class ScanReturnOp(IRDLOperation):
+    name = "tt.scan.return"
+    values = var_operand_def()
+    traits = traits_def(IsTerminator())
+
+
 Triton = Dialect(
     "tt",
     [
         *(FuncOp, ReturnOp, ProgramIdOp, RangeOp, SplatOp, BroadcastOp, ExpandDimsOp, ReshapeOp),
         *(TransposeOp, SplitOp, BitcastOp, DivideOp, InlineAssemblyOp, DotOp, ReduceOp),
-        *(ReduceReturnOp, AddPointerOp, LoadOp, StoreOp),
+        *(ReduceReturnOp, ScanOp, ScanReturnOp, AddPointerOp, LoadOp, StoreOp),
         *(MakeDescriptorOp, DescriptorLoadOp, DescriptorStoreOp),
     ],
     [PointerType, DescriptorType],

@@ -20,7 +20,7 @@ class Positions(NamedTuple):
     """Positions along `rank` axes of a view, which count as one axis in row-major order."""
 
     rank: int
-    index: SSAValue
+    numbers: SSAValue
     """A scalar, or a tile that varies along one of its own axes."""
     mask: SSAValue | None = None
     """Which of them exist, unless all do."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from xdsl.dialects.builtin import IntegerAttr, bf16, f32, i8, i32, i64
+from xdsl.dialects.builtin import IntegerAttr, TensorType, bf16, f32, i8, i32, i64
 from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 
 from kina.dialects import plan
@@ -196,7 +196,7 @@ class Product:
             return None
         sizes = [b.constant(size) for size in matrix.sizes]
         strides = [b.constant(stride, i64) for stride in (matrix.row_stride, 1)]
-        tile = tile_type(plan.element_of(view.buffer), box[::-1] if matrix.is_transposed else box)
+        tile = TensorType(plan.element_of(view.buffer), box[::-1] if matrix.is_transposed else box)
         operands = [self._memory.start(b, view), *sizes, *strides]
         value = b.value("tt.make_tensor_descriptor", operands, tt.DescriptorType(tile))
         return _Descriptor(value, matrix.is_transposed)
@@ -261,7 +261,7 @@ class Product:
         rows = positions(b, self._loops.rows, corner.row, height, 0)
         columns = positions(b, self._loops.columns, corner.column, width, 1)
         if self._problem.n % self._tile.n:  # the second half of a tile may be wholly outside
-            columns = columns._replace(mask=b.compare("slt", columns.index, self._problem.n))
+            columns = columns._replace(mask=b.compare("slt", columns.numbers, self._problem.n))
         at = [corner.batch, rows, columns]
         inputs = [self._memory.load(b, view, at) for view in op.inputs]
         values = evaluate(b, op.epilogue.block, [sums, *inputs])

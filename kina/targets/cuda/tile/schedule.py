@@ -25,6 +25,7 @@ from kina.targets.cuda.tile.builder import TileBuilder, remove_unused
 from kina.targets.cuda.tile.memory import Memory
 from kina.targets.cuda.tile.products import Product, operand_type
 from kina.targets.cuda.tile.rows import Rows
+from kina.targets.cuda.tile.scans import Cumsum
 from kina.targets.cuda.tile.sorting import AddRuns, MergeRuns
 
 
@@ -56,6 +57,8 @@ def schedule_of(step: Operation, gpu: Gpu) -> Schedule | None:
             return QueryGradient(step, gpu)
         case plan.KeyGradientOp():
             return KeyGradient(step, gpu)
+        case plan.CumsumOp():
+            return Cumsum(step)
         case plan.MergeRunsOp():
             return MergeRuns(step)
         case plan.AddRunsOp():

@@ -30,8 +30,8 @@ class MergeRuns:
     def emit(self, b: TileBuilder, memory: Memory, block: SSAValue) -> None:
         op, run, ways = self._op, self._op.run.data, self._op.ways.data
         own = positions(b, op.keys.shape, b("muli", block, self._keys), self._keys, 0)
-        row = Positions(own.rank - 1, b("divsi", own.index, self._length), own.mask)
-        place, key = b("remsi", own.index, self._length), memory.load(b, op.keys, [own])
+        row = Positions(own.rank - 1, b("divsi", own.numbers, self._length), own.mask)
+        place, key = b("remsi", own.numbers, self._length), memory.load(b, op.keys, [own])
         first = b("muli", b("divsi", place, run * ways), run * ways)
         starts = b("addi", first, b("muli", b.range(ways, 1, 2), run))
         stops = b("minsi", b("addi", starts, run), self._length)
@@ -76,9 +76,9 @@ class AddRuns:
         column = b("muli", b("remsi", block, self._column_blocks), self._width)
         columns = positions(b, op.table.shape[1:], column, self._width, 2, 3)
         index = b.broadcast(memory.load(b, op.indices, [own]), (self._runs, 1, 1))
-        before = own._replace(index=b("maxsi", b("subi", own.index, 1), 0))
+        before = own._replace(numbers=b("maxsi", b("subi", own.numbers, 1), 0))
         differs = b.compare("ne", memory.load(b, op.indices, [before]), index)
-        is_first = b.both(b("ori", differs, b.compare("eq", own.index, 0)), own.mask)
+        is_first = b.both(b("ori", differs, b.compare("eq", own.numbers, 0)), own.mask)
         stored, wide = plan.element_of(op.table.buffer), op.accumulator
         adder = "addf" if isinstance(wide, AnyFloat) else "addi"
 
@@ -93,11 +93,11 @@ class AddRuns:
             return result
 
         def goes_on(b: TileBuilder, state: Carry) -> SSAValue:
-            return b.any_lane(in_run(b, b("addi", own.index, state[0])))
+            return b.any_lane(in_run(b, b("addi", own.numbers, state[0])))
 
         def add_some(b: TileBuilder, state: Carry) -> Carry:
             done, sums = state
-            places = b("addi", b("addi", own.index, done), b.range(self._depth, 1, 3))
+            places = b("addi", b("addi", own.numbers, done), b.range(self._depth, 1, 3))
             wanted = in_run(b, places)
             order = memory.load(b, op.order, [Positions(1, places, wanted)])
             rows = memory.load(b, op.updates, [Positions(1, order, wanted), columns])
@@ -105,7 +105,7 @@ class AddRuns:
             return [b("addi", done, self._depth), b(adder, sums, terms)]
 
         zeros = b.constant(-0.0, tile_type(wide, (self._runs, self._depth, self._width)))
-        _, sums = b.while_(goes_on, add_some, [b.constant(0), zeros])
+        _, sums = b.repeat_while(goes_on, add_some, [b.constant(0), zeros])
         row = b.resize(as_unsigned(b, index), i32)
         at = [Positions(1, row, is_first), columns]
         old = widened(b, memory.load(b, op.table, at))
