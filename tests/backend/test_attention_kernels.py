@@ -65,6 +65,7 @@ def decoding(q, k, at, dtype):
 
 CAUSAL = "nn.attention(q, k, v, causal = true)"
 SPARSE = np.random.default_rng(1).random((21, 70)) < 0.03
+BAND = abs(np.arange(600) - 100 - 5 * np.arange(70)[:, None]) < 30
 CASES = {
     "odd sizes": Case(CAUSAL, (2, 3, 37, 7), (2, 3, 53, 7), e=24),
     "rows before any key": Case(CAUSAL, (2, 50, 40), (1, 20, 40), e=80),
@@ -80,6 +81,7 @@ CASES = {
         (2, 70, 8),
         {"mask": SPARSE, "bias": (21, 70)},
     ),
+    "a stored band": Case("nn.attention(q, k, v, mask)", (2, 70, 8), (2, 600, 8), {"mask": BAND}),
     "summed gradients": Case(
         "nn.attention(q, k, v, true, bias, true, scale)",
         (2, 520, 64),
@@ -187,6 +189,12 @@ def test_blocks_past_the_position_are_not_read(library):
     arguments = CASES["bf16 cache"].arguments()
     arguments["k"][:, 778:] = arguments["v"][:, 778:] = np.nan
     check("bf16 cache", [library[f"p{[*CASES].index('bf16 cache')}"](*arguments.values())])
+
+
+def test_the_ends_that_a_stored_mask_hides_are_not_read(library):
+    arguments = CASES["a stored band"].arguments()
+    arguments["v"][:, :64] = arguments["v"][:, 480:] = np.nan
+    check("a stored band", library[f"p{[*CASES].index('a stored band')}"](*arguments.values()))
 
 
 def test_scores_that_are_not_finite_give_nan_in_their_row_alone():

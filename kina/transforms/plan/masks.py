@@ -95,6 +95,14 @@ def _negated(value: SSAValue) -> SSAValue | None:
             return None
 
 
+def _tested(condition: SSAValue) -> SSAValue | None:
+    """The `x` of `x != 0`."""
+    op = condition.owner
+    if isinstance(op, arith.CmpiOp) and _PREDICATES["cmpi"][op.predicate.value.data] == "ne":
+        return op.lhs if _number(op.rhs) == 0 else None
+    return None
+
+
 def _needs(score: SSAValue) -> Iterator[tuple[SSAValue, bool]]:
     """Conditions, each with the value that it must have for `score` not to be `-inf`."""
     match _parts(score):
@@ -129,6 +137,7 @@ class Mask:
 
     `scalars` are the positions among the op's inputs whose elements `keys` and `queries` need.
     `seen` gives the conditions in the region that are constant in a wholly seen block.
+    `stored` are the positions of the inputs that mask a score by being 0, as a Bool tensor does.
     """
 
     def __init__(self, op: plan.ScoredOp):
@@ -148,6 +157,8 @@ class Mask:
         self._visible = _Joined(True, list(told.values()))
         used = set(_arguments_of(self._visible))
         self.scalars = [position for position, x in enumerate(self._inputs) if x in used]
+        tested = {_tested(x) for x, truth in needs.items() if truth}
+        self.stored = [position for position, x in enumerate(self._inputs) if x in tested]
 
     def keys(
         self, e: Builder, first: SSAValue, last: SSAValue, scalars: Mapping[int, SSAValue]

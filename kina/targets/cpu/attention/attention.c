@@ -50,7 +50,10 @@ static void exponentiate(progress state, block tile, int64_t rows, int64_t count
       float *row = row_of(tile, first + i);
       const vector own = splat(shift[i]);
       vector sum = splat(0);
-      for (int64_t j = 0; j < count; j += LANES) sum += AT(row + j) = exponential(AT(row + j) - own);
+      for (int64_t j = 0; j < count; j += LANES) {
+        AT(row + j) = exponential(AT(row + j) - own);
+        sum += AT(row + j);
+      }
       each[i] = sum;
       scale_row(state.sums, first + i, shrink[i]);
     }
@@ -88,14 +91,16 @@ typedef struct {
   int64_t first_key;
 } workspace;
 
-static void attend_tile(const attention *job, const workspace *w, const active_strip *s, span keys) {
+static void attend_tile(const attention *job, const workspace *w, const active_strip *s,
+                        span keys) {
   const attention_table *table = job->table;
   const int64_t rows = rows_in(s->rows), count = keys.stop - keys.start;
   const int64_t head = s->rows.head, skipped = keys.start - w->first_key;
   if (table->streams)
     stream(KEYS, w->tile, s->q, matrix_at(job, K, head, keys.start, 0), rows, count, table->d);
   else
-    multiply(OVERWRITE, w->tile, s->q, from_column(w->transposed_keys, skipped), rows, table->d, count);
+    multiply(OVERWRITE, w->tile, s->q, from_column(w->transposed_keys, skipped), rows, table->d,
+             count);
   apply_region(job, job->scores, w->tile, w->tile, s->rows, keys);
   exponentiate(s->state, w->tile, rows, count);
   const block sums = s->state.sums;
@@ -143,15 +148,17 @@ static void attend_strips(void *context, int64_t task, int thread) {
   const attention *job = context;
   const attention_table *table = job->table;
   // Under a causal mask the last queries take longest, so they start first.
-  const int64_t tasks = tasks_in_group(table), first = (tasks - 1 - task % tasks) * table->task_strips;
+  const int64_t tasks = tasks_in_group(table);
+  const int64_t first = (tasks - 1 - task % tasks) * table->task_strips;
   const int64_t count = smaller(table->task_strips, strips_in_group(table) - first);
   allocator scratch = allocator_of(job, thread);
   active_strip strips[count];
   span keys = {0, 0};
   for (int64_t i = 0; i < count; i++) {
     const strip rows = strip_at(table, task / tasks, first + i);
-    strips[i] = (active_strip){rows, keys_of(job, rows), .state = allocate_progress(&scratch, table)};
-    keys = hull(keys, strips[i].keys);
+    const span seen = keys_of(job, rows, (span){0, table->n});
+    strips[i] = (active_strip){rows, seen, .state = allocate_progress(&scratch, table)};
+    keys = hull(keys, seen);
   }
   attend(job, &scratch, strips, count, keys);
   for (int64_t i = 0; i < count; i++) finish(job, strips[i].state, strips[i].rows);
@@ -174,8 +181,9 @@ static void attend_part(void *context, int64_t task, int thread) {
   const split *all = context;
   const attention_table *table = all->job->table;
   const strip rows = strip_of_part(table, task);
-  active_strip s = {rows, keys_of(all->job, rows), .state = all->states[task]};
-  const int64_t share = round_up(ceil_div(s.keys.stop - s.keys.start, table->parts), table->block_keys);
+  active_strip s = {rows, keys_of(all->job, rows, (span){0, table->n}), .state = all->states[task]};
+  const int64_t blocks = ceil_div(s.keys.stop - s.keys.start, table->block_keys);
+  const int64_t share = ceil_div(blocks, table->parts) * table->block_keys;
   const int64_t start = s.keys.start + task % table->parts * share;
   const span keys = overlap(s.keys, (span){start, start + share});
   if (is_empty(keys) && task % table->parts) {

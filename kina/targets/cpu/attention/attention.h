@@ -18,7 +18,7 @@ typedef struct {
 } operand;
 
 typedef struct {
-  int64_t t, n, d, e, groups, heads, rank, operands, inputs, zero_if_masked;
+  int64_t t, n, d, e, groups, heads, rank, operands, inputs, zero_if_masked, stored_mask;
   int64_t strip_queries, strip_heads, strip_rows, block_keys, tile_pitch;
   int64_t task_strips, parts, streams, scratch_bytes;
   int64_t head_sizes[];  // and after those, the operands
@@ -137,13 +137,35 @@ static inline span hull(span a, span b) {
   return (span){smaller(a.start, b.start), larger(a.stop, b.stop)};
 }
 
-// The strip sees no key outside this. It starts at a whole vector.
-static span keys_of(const attention *job, strip s) {
+static inline int is_zero_word(const char *bytes) {
+  uint64_t word;
+  memcpy(&word, bytes, sizeof word);
+  return word == 0;
+}
+
+// `keys` without the ends at which a row of a stored mask is 0.
+static inline span trimmed(const char *mask, span keys) {
+  while (keys.stop - keys.start >= 8 && is_zero_word(mask + keys.stop - 8)) keys.stop -= 8;
+  while (!is_empty(keys) && !mask[keys.stop - 1]) keys.stop--;
+  while (keys.stop - keys.start >= 8 && is_zero_word(mask + keys.start)) keys.start += 8;
+  return keys;
+}
+
+// Of the keys `among`, the strip sees none outside the result. Both start at a whole vector.
+static span keys_of(const attention *job, strip s, span among) {
+  const int64_t stored = job->table->stored_mask;
   span all = {0, 0};
   for (int64_t head = 0; head < s.heads; head++) {
     span own;
     call_region(job, job->visible_keys, &own, NULL, head, s, (span){0, 0});
-    all = hull(all, own);
+    own = overlap(own, among);
+    if (stored < 0) {
+      all = hull(all, own);
+      continue;
+    }
+    const matrix mask = matrix_at(job, job->first_input + stored, s.head + head, s.query, 0);
+    for (int64_t row = 0; row < (mask.row_stride ? s.queries : 1); row++)
+      all = hull(all, trimmed(mask.data + row * mask.row_stride, own));
   }
   return is_empty(all) ? (span){0, 0} : (span){all.start / LANES * LANES, all.stop};
 }

@@ -112,7 +112,7 @@ typedef struct {
   int accumulates;
 } product;
 
-// The part of `c` that stays in registers. With `streams`, `b` comes from memory and not from cache.
+// The part of `c` that stays in registers. With `streams`, `b` comes from memory, not from cache.
 TEMPLATE void multiply_tile(int rows, int vectors, element type, int streams, const product *p,
                             int64_t row, int64_t column) {
   const block c = from_column(from_row(p->c, row), column);

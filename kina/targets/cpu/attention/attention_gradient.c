@@ -1,4 +1,4 @@
-// The gradient of attention. Each tile's weights are worked out again, from the saved peak and total.
+// The gradient of attention. A tile's weights are worked out again from the saved peak and total.
 //
 // A tile adds to the gradients of its queries and of its keys, so no two threads may share either.
 // Where there are few groups, the strips and the blocks of each are dealt into `parts` hands. In
@@ -153,7 +153,7 @@ static void differentiate_block(const meeting *now, workspace *w, int64_t group,
   for (int64_t i = 0, strips = strips_in_group(table); i < strips; i++) {
     const strip s = strip_at(table, group, i);
     if (!is_in_hand(table, s, hand)) continue;
-    const span seen = overlap(keys_of(job, s), keys);
+    const span seen = keys_of(job, s, keys);
     if (!is_empty(seen)) differentiate_tile(job, w, s, seen);
   }
   store_rows(dk, w->dk, count, d);

@@ -30,7 +30,9 @@ def has_kernel(op: k.ScoredOp) -> bool:
     if scores.shape[-1] <= max(_FEW_KEYS, width // 2):
         return False  # the scores are no larger than the queries, and tiles would be mostly padding
     _, _, key_position, *_ = op.scores.block.args
-    may_skip = key_position.first_use is not None
+    masks = (x for x in map(k.Tensor.of, op.inputs) if x.dtype is k.DType.Bool)
+    has_whole_mask = any(mask.shape[-2:] == scores.shape[-2:] for mask in masks)
+    may_skip = key_position.first_use is not None or has_whole_mask
     shares_keys = k.Tensor.of(op.k).shape[:-2] != scores.shape[:-2]
     return may_skip or shares_keys or scores.size > _CACHED_SCORES
 

@@ -9,6 +9,7 @@ from kina.dialects.builder import Builder
 from kina.dialects.plan import View
 from kina.targets.cpu.attention.schedule import Schedule, Sizes, schedule
 from kina.targets.cpu.entries import entry
+from kina.transforms.plan.masks import Mask
 
 _ELEMENTS: dict[Attribute, int] = {f32: 0, f16: 1, bf16: 2}
 
@@ -32,13 +33,23 @@ def _operands(op: plan.ScoredOp) -> list[View]:
     return merged
 
 
+def _stored_mask(op: plan.ScoredOp) -> int:
+    """Which input is a mask in rows of bytes, which the kernel can search. -1 if none is."""
+    for position in Mask(op).stored:
+        view = op.inputs[position]
+        if plan.itemsize(view.buffer) == 1 and view.strides[-1] == 1:
+            return position
+    return -1
+
+
 def call_attention(frame: Frame, e: Builder, op: plan.ScoredOp) -> Schedule:
     if op.functions is None:
         raise unknown(op)
     views, tiles = _operands(op), schedule(op)
     heads = views[0].shape[:-2]
     zero_if_masked = isinstance(op, plan.AttentionOp) and op.zero_if_masked is not None
-    table = [*Sizes.of(op), len(heads), len(views), len(op.inputs), zero_if_masked, *tiles, *heads]
+    counts = len(heads), len(views), len(op.inputs)
+    table = [*Sizes.of(op), *counts, zero_if_masked, _stored_mask(op), *tiles, *heads]
     for view in views:
         *between_heads, row, column = (s * plan.itemsize(view.buffer) for s in view.strides)
         element = _ELEMENTS.get(plan.element_of(view.buffer), 0)  # only regions read the others
