@@ -1,5 +1,7 @@
 """A published model's weights as `model.kina` takes them, and the tokens that it writes."""
 
+import math
+import mmap
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +18,7 @@ from llama.architecture import MODULES, Architecture
 
 SOURCE = Path(__file__).with_name("model.kina")
 CHUNK = 64  # the tokens of a prompt that are read at once
+_PACKED_ROWS = 128
 
 
 @dataclass
@@ -33,7 +36,10 @@ class Model:
     def cache(self, positions: int) -> dict[str, np.ndarray]:
         a = self.architecture
         shape = (a.layers, a.groups, positions, 2 * len(a.frequencies))
-        return {name: np.zeros(shape, self.precision) for name in "kv"}
+        # A page takes memory once the text reaches it. NumPy asks for huge ones, all reached soon.
+        size = math.prod(shape) * self.precision.itemsize
+        blocks = {name: mmap.mmap(-1, size, mmap.MAP_PRIVATE) for name in "kv"}
+        return {name: np.ndarray(shape, self.precision, block) for name, block in blocks.items()}
 
 
 def load(folder: Path, a: Architecture, bits: int, precision: str | None = None) -> Model:
@@ -46,7 +52,7 @@ def load(folder: Path, a: Architecture, bits: int, precision: str | None = None)
             return tensor.astype(np.float32, copy=False)
         if bits == 16:
             return tensor if tensor.itemsize == 2 else tensor.astype(bf16)
-        return _packed(pack, name, tensor, bits)
+        return _packed(pack, tensor, bits)
 
     tables = ["embed_tokens.weight", "lm_head.weight"]
     tree = published.load_weights(folder, a.shapes(), convert, "model", tables * a.is_tied)
@@ -75,11 +81,17 @@ def load(folder: Path, a: Architecture, bits: int, precision: str | None = None)
     return Model(a, weights, bf16 if precision == "bf16" else np.dtype(np.float32))
 
 
-def _packed(pack: Callable[..., Any], name: str, tensor: np.ndarray, bits: int) -> Any:
-    try:
-        return pack(tensor, bits)
-    except kina.CompileError as error:
-        raise Refusal(f"cannot keep {name} in {bits} bits: pass --bits 16\n{error}") from None
+def _packed(pack: Callable[..., Any], matrix: np.ndarray, bits: int) -> dict[str, np.ndarray]:
+    """A few rows at a time, so that there is one build for each width, with a small workspace."""
+    packed, rows = {}, np.zeros((_PACKED_ROWS, matrix.shape[1]), matrix.dtype)
+    for first in range(0, len(matrix), _PACKED_ROWS):
+        count = min(len(matrix) - first, _PACKED_ROWS)
+        rows[:count] = matrix[first : first + count]
+        for name, leaf in pack(rows, bits).items():
+            if name not in packed:
+                packed[name] = np.empty((len(matrix), *leaf.shape[1:]), leaf.dtype)
+            packed[name][first : first + count] = leaf[:count]
+    return packed
 
 
 @dataclass

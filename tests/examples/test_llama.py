@@ -103,6 +103,13 @@ def test_a_prompt_and_raw_text(llama, ask):
     assert first == again != other
 
 
+def test_on_the_gpu(llama):
+    script = [ROOT / "tests/examples/on_stand_in.py", ROOT / "examples/llama/chat.py", "--device"]
+    flags = ["--from", llama[0], "--bits=32", "--tokens=6", "--argmax", "--top-p=1", "--prompt=hi"]
+    output = command(sys.executable, *script, *flags).stdout
+    assert output == reply_in_numpy(llama, "u:hi<end>a:") + "\n"
+
+
 def test_a_conversation_remembers(llama, ask):
     first = reply_in_numpy(llama, "u:one<end>a:")
     second = reply_in_numpy(llama, f"u:one<end>a:{first}<end>u:two<end>a:")
