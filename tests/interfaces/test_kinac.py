@@ -11,7 +11,8 @@ import pytest
 from kit import ROOT, command, f32, i32, normal, same
 
 import kina
-from kina.backend import build, toolchain
+from kina.backend import toolchain
+from kina.compiler import build
 from kina.tools.kinac import main
 
 AD_SGD = ROOT / "examples/ad_sgd_step.kina"
