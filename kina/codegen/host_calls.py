@@ -26,7 +26,6 @@ from kina.dialects.builder import Builder
 from kina.dialects.kina import IntsAttr, Placement
 from kina.dialects.kina.module import describe_location
 from kina.dialects.plan import View
-from kina.dialects.plan.printing import PrintOp
 from kina.transforms.plan.memory.arena import ARENA_ATTRIBUTE
 from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRIBUTE
 from kina.transforms.plan.rewriting import erase, planned_functions, steps_in
@@ -93,7 +92,7 @@ class Frame:
         """Calls a function of the support code that takes the call and the slots first."""
         self.symbols.call(e, name, self.call, self.slots, *operands)
 
-    def print(self, e: Builder, op: PrintOp) -> None:
+    def print(self, e: Builder, op: plan.PrintOp) -> None:
         table = self.symbols.table(e, [*self.place(e, op.source), *describe_elements(op)])
         self.run(e, "kina_print", table, self.symbols.text(e, op.label.data))
 
@@ -158,7 +157,7 @@ def _lower_ops(
         if step and frame.profile:
             frame.symbols.call(e, "kina_profile_start")
         frame.start_step()
-        if isinstance(op, PrintOp):
+        if isinstance(op, plan.PrintOp):
             frame.print(e, op)
         else:
             calls[placement_of(op)].lower(op, e)
@@ -198,7 +197,7 @@ def _lower_function(
     )
     for each in calls.values():
         body = each.add_needs(body)
-    if any(isinstance(op, PrintOp) for op in ops):
+    if any(isinstance(op, plan.PrintOp) for op in ops):
         body = body._replace(support=body.support | {"print"})
     function.attributes.clear()
     function.sym_name = StringAttr(symbol)

@@ -2,7 +2,6 @@
 
 from kina.dialects import plan
 from kina.dialects.kina import DType
-from kina.dialects.plan.printing import PrintOp
 
 _SIGNED, _UNSIGNED, _FLOAT, _BRAIN_FLOAT, _BOOLEAN = range(5)
 
@@ -13,7 +12,7 @@ def _kind(dtype: DType) -> int:
     return _BOOLEAN if dtype is DType.Bool else _UNSIGNED if dtype.is_unsigned else _SIGNED
 
 
-def describe_elements(op: PrintOp) -> list[int]:
+def describe_elements(op: plan.PrintOp) -> list[int]:
     """What follows the place of the data in a `print_table`."""
     view, itemsize = op.source, plan.itemsize(op.source.buffer)
     strides = (stride * itemsize for stride in view.strides)

@@ -12,7 +12,6 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import DType, IntAttr
 from kina.dialects.plan import View
-from kina.dialects.plan.printing import PrintOp
 from kina.transforms.plan.bufferize import attention
 from kina.transforms.plan.bufferize.buffers import Buffers
 from kina.transforms.to_linalg.marks import Composite
@@ -77,7 +76,7 @@ def _argsort(buffers: Buffers, call: func.CallOp, composite: Composite) -> Seque
 
 def _print(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequence[View]:
     label, dtype = composite.attribute.data["label"], StringAttr(composite.dtypes[0].name)
-    buffers.emit(PrintOp.on(buffers.view(call.operands[0]), label=label, dtype=dtype))
+    buffers.emit(plan.PrintOp.on(buffers.view(call.operands[0]), label=label, dtype=dtype))
     return []
 
 
