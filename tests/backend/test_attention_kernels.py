@@ -197,6 +197,15 @@ def test_the_ends_that_a_stored_mask_hides_are_not_read(library):
     check("a stored band", library[f"p{[*CASES].index('a stored band')}"](*arguments.values()))
 
 
+def test_a_row_of_nan_adds_nothing_to_the_gradients_of_queries_and_keys():
+    body = "written(q, k, v, fn(s) { where(along(s, 1) < along(s, 0), s, -inf) })"
+    case = Case(body, (8, 16), (8, 16))
+    got = kina.compile_source(PRELUDE + case.source("f")).f(*case.arguments().values())
+    reference = interpreted(PRELUDE + case.source("f", np.float64))
+    want = reference("f", *case.arguments(np.float64).values())
+    np.testing.assert_allclose(got[1:3], want[1:3], 0, 1e-5, equal_nan=False)
+
+
 def test_scores_that_are_not_finite_give_nan_in_their_row_alone():
     q, k = np.ones((1, 4, 16), np.float32), np.ones((1, 300, 16), np.float32)
     bias = np.zeros((4, 300), np.float32)

@@ -110,7 +110,7 @@ def _needs(score: SSAValue) -> Iterator[tuple[SSAValue, bool]]:
             yield from (*_conjuncts(condition, True), *_needs(kept))
         case "select", [condition, other, kept] if _number(other) == -math.inf:
             yield from (*_conjuncts(condition, False), *_needs(kept))
-        case "addf", [a, b]:
+        case "addf", [a, b]:  # a masked term that is not finite need not reach the result
             yield from (*_needs(a), *_needs(b))
         case "subf" | "extf" | "truncf", [x, *_]:
             yield from _needs(x)

@@ -39,7 +39,7 @@ static void exponentiate(progress state, block tile, int64_t rows, int64_t count
     for (int64_t i = present; i < LANES; i++) each[i] = splat(0);
     for (int64_t i = 0; i < present; i++) {
       float *row = row_of(tile, first + i);
-      mask_padding(row, count);
+      fill_padding(row, count, -INFINITY);
       vector largest = AT(row);
       for (int64_t j = LANES; j < count; j += LANES) largest = maximum(largest, AT(row + j));
       each[i] = largest;

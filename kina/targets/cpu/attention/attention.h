@@ -170,13 +170,13 @@ static span keys_of(const attention *job, strip s, span among) {
   return is_empty(all) ? (span){0, 0} : (span){all.start / LANES * LANES, all.stop};
 }
 
-// Makes the lanes of a row of scores past `count` masked ones.
-TEMPLATE void mask_padding(float *row, int64_t count) {
+// Fills the lanes of a tile's row from `count` to the end of that vector.
+TEMPLATE void fill_padding(float *row, int64_t count, float value) {
   static const float lanes[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   if (count % LANES == 0) return;
   float *last = row + count / LANES * LANES;
   const bits present = (bits)(AT(lanes) < (float)(count % LANES));
-  AT(last) = (vector)choose(present, (bits)AT(last), (bits)splat(-INFINITY));
+  AT(last) = (vector)choose(present, (bits)AT(last), (bits)splat(value));
 }
 
 // Hands out a thread's scratch. `schedule.py` adds up the same blocks.

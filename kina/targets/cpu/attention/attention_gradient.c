@@ -67,11 +67,13 @@ static void undo_softmax(const attention *job, const workspace *w, strip s, int6
       const vector share = splat(1 / *(float *)(totals.data + query * totals.row_stride));
       const vector mean = splat(means[row]);
       float *weights = row_of(w->weights, row), *cotangents = row_of(w->cotangents, row);
-      mask_padding(weights, count);
+      fill_padding(weights, count, -INFINITY);
       for (int64_t j = 0; j < count; j += LANES) {
         const vector weight = AT(weights + j) = exponential(AT(weights + j) - peak) * share;
         AT(cotangents + j) = weight * (AT(cotangents + j) - mean);
       }
+      // The products reach the masked keys in these lanes, but the pullback does not.
+      fill_padding(cotangents, count, 0);
     }
   }
 }
