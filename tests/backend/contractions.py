@@ -25,6 +25,11 @@ let nibbles = fn(q, distance) {
   let codes = bit_and(shift_right(q.broadcast(both), iota(U8, both, -2) * 4), 15) in
   codes.reshape([..shape(q)[:-3], -1])
 } in
+let shifted = fn(q) {
+  let both = [..shape(q)[:-1], 2, 16] in
+  let shifts = constant(U8, [[4], [0]]).broadcast(both) in
+  shift_right(shift_left(q[..., none, :].broadcast(both), shifts), 4).reshape([..both[:-2], 32])
+} in
 """
 
 
@@ -114,6 +119,7 @@ CODES = {
         "(bit_xor(nibbles(q, 1), 8).cast(I8) - 8).cast(F32)",
         lambda q: (unpacked(q, 1) + 8) % 16 - 8,
     ),
+    "shifted": (np.uint8, 2, "shifted(q).cast(F32) - 5", lambda q: unpacked(q, 16) - 5),
     "squares": (np.uint8, 2, "pow(nibbles(q, 16).cast(F32), 2)", lambda q: unpacked(q, 16) ** 2),
 }
 
@@ -144,6 +150,7 @@ def scaled_bytes():
     yield quantised(1, 16416, 5, "signed")
     yield quantised(9, 2080, 70, "halves")
     yield quantised(200, 128, 33, "signed", batch=(2,))
+    yield quantised(1, 128, 9, "shifted")
     yield quantised(2, 256, 9, "halves", block=128)
     yield quantised(10, 256, 9, "signed", block=256)
     yield quantised(3, 128, 40, "halves", body="w.matmul(x.transpose())")

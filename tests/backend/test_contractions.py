@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from backend.contractions import CASES, SOURCE
 from hard.runner import WAYS, call_exports, skip_unless_runnable
+from kit import normal
 
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
@@ -40,6 +41,20 @@ def test_every_product_is_exact(cpu, environment, tmp_path):
     answers = call_exports(cpu, built(cpu), calls, tmp_path, environment)
     for case, want, (status, leaves) in zip(CASES, expected, answers, strict=True):
         assert status == 0 and np.array_equal(leaves[-1], want), case.source("f")
+
+
+def test_the_bits_do_not_depend_on_the_threads(tmp_path):
+    def inexact(x):
+        return x if x.dtype.kind in "iu" else normal(*x.shape, dtype=x.dtype)
+
+    skip_unless_runnable(cpu := "x86-64-v4")
+    calls = [[*map(inexact, c.arguments.values()), np.zeros_like(c.expected())] for c in CASES]
+    alone, shared = (
+        call_exports(cpu, built(cpu), calls, tmp_path, {"KINA_NUM_THREADS": count})
+        for count in "17"
+    )
+    for case, (_, one), (_, other) in zip(CASES, alone, shared, strict=True):
+        assert one[-1].tobytes() == other[-1].tobytes(), case.source("f")
 
 
 def test_each_product_takes_the_narrowest_kernels_and_copies_no_side():

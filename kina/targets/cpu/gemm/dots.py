@@ -5,7 +5,8 @@ from kina.targets.cpu.gemm.emitter import INTEGER, POINTER, Emitter, Value
 GROUP = 4
 """How many rows are read side by side. Memory is fastest with several streams in flight."""
 
-_HALVES_AHEAD = 1024
+_PREFETCH_BYTES = 2048
+"""By itself the processor has too few reads in flight, most of all while it widens them."""
 
 
 def emit(e: Emitter) -> None:
@@ -38,9 +39,9 @@ def _multiply_lanes(
     """For each row, a vector whose lanes add up to its dot product with `x`."""
 
     def add_products(k: Value, sums: list[Value], mask: Value | None = None) -> list[Value]:
-        if half and not mask:  # widening fills the processor's window, so few reads are in flight
-            for row in rows:
-                e.prefetch(e.address(row, k + _HALVES_AHEAD, "i16"), level=2)
+        for row in rows if mask is None else ():
+            address = e.address(row, k, "i16" if half else e.tiling.element)
+            e.prefetch(e.address(address, _PREFETCH_BYTES, "i8"), level=2)
         factor, pairs = _load(e, x, k, mask), zip(rows, sums, strict=True)
         return [e.multiply_add(factor, _load(e, row, k, mask, half), total) for row, total in pairs]
 
