@@ -134,7 +134,7 @@ def unknown(op: Operation) -> DiagnosticException:
 CallsByPlacement = Mapping[Placement, Callable[[Frame], Calls]]
 
 
-def placement_of(op: Operation) -> Placement:
+def _owner(op: Operation) -> Placement:
     """Which target lowers an op of the plan."""
     if isinstance(op, plan.AccessOp | plan.KernelOp):
         return op.placement
@@ -160,7 +160,7 @@ def _lower_ops(
         if isinstance(op, plan.PrintOp):
             frame.print(e, op)
         else:
-            calls[placement_of(op)].lower(op, e)
+            calls[_owner(op)].lower(op, e)
         if step:
             if frame.profile:
                 _record(frame, e, step, next(numbers))
@@ -173,10 +173,10 @@ def _lower_function(
     """Rewrites it in place, to take the call and the slots."""
     function, entry = frame.function, frame.function.body.block
     if ARENA_ATTRIBUTE not in function.attributes:
-        raise DiagnosticException("convert-plan-to-calls needs kina-plan-buffers to run first")
+        raise DiagnosticException("convert-plan-to-calls needs kina-plan-arena to run first")
     ops = [op for op in steps_in(function) if op.dialect_name() == "plan"]
     # A function that never touches a device stays one that runs without it.
-    used = {Placement.HOST, *map(placement_of, ops), *map(plan.placement_of, frame.places)}
+    used = {Placement.HOST, *map(_owner, ops), *map(plan.placement_of, frame.places)}
     calls = {place: targets[place](frame) for place in Placement if place in used}
     steps = dict(_lower_ops(frame, ops, calls, numbers))
     add_polls(function, frame.call, frame.symbols, steps)

@@ -41,6 +41,7 @@ from kina.transforms.to_linalg import ConvertKinaToLinalgPass
 
 _FLATTEN, _TIDY = (InlinePass, DestructurePass, SimplifyPass), (InlinePass, SimplifyPass)
 DIFFERENTIATE = (*_FLATTEN, ReverseADPass, *_TIDY)
+"""What `_differentiate` does for a target with no attention kernel."""
 
 TO_LLVM = (
     "builtin.module(convert-linalg-to-loops,convert-scf-to-cf,convert-vector-to-llvm,"
@@ -68,7 +69,7 @@ def lower(
     targets = _targets(processor, gpu_arch, _uses_device(module))
     _run(module, plan_passes(targets))
     bodies = lower_to_calls(module, {place: t.calls for place, t in targets.items()}, profile)
-    if not stop_at_linalg:
+    if not stop_at_linalg:  # from here on, `mlir-opt` verifies
         for each in (each for target in targets.values() for each in target.finish):
             each.apply(Context(), module)
     return bodies
@@ -82,8 +83,10 @@ def _differentiate(module: ModuleOp, targets: Targets) -> None:
 
     _run(module, (kind() for kind in _FLATTEN))
     recognise_attention(module, has_kernel)
+    _verify_if_asked(module)
     _run(module, [ReverseADPass()])
     decompose_attention(module, has_kernel)
+    _verify_if_asked(module)
     _run(module, (kind() for kind in _TIDY))
 
 
@@ -108,8 +111,12 @@ def plan_passes(targets: Targets) -> list[ModulePass]:
 def _run(module: ModuleOp, passes: Iterable[ModulePass]) -> None:
     for each in passes:
         each.apply(Context(), module)
-        if os.environ.get(VERIFY_VARIABLE) == "1":
-            module.verify()
+        _verify_if_asked(module)
+
+
+def _verify_if_asked(module: ModuleOp) -> None:
+    if os.environ.get(VERIFY_VARIABLE) == "1":
+        module.verify()
 
 
 def _uses_device(module: ModuleOp) -> bool:

@@ -4,7 +4,7 @@ import random
 
 ITERATIONS, WIDTH = 12, 4
 
-# Each takes the table `t` to the next, given the indices `i` and `j` and the row `r`.
+# Each gives the next table `t`, given the indices `i` and `j`, a row `r` and a small carry `c`.
 UPDATES = [
     "t.update_slice(0, i, r)",
     "t.update_slice(0, i, t.slice(0, j, 1) * r)",
@@ -14,9 +14,17 @@ UPDATES = [
     "t.scatter_add(i, sin(t.gather(j)))",
     "if i < j then t.update_slice(0, i, r + t.slice(0, j, 1)) else t",
     "fold(fn(t, n) { t.update_slice(0, n, t.slice(0, i, 1) / 2) }, t, both)",
+    "t.update_slice(0, i, r + c[none])",
+    "t.update_slice(0, j, fold(fn(u, n) { u.scatter_add(n, c) }, ones(F64, [80, 4]), both)[1:2])",
     "t - 0.5 * zeros_like(t).scatter_add(both, t.gather(both))",
 ]
-OUTPUTS = ["t.gather(j)", "r.reshape([-1]) * old.gather(i)", "sum(old.gather(both), 0)"]
+OUTPUTS = [
+    "t.gather(j)",
+    "t[0] + c * 2",
+    "t[1] + c.cast(F32).cast(F64)",
+    "r.reshape([-1]) * old.gather(i)",
+    "sum(old.gather(both), 0)",
+]
 LAYOUTS = [
     "ys",
     "ys.transpose()",
@@ -39,11 +47,11 @@ def program(name, seed):
       js: tensor<I32, [{ITERATIONS}]>, rs: tensor<F64, [{ITERATIONS}, 1, {WIDTH}]>,
     ) {{
       let run = fn(t, rs) {{
-        let step = fn(t, (i, j, r)) {{
+        let step = fn((t, c), (i, j, r)) {{
           let (old, both) = (t, concat((i.reshape([1]), j.reshape([1])), 0)) in
-          {steps}(t, {rng.choice(OUTPUTS)})
+          {steps}((t, {rng.choice(["old[2]", "c / 2", "t[i]"])}), {rng.choice(OUTPUTS)})
         }} in
-        let (t, ys) = scan(step, t, (is, js, rs)) in
+        let ((t, _), ys) = scan(step, (t, t[3]), (is, js, rs)) in
         (t, {rng.choice(LAYOUTS)})
       }} in
       {rng.choice(ENDINGS)}

@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from kit import command, normal, same
+from kit import command, f32, i32, normal, run, same
 
 import kina
 from fuzz import loops
@@ -45,6 +45,18 @@ def test_updates_in_place_give_what_the_evaluator_does(seed):
     arguments = normal(HEIGHT, loops.WIDTH), *indices, rows
     compiled, evaluated = (library[f"f{seed}"](*arguments) for library in libraries())
     same(compiled, evaluated, 1e-12, 1e-12)
+
+
+def test_an_inner_loops_carry_is_read_after_that_loop():
+    inner = "fold(fn(c, i) { c.scatter_add(i, t) }, b, is)[0]"
+    arguments = {"b": f32(np.arange(256) + 10), "is": i32([0, 1, 2])}
+    assert run(f"fold(fn(t, _) {{ {inner} }}, ones(F32, []), is)", **arguments) == 31
+
+
+def test_a_carry_is_read_before_it_gets_its_next_value():
+    updated = "let n = b.update_slice(0, i, ones(F32, [1])) in ((n, sum(b)), n[0] + c * 2)"
+    body = f"let (_, ys) = scan(fn((b, c), i) {{ {updated} }}, (b, zeros(F32, [])), is) in ys"
+    same(run(body, **{"b": np.full(256, 2, np.float32), "is": i32([0, 1])}), f32([1, 1025]))
 
 
 def test_the_report_flags_a_copy_of_a_carry_that_must_remain():

@@ -133,6 +133,12 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def placed_in_each(view: View, places: Sequence[View]) -> list[View] | None:
+    """`view.placed_in` each of `places`, or None unless strides can say them all."""
+    placed = [each for place in places if (each := view.placed_in(place))]
+    return placed if len(placed) == len(places) else None
+
+
 def moved_to_front(views: Sequence[View], axes: Sequence[int]) -> list[View]:
     order = [*axes, *(axis for axis in range(len(views[0].shape)) if axis not in axes)]
     return [view.permuted(order) for view in views]

@@ -15,6 +15,7 @@ from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import plan
 from kina.dialects.plan import NestOp, View
+from kina.dialects.plan.views import placed_in_each
 from kina.transforms.costs import CostsByPlacement
 from kina.transforms.plan.fusion.stages import merge_stages
 from kina.transforms.plan.memory.updates import updates_in
@@ -60,8 +61,7 @@ def _result(op: plan.AccessOp) -> SSAValue:
 
 def _remapped(nest: NestOp, read: View) -> list[View] | None:
     """The inputs with which `nest` would make just the elements of its result that `read` names."""
-    views = [read.placed_in(view) for view in nest.inputs]
-    return None if read.dynamic or None in views else cast(list[View], views)
+    return None if read.dynamic else placed_in_each(read, nest.inputs)
 
 
 class _BlockFusion:

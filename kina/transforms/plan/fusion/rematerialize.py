@@ -13,6 +13,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import arithmetic, evaluate, identity_body
+from kina.dialects.plan.views import placed_in_each
 from kina.transforms.plan.estimates import bytes_of, operations_of
 from kina.transforms.plan.rewriting import erase, insert_before
 
@@ -40,7 +41,9 @@ def _only_writer(buffer: SSAValue) -> NestOp | plan.CopyOp | None:
     writers = [op for op, position in uses if position >= op.read_count]
     if len(writers) != 1 or not isinstance(writer := writers[0], NestOp | plan.CopyOp):
         return None
-    if writer.is_transfer if isinstance(writer, plan.CopyOp) else writer.reduces or writer.tables:
+    if isinstance(writer, plan.CopyOp) and writer.is_transfer:
+        return None
+    if isinstance(writer, NestOp) and (writer.reduces or writer.tables):
         return None
     write, *others = writer.writes
     is_whole = write == View.dense(buffer, write.shape) and write.size == plan.size_of(buffer)
@@ -101,11 +104,6 @@ class Rematerialize(RewritePattern):
                     self._erase_if_unread(self._recipes[source])
 
 
-def _placed(read: View, inputs: Sequence[View]) -> list[View] | None:
-    views = [read.placed_in(view) for view in inputs]
-    return None if None in views else cast(list[View], views)
-
-
 def _sources(
     op: NestOp | ContractOp, name: str, position: int, recipe: _Recipe
 ) -> list[View] | None:
@@ -114,11 +112,11 @@ def _sources(
     if isinstance(op, NestOp):
         # A broadcast would repeat the arithmetic, and split loops would not line up with others.
         is_repeated = read.footprint < read.size and len(set(recipe.inputs)) > 1
-        return None if is_repeated else _placed(read, recipe.inputs)
+        return None if is_repeated else placed_in_each(read, recipe.inputs)
     splits = list(_splits(read, recipe.inputs))
     for axis, inner in splits:
         read = read.split(axis, inner)
-    if (sources := _placed(read, recipe.inputs)) is not None:
+    if (sources := placed_in_each(read, recipe.inputs)) is not None:
         for axis, inner in splits:
             op.split_loop(op.loop_of(name, axis), inner)
     return sources

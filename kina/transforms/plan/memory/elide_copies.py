@@ -97,6 +97,15 @@ def _elide(copy: plan.CopyOp, schedule: Schedule) -> bool:
     return True
 
 
+def _elide_all(copies: list[plan.CopyOp], schedule: Schedule) -> None:
+    """Last first, so that a chain of copies collapses onto its final destination."""
+    while True:
+        left = [copy for copy in copies if not _elide(copy, schedule)]
+        if len(left) == len(copies):
+            return
+        copies = left
+
+
 class ElideCopiesPass(ModulePass):
     """Write values where they are wanted, and update buffers in place."""
 
@@ -109,11 +118,7 @@ class ElideCopiesPass(ModulePass):
             for block in blocks_in(function):
                 reuse_old_buffers(block, schedule)
             copies = [copy for copy in reversed(schedule.start) if isinstance(copy, plan.CopyOp)]
-            # Last first, so that a chain of copies collapses onto its final destination.
-            while len(left := [copy for copy in copies if not _elide(copy, schedule)]) < len(
-                copies
-            ):
-                copies = left
+            _elide_all(copies, schedule)
 
 
 def _declare_first(function: func.FuncOp) -> None:

@@ -59,7 +59,9 @@ def updates_in(block: Block) -> Iterator[Update]:
         return
     for op in list(block.ops):
         for copy in filter(_starts_an_update, copies_in(op)):
-            if not op.is_ancestor(copy.source.buffer.owner):
+            # What is made or carried within `op` is a matter for the blocks in there.
+            writers = (use.op for use in accesses(copy.source.buffer) if use.is_write)
+            if not any(map(op.is_ancestor, (copy.source.buffer.owner, *writers))):
                 yield Update(op, copy.source)
 
 
@@ -67,35 +69,40 @@ class _Effects(NamedTuple):
     reads: set[SSAValue]
     """Buffers and scalars."""
     writes: set[SSAValue]
+    checks: bool
     prints: bool
 
     @staticmethod
     def of(op: Operation) -> "_Effects":
         steps = _with_inner_steps(op)
-        work = [step for step in steps if isinstance(step, plan.AccessOp)]
-        written = {view.buffer for step in work for view in step.writes}
-        others = (step for step in work if not isinstance(step, plan.CheckIndexOp | plan.LoadOp))
-        prints = any(not step.writes for step in others)
+        written = (v.buffer for s in steps if isinstance(s, plan.AccessOp) for v in s.writes)
         return _Effects(
-            {x for step in steps for x in step.operands}, {*written, *op.results}, prints
+            {operand for step in steps for operand in step.operands},
+            {*written, *op.results},
+            any(isinstance(step, plan.CheckIndexOp) for step in steps),
+            any(isinstance(step, plan.PrintOp) for step in steps),
         )
 
 
 def _delay(update: Update, block: Block) -> None:
     """Runs first all that does not depend on the update.
 
-    Nothing passes a print. Nor does anything pass a check, unless that guards only a region.
+    Nothing passes a print. A check in a region guards only that region, so only another check may
+    not pass it. The copies that end the block stay last, since fusion moves reads down to them.
     """
     *ops, end = block.ops
     delayed = [update.start]
-    reads, writes, is_fenced = _Effects.of(update.start)
+    reads, writes, has_check, is_fenced = _Effects.of(update.start)
     for op in ops[ops.index(update.start) + 1 :]:
         own = _Effects.of(op)
-        is_fenced |= own.prints
-        if is_fenced or not writes.isdisjoint(own.reads) or not reads.isdisjoint(own.writes):
+        is_fenced |= own.prints or (own.checks and has_check)
+        ends_block = isinstance(op, plan.CopyOp) and op.target.buffer.owner.parent is not block
+        depends = not writes.isdisjoint(own.reads) or not reads.isdisjoint(own.writes)
+        if is_fenced or ends_block or depends:
             delayed.append(op)
             reads |= own.reads
             writes |= own.writes
+            has_check |= own.checks
             is_fenced |= isinstance(op, plan.CheckIndexOp)
     for op in delayed:
         op.detach()

@@ -1,6 +1,6 @@
 // RUN: kina-opt %s -p kina-order-updates,kina-elide-copies | filecheck %s
 
-// The row that is read after the update goes first, and then neither whole copy is needed.
+// The row that is read after the update is saved first, and then neither whole copy is needed.
 // CHECK:      scf.for
 // CHECK-NEXT:   plan.copy source(%carry[4]) target(%rows[4] + %i * 4 below 8)
 // CHECK-NEXT:   plan.copy source(%row[4]) target(%carry[4])
