@@ -2,8 +2,8 @@
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
-from operator import attrgetter, itemgetter
+from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -13,11 +13,12 @@ from kina.runtime.arrays import Array, as_argument, describe, is_dense, numpy_dt
 from kina.runtime.cuda.arrays import DeviceArray, memory_of, type_key, upload
 from kina.runtime.cuda.dlpack import Borrowed
 from kina.runtime.cuda.driver import Allocation, Driver, driver
+from kina.runtime.cuda.leaves import LeafReader
 from kina.runtime.failures import failure_text
 from kina.runtime.function import Function, in_order, require_disjoint, writable_view
 from kina.runtime.native import NativeLibrary
 from kina.runtime.trees import flatten, unflatten
-from kina.signature import DEVICE_SYMBOLS, Status, TensorType, Type
+from kina.signature import DEVICE_SYMBOLS, Status, TensorType
 
 _CALL = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)
 _FAILURE = ctypes.CFUNCTYPE(ctypes.c_char_p)
@@ -37,33 +38,6 @@ class _Number:
         self._key = key
 
 
-def _leaf_reader(tree: Type) -> Callable[[Any, list[Any]], None]:
-    """As `flatten`, several times as fast, but a wrong structure is just some exception."""
-    if isinstance(tree, TensorType):
-        return lambda value, found: found.append(value)
-    children: list[tuple[Any, Type]] = list(
-        tree.items() if isinstance(tree, dict) else enumerate(tree)
-    )
-    kind, count = type(tree), len(tree)
-    steps = [(k, None if isinstance(c, TensorType) else _leaf_reader(c)) for k, c in children]
-    is_flat = count > 1 and not any(reader for _, reader in steps)
-    all_leaves = itemgetter(*(key for key, _ in steps)) if is_flat else None
-
-    def read(value: Any, found: list[Any]) -> None:
-        if type(value) is not kind or len(value) != count:
-            raise LookupError
-        if all_leaves:
-            found += all_leaves(value)
-            return
-        for key, reader in steps:
-            if reader:
-                reader(value[key], found)
-            else:
-                found.append(value[key])
-
-    return read
-
-
 class DeviceFunction(Function):
     def __init__(self, native: NativeLibrary, index: int) -> None:
         call, failure, call_with_numbers = DEVICE_SYMBOLS
@@ -80,8 +54,9 @@ class DeviceFunction(Function):
         self._pack = struct.Struct(f"{len(self._tensors)}Q").pack
         self._driver: Driver | None = None
         self._keys: list[object] = [object()] * len(self._tensors)
-        self._read_arguments = _leaf_reader(tuple(self._export.parameters.values()))
-        self._read_out = _leaf_reader(self._result)
+        parameters = tuple(self._export.parameters.values())
+        self._arguments = LeafReader(parameters)
+        self._arguments_and_out = LeafReader((*parameters, self._result))
         self._number_places = [
             (place, name, tensor)
             for place, (name, tensor) in enumerate(self._parameters)
@@ -111,22 +86,21 @@ class DeviceFunction(Function):
         return unflatten(self._result, iter(leaves[len(self._parameters) :]))
 
     def _leaves(self, arguments: tuple[Any, ...], out: Any) -> list[Any]:
-        leaves: list[Any] = []
         try:
-            self._read_arguments(arguments, leaves)
-            if out is not None:
-                self._read_out(out, leaves)
+            if out is None:
+                return self._arguments.read(arguments)
+            return self._arguments_and_out.read((*arguments, out))
         except LookupError:
-            leaves.clear()
+            leaves: list[Any] = []
             for value, (name, tree) in zip(arguments, self._export.parameters.items(), strict=True):
                 flatten(value, tree, name, leaves)
             if out is not None:
                 flatten(out, self._result, "out", leaves)
-        return leaves
+            return leaves
 
     def _take_numbers(self, leaves: list[Any]) -> bytes | None:
         """The bytes of the Python numbers among `leaves`, each at its parameter's place."""
-        numbers: bytearray | None = None
+        numbers = b""
         for place, name, tensor in self._number_places:
             value = leaves[place]
             if not isinstance(value, int | float) or hasattr(value, "dtype"):
@@ -135,11 +109,9 @@ class DeviceFunction(Function):
             if not self._takes_numbers:
                 leaves[place] = upload(array, name)
                 continue
-            numbers = numbers or bytearray(_NUMBER_BYTES * len(self._parameters))
-            start = _NUMBER_BYTES * place
-            numbers[start : start + array.itemsize] = array.tobytes()
+            numbers = numbers.ljust(_NUMBER_BYTES * place) + array.tobytes().ljust(_NUMBER_BYTES)
             leaves[place] = _Number(self._keys[place])
-        return None if numbers is None else bytes(numbers)
+        return numbers or None
 
     def _are_own_arrays(self, leaves: Sequence[Any]) -> bool:
         """Whether all are `DeviceArray`s of the right types, as in the usual call."""

@@ -25,6 +25,7 @@ PARTS_ATTRIBUTE = "cuda.parts"
 
 _BAND = 8
 """Tiles go down this many rows before they go across, so that neighbours share operands in L2."""
+_FINISHED_IN_HALVES = 128 * 128
 _LIGHT_EPILOGUE = 12
 _TMA_ALIGNMENT = 16
 
@@ -154,7 +155,9 @@ class Product:
         self._memory = memory
         if not self._tile.uses_tma:
             corner = self._corner(b, block)
-            return self._finish(b, corner, self._sums(b, corner, ()), None)
+            sums = self._sums(b, corner, ())
+            is_large = self._tile.m * self._tile.n >= _FINISHED_IN_HALVES
+            return (self._finish_halves if is_large else self._finish)(b, corner, sums, None)
         tile, batch_rank = self._tile, len(self._loops.batch)
         boxes = zip(self._sides, [(tile.m, tile.k), (tile.k, tile.n)], strict=True)
         sources = [
@@ -171,11 +174,7 @@ class Product:
             sums = self._sums(b, self._corner(b, number), [each for each in sources if each])
             # With a count of its own for the epilogue, the two loops can be pipelined as one.
             again = b("addi", carry[0], self.blocks)
-            corner = self._corner(b, again)
-            # Half a tile at a time leaves the shared memory for one more stage.
-            for half, part in enumerate(b.halves(sums)):
-                column = b("addi", corner.column, half * tile.n // 2)
-                self._finish(b, corner._replace(column=column), part, target)
+            self._finish_halves(b, self._corner(b, again), sums, target)
             return [again]
 
         before = [b("subi", block, self.blocks)]
@@ -253,6 +252,14 @@ class Product:
             x = b.convert("truncf", wide, self._type)
         is_masked = isinstance(side.narrow, BlockArgument) and shape_of(x) == shape
         return b.broadcast(x if is_masked else b.select(depth.mask, x, 0), shape)
+
+    def _finish_halves(
+        self, b: TileBuilder, corner: _Corner, sums: SSAValue, target: _Descriptor | None
+    ) -> None:
+        """Half a tile at a time needs fewer registers, and less shared memory."""
+        for number, half in enumerate(b.halves(sums)):
+            column = b("addi", corner.column, number * self._tile.n // 2)
+            self._finish(b, corner._replace(column=column), half, target)
 
     def _finish(
         self, b: TileBuilder, corner: _Corner, sums: SSAValue, target: _Descriptor | None

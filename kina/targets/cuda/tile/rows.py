@@ -57,6 +57,12 @@ def _elements_of_a_thread(matrix: Matrix) -> int:
     views = sum(len(stage.nest.views) for stage in matrix.stages if stage.is_wide)
     if is_hard or len(ops) > 200 or views > 32:
         return 4
+    # A thread stores at most 16 bytes at once, and reading more elements would cost a shuffle.
+    (first, *others) = matrix.stages
+    if not others and not first.nest.reduces and len(first.inputs) > 1:
+        widest = max(plan.itemsize(view.buffer) for view in first.outputs)
+        if any(plan.itemsize(v.buffer) < widest for v in first.inputs if v.footprint == v.size):
+            return 16 // widest
     return 16 if matrix.outputs(Kind.ROW_TOTALS) and views <= 16 else 8
 
 
