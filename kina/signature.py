@@ -16,7 +16,12 @@ LIBRARY_FORMAT = 1
 SIGNATURES_SYMBOL = "kina_signatures"
 PYTHON_SYMBOL = "kina_python"
 PROFILE_SYMBOL = "kina_profile_report"
-DEVICE_SYMBOLS = ("kina_device_call", "kina_device_failure", "kina_device_call_with_numbers")
+DEVICE_SYMBOLS = (
+    "kina_device_call",
+    "kina_device_failure",
+    "kina_device_call_with_numbers",
+    "kina_device_read_tree",
+)
 
 
 class Status(IntEnum):

@@ -30,6 +30,10 @@ let every_call = fn(x: tensor<F32, [2, 3], @host>, y: X, i: tensor<I32, []>) {
 } in
 let on_host = fn(x: tensor<F32, [3], @host>) { -x } in
 let pair = fn(x: X) { (x + 1, x + 2) } in
+let trees = fn(p: {a: X, b: (tensor<I32, []>, X)}, s: tensor<F32, []>) {
+  let (n, y) = p.b in
+  {u: p.a * s.broadcast([2, 3]), v: (y, n + 1)}
+} in
 let huge = fn(x: tensor<F32, []>) {
   let y = x.broadcast([100000, 100000]) + iota(F32, [100000, 100000], 0) in
   sum(matmul(y, y))
@@ -89,6 +93,21 @@ def test_a_wrong_argument_names_the_fix(m, x):
     ]:
         with pytest.raises(kina.ArgumentError, match=words):
             call()
+
+
+def test_trees_with_numbers_in_any_container(m, x):
+    y, want = kina.to_device(x), {"u": 3 * x, "v": (x, i32(8))}
+    for p in {"a": y, "b": (7, y)}, {"b": [kina.to_device(i32(7)), y], "a": y}:
+        same(kina.to_host(m.trees(p, 3)), want)
+    for p, words in [
+        ({"a": y, "c": (7, y)}, "lacks 'b'"),
+        ({"a": y, "b": (7, y, y)}, "tuple of 2"),
+        ({"a": y, "b": (7.5, y)}, "`p.b.0` needs tensor<I32"),
+        ({"a": y, "b": (i32(7), y)}, "`kina.to_device`"),
+        ({"a": 1.0, "b": (7, y)}, "`p.a` needs"),
+    ]:
+        with pytest.raises(kina.ArgumentError, match=words):
+            m.trees(p, 3)
 
 
 def test_a_host_result_may_be_strided(m, x):

@@ -42,6 +42,7 @@ class DeviceArray:
             type if type.placement == "device" else TensorType(type.dtype, type.shape, "device")
         )
         self._memory = Allocation(type.nbytes)
+        # `leaves.py` has a library read these two.
         self._key, self._address = type_key(self._type, self._memory.driver), self._memory.address
 
     @property

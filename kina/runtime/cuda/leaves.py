@@ -1,57 +1,51 @@
-"""Finds the leaves of a tree quickly, since a small model's step on a GPU takes microseconds."""
+"""Has a library's `device_trees.c` find the addresses of the `DeviceArray`s in a call."""
 
-from collections.abc import Callable, Sequence
-from itertools import chain
-from operator import call, itemgetter
-from typing import Any, NamedTuple
+import ctypes
+from collections.abc import Iterator
+from ctypes import c_size_t, c_void_p, py_object
 
+from kina.runtime.cuda.arrays import DeviceArray, type_key
+from kina.runtime.cuda.driver import Driver
 from kina.signature import TensorType, Type
 
-_Getter = Callable[[Any], Sequence[Any]]
+READ_TREE = ctypes.PYFUNCTYPE(ctypes.c_int, c_void_p, py_object, c_void_p, py_object)
+
+_WORD = ctypes.sizeof(c_void_p)
+_FUNCTIONS = (
+    "PyObject_Size",
+    "PyDict_GetItem",
+    "PyTuple_GetItem",
+    "PyLong_AsVoidPtr",
+    "PyList_Append",
+)
 
 
-def _getter(keys: Sequence[Any]) -> _Getter:
-    return itemgetter(*keys) if len(keys) > 1 else lambda value: [value[key] for key in keys]
+def _offset_of_slot(name: str) -> int:
+    probe, marker = DeviceArray.__new__(DeviceArray), object()
+    setattr(probe, name, marker)
+    words = (c_size_t * (DeviceArray.__basicsize__ // _WORD)).from_address(id(probe))
+    return _WORD * list(words).index(id(marker))
 
 
-class _Level(NamedTuple):
-    """The tuples and dicts at one depth."""
+class TreeReader:
+    """A `tree_reader` for arrays of one life of the GPU's context. It keeps what it names."""
 
-    select: _Getter
-    """Picks them from the nodes that have been found so far."""
-    kinds: list[type]
-    sizes: list[int]
-    children: list[_Getter]
+    def __init__(self, parameters: tuple[Type, ...], result: Type, owner: Driver):
+        self.owner, self._trees = owner, (parameters, result)
+        words = [id(tuple), 0, 0, len(self._trees)]
+        words += [*self._words(parameters, None, True), *self._words(result, None, False)]
+        self._nodes = (c_size_t * len(words))(*words)
+        offsets = object.__basicsize__ - _WORD, *map(_offset_of_slot, ("_key", "_address"))
+        functions = (c_void_p.from_buffer(ctypes.pythonapi[name]).value for name in _FUNCTIONS)
+        self.fields = (c_size_t * 9)(ctypes.addressof(self._nodes), *offsets, *functions)
 
-
-class LeafReader:
-    """As `flatten`, but it takes a whole level of the tree at once, in Python's own C code."""
-
-    def __init__(self, tree: Type):
-        nodes: list[tuple[tuple[int, ...], Type]] = [((), tree)]
-        self._levels: list[_Level] = []
-        seen = 0
-        while parents := [
-            n for n in range(seen, len(nodes)) if type(nodes[n][1]) is not TensorType
-        ]:
-            level, seen = _Level(_getter(parents), [], [], []), len(nodes)
-            for path, parent in (nodes[n] for n in parents):
-                assert not isinstance(parent, TensorType)
-                fields = dict(parent.items() if isinstance(parent, dict) else enumerate(parent))
-                level.kinds.append(type(parent))
-                level.sizes.append(len(parent))
-                level.children.append(_getter(list(fields)))
-                nodes += [((*path, n), child) for n, child in enumerate(fields.values())]
-            self._levels.append(level)
-        leaves = (n for n, (_, node) in enumerate(nodes) if isinstance(node, TensorType))
-        self._leaves = _getter(sorted(leaves, key=lambda n: nodes[n][0]))
-
-    def read(self, value: object) -> list[Any]:
-        """Raises `LookupError` unless it is of plain tuples and dicts of the right structure."""
-        nodes = [value]
-        for select, kinds, sizes, children in self._levels:
-            parents = select(nodes)
-            if list(map(type, parents)) != kinds or list(map(len, parents)) != sizes:
-                raise LookupError
-            nodes += chain.from_iterable(map(call, children, parents))
-        return list(self._leaves(nodes))
+    def _words(self, tree: Type, name: str | None, allows_numbers: bool) -> Iterator[int]:
+        label = 0 if name is None else id(name)
+        if isinstance(tree, TensorType):
+            key = type_key(tree, self.owner)
+            yield from (id(DeviceArray), label, id(key), allows_numbers and not tree.shape)
+            return
+        yield from (id(type(tree)), label, 0, len(tree))
+        children = tree.items() if isinstance(tree, dict) else ((None, each) for each in tree)
+        for key, child in children:
+            yield from self._words(child, key, allows_numbers)
