@@ -3,7 +3,13 @@
 import re
 from pathlib import Path
 
+from kina.frontend.source import Source
+
 LIBRARY = Path(__file__).parents[1] / "stdlib"
+
+
+def is_library(source: Source) -> bool:
+    return source.path is not None and source.path.parent == LIBRARY
 
 
 def module_names() -> list[str]:

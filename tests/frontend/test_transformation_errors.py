@@ -15,6 +15,10 @@ def reverse_rule(rule):
 CASES = [
     ("map(sin, a)", "K410", "`map` needs a leading axis"),
     ("map(fn(r) { 1 }, x)", "K305", "what `map` stacks"),
+    ("map(fn(p, q) { p * q }, (x, x))", "K309", "`map` calls it as `f(x)`", "`(a, b)`"),
+    ("custom_vjp(sin, fn(x, ct) { ct })(x)", "K309", "`rule(x, y, ct)`"),
+    ("scan(fn(c, r) { (c + r, none) }, a, x)", "K305", "`fold`"),
+    ("handle sin(3) with reverseMode", "K503", "`full(F32, [], 3)`"),
     ("while_loop(fn(x) { x > 1 }, sin, x)", "K311", "`any`"),
     ("while_loop(fn(x) { true }, sin, x)", "K311", "compile time"),
     ("while_loop(fn(x) { a > 1 }, sum, x)", "K301", "the first carry and the next"),

@@ -24,6 +24,8 @@ let softmax = fn(x) { nn.softmax(x) } in
 let layer = fn(x: X) { let (_, g) = handle softmax(x) with reverseMode(inf) in g } in
 let odd = custom_vjp(sin, fn(x, y, ct) { sqrt(-x) * ct }) in
 let rule = fn(x: X) { handle odd(x) with reverseMode } in
+let handled = fn(x: X) { handle nn.log_softmax(x) with reverseMode } in
+let masked = fn(x: X) { handle nn.logsumexp(x) with reverseMode } in
 """
 
 
@@ -37,11 +39,17 @@ let rule = fn(x: X) { handle odd(x) with reverseMode } in
         ("beside", [0, 1], r":14:\d+: `mul` makes a NaN$"),
         ("layer", [1, 2], r":15:\d+: `\w+` makes a NaN, in the derivative of `nn.softmax`$"),
         ("rule", [1, 2], r":17:\d+: `sqrt` makes a NaN, in a derivative$"),
+        ("handled", [inf, 2], r"<source>:19:\d+: `sub` makes a NaN, in `nn.log_softmax`$"),
     ],
 )
 def test_the_first_nan_is_traced_to_its_line(name, x, message):
     with pytest.raises(kina.RunError, match=message):
         kina.compile_source(SOURCE, trap_nan=True)[name](f32(x))
+
+
+def test_the_library_makes_no_nan_on_its_way_to_a_number():
+    masked = kina.compile_source(SOURCE, trap_nan=True).masked
+    same(masked(f32([-inf, -inf])), (f32(-inf), f32([0, 0])))
 
 
 def test_a_nan_is_a_value_unless_trapped():

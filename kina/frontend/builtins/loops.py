@@ -28,7 +28,7 @@ def carry_and_output(site: Site, f: Arg, result: Value) -> tuple[Value, Value]:
 def unrolled(site: Site, f: Arg, init: Arg, items: list[Arg]) -> Value:
     carry = init.value
     for item in items:
-        carry = site.ctx.apply(f, [Arg(carry, init.span), item], site.span)
+        carry = site.apply(f, [Arg(carry, init.span), item], "f(carry, x)")
     return carry
 
 
@@ -67,9 +67,12 @@ def _loop(site: Site, f: Arg, init: Arg, xs: Arg, stacks: bool) -> Value:
     ctx, length = site.ctx, _length(site, xs)
     carry, row = Arg(v.fresh(init.value), init.span), _row(xs)
     with ctx.new_block() as body:
-        result = ctx.apply(f, [carry, row], site.span)
+        result = site.apply(f, [carry, row], "f(carry, x)")
     following, y = carry_and_output(site, f, result) if stacks else (result, v.Tuple(()))
     require_same(init, Arg(following, f.span), "the first carry and the next")
+    if isinstance(y, v.Nothing):
+        help = "use `fold`, whose function gives only the carry"
+        raise wrong_kind(Arg(y, f.span), "a tensor or a tree of tensors to stack", help)
     stacked = _stacked(site, Arg(y, f.span), length)
 
     initial, ends = v.vars_of(init.value), v.vars_of(result)
@@ -93,10 +96,10 @@ def scan(site: Site, f: Arg, init: Arg, xs: Arg) -> Value:
 def map_rows(site: Site, f: Arg, xs: Arg) -> Value:
     ctx = site.ctx
     if isinstance(xs.value, v.List):
-        return v.List([ctx.apply(f, [item], site.span) for item in expect.items(xs)])
+        return v.List([site.apply(f, [item], "f(x)") for item in expect.items(xs)])
     length, row = _length(site, xs), _row(xs)
     with ctx.new_block() as body:
-        y = ctx.apply(f, [row], site.span)
+        y = site.apply(f, [row], "f(x)")
     stacked, ends = _stacked(site, Arg(y, f.span), length), v.vars_of(y)
     region = typed.Region(v.vars_of(row.value), body.term(ends))
     rhs = typed.Structured(site.span, v.vars_of(xs.value), k.MapOp, [region], (length,))
@@ -107,10 +110,11 @@ def while_loop(site: Site, condition: Arg, step: Arg, init: Arg) -> Value:
     ctx, initial = site.ctx, v.vars_of(init.value)
     tested, stepped = (Arg(v.fresh(init.value), init.span) for _ in range(2))
     with ctx.new_block() as body:
-        following = ctx.apply(step, [stepped], site.span)
+        following = site.apply(step, [stepped], "step(carry)")
     require_same(init, Arg(following, step.span), "the first carry and the next")
     with ctx.new_block() as test:
-        goes_on = [expect.condition(Arg(ctx.apply(condition, [tested], site.span), condition.span))]
+        holds = site.apply(condition, [tested], "condition(carry)")
+        goes_on = [expect.condition(Arg(holds, condition.span))]
     ends = v.vars_of(following)
     regions = [
         typed.Region(v.vars_of(tested.value), test.term(goes_on)),

@@ -1,7 +1,7 @@
 """What a built-in is given besides its arguments, and how one is declared."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Operation
@@ -10,9 +10,9 @@ from kina.dialects.kina import DType, Tensor
 from kina.dialects.kina.types import BOOL, FLOATS, INTEGERS, MULTIPLIABLE, NUMERIC
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import expect
-from kina.frontend.elaborate.context import Context
+from kina.frontend.elaborate.context import Context, Invocation
 from kina.frontend.elaborate.describe import blame, quoted
-from kina.frontend.elaborate.values import Arg, Builtin, Value
+from kina.frontend.elaborate.values import Arg, Builtin, Tuple, Value
 from kina.frontend.source import Span
 from kina.frontend.typed import Var, Vars
 
@@ -36,6 +36,13 @@ class Site(NamedTuple):
         self, make: Callable[..., Operation], result: Tensor, operands: Vars, *attributes: object
     ) -> Var:
         return self.ctx.emit(self.span, make, result, operands, *attributes)
+
+    def apply(self, f: Arg, arguments: Sequence[Arg], form: str) -> Value:
+        """Call a function that the built-in was given. `form` shows that call, as in "f(row)"."""
+        convention = f"`{self.name}` calls it as `{form}`"
+        if any(isinstance(arg.value, Tuple) for arg in arguments):
+            convention += ": a tuple is one argument, which the pattern `(a, b)` takes apart"
+        return self.ctx.invoke(Invocation(f, arguments, (), self.span, convention))
 
     def full(self, result: Tensor, number: float) -> Var:
         return expect.full(self.ctx, self.span, result, number)

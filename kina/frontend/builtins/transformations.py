@@ -68,7 +68,7 @@ def _call_custom(op: type[k.CustomOp], site: Site, call: Invocation, f: Arg, rul
     inner = v.Tuple([inner_f.value, *(arg.value for arg in inner_arguments)])
     outside = dict(zip(inner.vars, outer.vars, strict=True))
     with ctx.new_block() as body:
-        y = Arg(ctx.apply(inner_f, inner_arguments, site.span), f.span)
+        y = Arg(ctx.invoke(call._replace(callee=inner_f, positional=inner_arguments)), f.span)
     require_run_time(y, f"the result of a function given to `{site.name}`")
     ends = v.vars_of(y.value)
     arguments = [leaf for arg in inner_arguments for leaf in _tensor_leaves(arg.value)]
@@ -92,15 +92,20 @@ def _elaborate_rule(
 ) -> tuple[Vars, Block, Vars]:
     """The parameters of the rule's region, its lines, and the derivatives that it gives."""
     ctx, result = site.ctx, Arg(v.fresh(y.value), y.span)
-    seeded, derived, subject = (
-        (x, y, "the tangent that the rule gives and the function's result")
+    seeded, derived, form, subject = (
+        (x, y, "rule(x, y, dx)", "the tangent that the rule gives and the function's result")
         if op is k.CustomJvpOp
-        else (y, x, "the gradient that the rule gives and the function's argument")
+        else (
+            y,
+            x,
+            "rule(x, y, ct)",
+            "the gradient that the rule gives and the function's argument",
+        )
     )
     parameters = [Var(leaf.type, rule.span) for leaf in seeds.floating(seeded.value)]
     with ctx.new_block() as block:
         seed = Arg(seeds.as_tree(ctx, rule.span, seeded.value, iter(parameters)), rule.span)
-        given = Arg(ctx.apply(rule, [x, result, seed], rule.span), rule.span)
+        given = Arg(site._replace(span=rule.span).apply(rule, [x, result, seed], form), rule.span)
         derivatives = seeds.as_leaves(ctx, given, derived, subject)
     return [*v.vars_of(result.value), *parameters], block, derivatives
 

@@ -26,7 +26,7 @@ def _aligned(a: Arg, b: Arg) -> list[Arg]:
 
 def tree_map(site: Site, f: Arg, a: Arg, *others: Arg) -> Value:
     groups = zip(_leaves(a), *(_aligned(a, other) for other in others), strict=True)
-    results = [site.ctx.apply(f, group, site.span) for group in groups]
+    results = [site.apply(f, group, "f(a_leaf, ...)") for group in groups]
     return v.with_leaves(a.value, iter(results))
 
 
@@ -37,7 +37,7 @@ def tree_reduce(site: Site, f: Arg, init: Arg, a: Arg) -> Value:
 def tree_scan(site: Site, f: Arg, init: Arg, a: Arg) -> Value:
     carry, results = init.value, list[Value]()
     for leaf in _leaves(a):
-        pair = site.ctx.apply(f, [Arg(carry, init.span), leaf], site.span)
+        pair = site.apply(f, [Arg(carry, init.span), leaf], "f(carry, leaf)")
         carry, result = carry_and_output(site, f, pair)
         results.append(result)
     return v.Tuple([carry, v.with_leaves(a.value, iter(results))])

@@ -116,4 +116,8 @@ _NAMES = {
     "numel": "write `size(x)`",
 }
 NAME_FIXES = {name: fix for names, fix in _NAMES.items() for name in names.split()}
-FIELD_FIXES = {**NAME_FIXES, "T": "write `x.transpose()`"}
+FIELD_FIXES = {
+    **NAME_FIXES,
+    "T": "write `x.transpose()`",
+    "at": "write `x.update_slice(axis, start, y)`, or `x.scatter_add(i, updates)`",
+}

@@ -11,6 +11,7 @@ from kina.frontend.elaborate.block import Block
 from kina.frontend.elaborate.context import Context, Invocation, Specialisation
 from kina.frontend.elaborate.describe import describe, type_labels, wrong_kind
 from kina.frontend.elaborate.values import Arg, Scope, Value
+from kina.frontend.library import is_library
 from kina.frontend.source import Span
 from kina.frontend.stack import recursive
 from kina.frontend.syntax import tree as s
@@ -67,11 +68,19 @@ def invoke(ctx: Context, callee: Specialisation, operands: Vars, span: Span) -> 
     return v.with_vars(callee.result, iter(results))
 
 
+def handled_function(ctx: Context, invocation: Invocation) -> tuple[Specialisation, Vars]:
+    """As `specialise`, for any callee. What the user did not write gets the line of the call."""
+    callee = invocation.callee.value
+    if isinstance(callee, v.Builtin | v.Transformed) or (
+        isinstance(callee, v.Closure) and is_library(callee.node.span.source)
+    ):
+        return _wrap(ctx, invocation, callee.name)
+    return specialise(ctx, invocation)
+
+
 def specialise(ctx: Context, invocation: Invocation) -> tuple[Specialisation, Vars]:
     """The function that a call runs, and its operands: those of the arguments come first."""
     closure, span = invocation.callee.value, invocation.span
-    if isinstance(closure, v.Builtin | v.Transformed):
-        return _wrap_builtin(ctx, invocation, closure.name)
     if not isinstance(closure, v.Closure):
         raise wrong_kind(invocation.callee, "a function", "only a function can be called")
     parameters = enumerate(closure.node.parameters)
@@ -107,7 +116,7 @@ def _slots(
     invocation: Invocation, function: str, parameters: Mapping[str, bool], is_variadic: bool
 ) -> Slots:
     def failure(span: Span, message: str, help: str = "") -> Failure:
-        help = help or f"its parameters are: {listing(parameters)}"
+        help = help or invocation.convention or f"its parameters are: {listing(parameters)}"
         return Failure.at(span, Code.ARGUMENTS, f"{title} {message}", help)
 
     title = "this function" if function == ANONYMOUS else f"`{function}`"
@@ -223,7 +232,7 @@ def _early_default(
     return default
 
 
-def _wrap_builtin(ctx: Context, invocation: Invocation, name: str) -> tuple[Specialisation, Vars]:
+def _wrap(ctx: Context, invocation: Invocation, name: str) -> tuple[Specialisation, Vars]:
     """A function whose body is just the call. It also takes the tensors that the callee holds."""
     given = [*invocation.positional, invocation.callee]
     *arguments, callee = inner = [Arg(v.fresh(value), span) for value, span in given]

@@ -42,6 +42,8 @@ class Invocation(NamedTuple):
     positional: Sequence[Arg]
     named: Sequence[tuple[syntax.Name, Arg]]
     span: Span
+    convention: str = ""
+    """How a built-in calls the function that it is given, since the source does not show that."""
 
 
 class Maker(Protocol):
@@ -85,10 +87,6 @@ class Context(ABC):
 
     @abstractmethod
     def invoke(self, invocation: Invocation) -> Value: ...
-
-    def apply(self, callee: Arg, arguments: Sequence[Arg], span: Span) -> Value:
-        """Call a function with positional arguments."""
-        return self.invoke(Invocation(callee, arguments, (), span))
 
     def argument(self, node: syntax.Expr, scope: Scope) -> Arg:
         return Arg(self.evaluate(node, scope), node.span)

@@ -24,7 +24,7 @@ def handle(ctx: Context, node: s.Handle, scope: Scope) -> Value:
         raise Failure.at(node.handler.span, Code.UNKNOWN_HANDLER, message, help)
     invocation = _plain_call(ctx, node.call, scope)
     varying, wrt = _varying(invocation)
-    callee, operands = calls.specialise(ctx, invocation)
+    callee, operands = calls.handled_function(ctx, invocation)
     y = Arg(callee.result, invocation.span)
     require_run_time(y, "the result of a handled call")
 
@@ -81,6 +81,8 @@ def _varying(invocation: Invocation) -> tuple[list[Arg], list[int]]:
     if not wrt:
         message = "no argument of this call holds a floating tensor"
         help = "pass what is to be differentiated as an argument: what is captured is constant"
+        if any(v.is_number(arg.value) for arg in invocation.positional):
+            help = f"{help}, and so is a number, unless it is made a tensor: `full(F32, [], 3)`"
         also = type_labels(*invocation.positional[:4])
         raise Failure.at(invocation.span, Code.NO_FLOATING_ARGUMENT, message, help, also)
     return [arg for arg in invocation.positional if seeds.floating(arg.value)], wrt

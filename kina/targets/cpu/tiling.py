@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kina.dialects import plan
 from kina.dialects.plan import NestOp
+from kina.sizes import ceil_div
 from kina.transforms.plan.estimates import operations
 
 _TILE_OF_STAGES = 2048
@@ -36,7 +37,7 @@ def task_count(tiling: Tiling) -> int:
     work = sum(
         operations(nest) + 2 * len(nest.views) * math.prod(nest.shape) for nest in tiling.nests
     )
-    tiles = math.prod(tiling.grid[:-1]) * -(-tiling.grid[-1] // tiling.tile)
+    tiles = math.prod(tiling.grid[:-1]) * ceil_div(tiling.grid[-1], tiling.tile)
     return min(tiles, work // _WORK_OF_A_TASK, _MOST_TASKS) if work >= _LEAST_SHARED_WORK else 1
 
 

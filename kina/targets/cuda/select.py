@@ -11,8 +11,8 @@ from kina.dialects.builder import Builder
 from kina.dialects.kina import IntAttr, IntsAttr, Placement
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import evaluate
+from kina.sizes import ceil_div, next_power_of_two
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.sizes import ceil_div, next_power_of_two
 from kina.targets.cuda.tile.memory import LONGEST_AXIS
 from kina.targets.cuda.tile.product_tiles import best_parts
 from kina.targets.cuda.tile.products import PARTS_ATTRIBUTE, operand_type, problem_of

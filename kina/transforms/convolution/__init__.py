@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from kina.dialects import kina as k
+from kina.sizes import ceil_div
 from kina.transforms.convolution.labels import (
     Label,
     Labelled,
@@ -46,7 +47,7 @@ class _Axis(NamedTuple):
         length = overlap.positions.size
         groups = phases(overlap.first, length, overlap.taps.size, overlap.stride, overlap.dilation)
         margin = max([0, *(-group.windows[0] for group in groups if group.taps)])
-        return _Axis(overlap, groups, Label(-(-length // overlap.stride)), margin)
+        return _Axis(overlap, groups, Label(ceil_div(length, overlap.stride)), margin)
 
 
 def _is_worthwhile(axes: Sequence[_Axis]) -> bool:

@@ -6,6 +6,7 @@ from operator import add
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType
+from kina.sizes import ceil_div
 from kina.transforms.decompose.lines import all_of, along, take
 from kina.transforms.decompose.phases import Phases, phases
 from kina.transforms.terms import Term, where
@@ -19,7 +20,7 @@ def overlap_add(op: k.OverlapAddOp, x: Term) -> Term:
     groups = phases(0, length, x.type.shape[axis + 1], stride, op.dilation.data)
     if sum(len(group.taps) for group in groups) > _MOST_SLICES:
         return _by_lookup(op, x)
-    parts = [_by_slices(x, axis, group, -(-length // stride)) for group in groups]
+    parts = [_by_slices(x, axis, group, ceil_div(length, stride)) for group in groups]
     return x.emit.concat(parts, axis + 1).merge_axes(axis).slice(axis, 0, length)
 
 

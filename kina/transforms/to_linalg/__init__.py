@@ -10,6 +10,7 @@ from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.utils.exceptions import DiagnosticException
+from xdsl.utils.hints import isa
 
 from kina.dialects import kina as k
 from kina.dialects.kina import Tensor
@@ -23,7 +24,7 @@ from kina.transforms.to_linalg.tensors import LOWERINGS
 
 def _lowered_types(types: Sequence[Attribute]) -> list[Attribute]:
     """The regions of composites are functions of scalars, which stay."""
-    return [lowered(Tensor.of(type)) if isinstance(type, TensorType) else type for type in types]
+    return [lowered(Tensor.of(type)) if isa(type, TensorType) else type for type in types]
 
 
 class LowerOp(RewritePattern):

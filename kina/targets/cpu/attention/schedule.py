@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from kina.dialects import plan
+from kina.sizes import ceil_div
 from kina.transforms.plan.rewriting import readers
 
 _LANES = 16
@@ -20,12 +21,8 @@ _STREAMED_KEYS = 512
 """Their blocks are long, because memory is fastest in long runs."""
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
-
-
 def _padded(width: int) -> int:
-    return _ceil_div(width, _LANES) * _LANES
+    return ceil_div(width, _LANES) * _LANES
 
 
 class Sizes(NamedTuple):
@@ -60,7 +57,7 @@ class Schedule(NamedTuple):
     scratch_bytes: int = 0
 
     def strips_in_group(self, sizes: Sizes) -> int:
-        return _ceil_div(sizes.t, self.strip_queries) * _ceil_div(sizes.heads, self.strip_heads)
+        return ceil_div(sizes.t, self.strip_queries) * ceil_div(sizes.heads, self.strip_heads)
 
 
 def schedule(op: plan.ScoredOp) -> Schedule:
@@ -98,7 +95,7 @@ def _forward(sizes: Sizes, can_stream: bool) -> Schedule:
     rows, in_group = tiles.strip_rows, tiles.strips_in_group(sizes)
     strips, parts = sizes.groups * in_group, 1
     if in_group == 1 or strips < _TASKS // 4:
-        parts = min(_ceil_div(_TASKS, strips), _ceil_div(sizes.n, tiles.block_keys))
+        parts = min(ceil_div(_TASKS, strips), ceil_div(sizes.n, tiles.block_keys))
     # Each task loads every block, which is a small cost only beside four strips or so.
     shared = max(strips // _TASKS, min(strips // (_TASKS // 4), 4), 1)
     task_strips = min(shared, _TASK_ROWS // rows, in_group)
@@ -119,6 +116,6 @@ def _backward(sizes: Sizes) -> Schedule:
     rows, keys = tiles.strip_rows, tiles.block_keys
     # Each round loads every block again, so a hand should have many rows.
     most = min(sizes.t * sizes.heads // _TASK_ROWS, sizes.t // rows, sizes.n // keys)
-    parts = max(min(_ceil_div(_TASKS // 2, sizes.groups), most), 1)
+    parts = max(min(ceil_div(_TASKS // 2, sizes.groups), most), 1)
     floats = 2 * (keys + rows) * both + (both + 3 * rows) * tiles.tile_pitch
     return tiles._replace(parts=parts, scratch_bytes=4 * floats)

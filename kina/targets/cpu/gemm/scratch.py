@@ -4,6 +4,7 @@ A side that is not stored as the product reads it is evaluated a *piece* at a ti
 *lines*, each contiguous and a fixed *pitch* from the next.
 """
 
+from kina.sizes import ceil_div
 from kina.targets.cpu.gemm.tiling import CACHE_LINE_BYTES, Tiling
 
 BYTES = 5 << 18
@@ -28,7 +29,7 @@ SUMS_PITCH = 9 * CACHE_LINE_BYTES
 def pitch(itemsize: int, is_strip: bool) -> int:
     """In elements. `is_strip` is for a piece of A whose lines run across its rows."""
     length = STRIP_ROWS * itemsize if is_strip else PIECE_BYTES
-    lines = -(-(length + 2 * MAX_UNIT * itemsize) // CACHE_LINE_BYTES) + 1
+    lines = ceil_div(length + 2 * MAX_UNIT * itemsize, CACHE_LINE_BYTES) + 1
     return (lines | 1) * CACHE_LINE_BYTES // itemsize  # an odd count spreads over the cache's sets
 
 

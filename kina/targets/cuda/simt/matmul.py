@@ -18,6 +18,7 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import evaluate, yielded
+from kina.sizes import ceil_div, next_power_of_two
 from kina.targets.cuda.simt.threads import (
     THREADS,
     Carry,
@@ -31,7 +32,6 @@ from kina.targets.cuda.simt.threads import (
     store,
     unravel,
 )
-from kina.targets.cuda.sizes import ceil_div, next_power_of_two
 from kina.transforms.to_linalg.scalars import add
 
 _SIDE = math.isqrt(THREADS)

@@ -14,6 +14,7 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import identity_of
+from kina.sizes import ceil_div, next_power_of_two, previous_power_of_two
 from kina.targets.cuda.simt.block_reduce import Team, Trees
 from kina.targets.cuda.simt.temporaries import SHARED_BYTES, row_bytes
 from kina.targets.cuda.simt.threads import (
@@ -31,7 +32,6 @@ from kina.targets.cuda.simt.threads import (
     store,
     unravel,
 )
-from kina.targets.cuda.sizes import ceil_div, next_power_of_two, previous_power_of_two
 
 _ELEMENTS_OF_A_BLOCK = 4 * THREADS
 _FULL_DEVICE = 1 << 18

@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 
 from kina.dialects import plan
 from kina.dialects.builder import Builder
+from kina.sizes import ceil_div, next_power_of_two, previous_power_of_two
 from kina.targets.cuda.simt.threads import (
     THREADS,
     WARP,
@@ -22,7 +23,6 @@ from kina.targets.cuda.simt.threads import (
     store,
     unravel,
 )
-from kina.targets.cuda.sizes import ceil_div, next_power_of_two, previous_power_of_two
 from kina.transforms.to_linalg import scalars
 
 _MOST_THREADS = 1 << 16

@@ -16,8 +16,8 @@ from xdsl.ir import Attribute, Block, SSAValue
 from kina.dialects import kina as k
 from kina.dialects import plan
 from kina.dialects.plan import View
+from kina.sizes import ceil_div, clamp, next_power_of_two
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.sizes import ceil_div, clamp, next_power_of_two
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, element_of, shape_of, tile_type
 from kina.targets.cuda.tile.memory import LONGEST_AXIS, Memory, Positions, positions
 from kina.targets.cuda.tile.scalars import LOG2_E, evaluate

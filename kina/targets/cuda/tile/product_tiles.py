@@ -6,8 +6,8 @@ products that were timed on an H200. `docs/gpu.md` says how well it fits.
 
 from typing import NamedTuple
 
+from kina.sizes import ceil_div
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.sizes import ceil_div
 
 
 class Tile(NamedTuple):

@@ -10,9 +10,9 @@ from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 from kina.dialects import plan
 from kina.dialects.plan import ContractOp, View
 from kina.dialects.plan.scalars import yielded
+from kina.sizes import ceil_div, clamp, next_power_of_two
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.operands import alignment_of
-from kina.targets.cuda.sizes import ceil_div, clamp, next_power_of_two
 from kina.targets.cuda.tile import dialect as tt
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, element_of, shape_of, tile_type
 from kina.targets.cuda.tile.memory import LONGEST_AXIS, Memory, Positions, merged_axes, positions

@@ -14,9 +14,9 @@ from xdsl.ir import SSAValue
 from kina.dialects import plan
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import arithmetic, identity_of
+from kina.sizes import ceil_div, clamp, next_power_of_two, previous_power_of_two
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.operands import is_temporary
-from kina.targets.cuda.sizes import ceil_div, clamp, next_power_of_two, previous_power_of_two
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, common_shape, element_of, tile_type
 from kina.targets.cuda.tile.matrix_view import Kind, Matrix, Output, Stage, as_matrix
 from kina.targets.cuda.tile.memory import Memory, Positions, merged_axes, positions

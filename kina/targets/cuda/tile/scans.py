@@ -4,7 +4,7 @@ from xdsl.dialects.builtin import AnyFloat
 from xdsl.ir import SSAValue
 
 from kina.dialects import plan
-from kina.targets.cuda.sizes import ceil_div, clamp, next_power_of_two
+from kina.sizes import ceil_div, clamp, next_power_of_two
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, tile_type
 from kina.targets.cuda.tile.memory import Memory, positions
 

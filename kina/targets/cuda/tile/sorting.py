@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import AnyFloat, i32
 from xdsl.ir import SSAValue
 
 from kina.dialects import plan
-from kina.targets.cuda.sizes import ceil_div, clamp, next_power_of_two
+from kina.sizes import ceil_div, clamp, next_power_of_two
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, element_of, tile_type
 from kina.targets.cuda.tile.memory import Memory, Positions, as_unsigned, positions
 

@@ -11,6 +11,7 @@ from xdsl.passes import ModulePass
 
 from kina.dialects import plan
 from kina.dialects.kina import IntAttr
+from kina.sizes import ceil_div
 from kina.transforms.plan.memory.hazards import Schedule, accesses
 from kina.transforms.plan.memory.sharing import find_sharing
 from kina.transforms.plan.rewriting import planned_functions
@@ -24,7 +25,7 @@ _PAGE = 4096
 
 def padded(size: int) -> int:
     """Whole cache lines. Large buffers are staggered, lest they all fall in the same cache sets."""
-    return -(-size // CACHE_LINE) * CACHE_LINE + (5 * CACHE_LINE if size >= _PAGE else 0)
+    return ceil_div(size, CACHE_LINE) * CACHE_LINE + (5 * CACHE_LINE if size >= _PAGE else 0)
 
 
 def _in_arena(buffer: SSAValue) -> bool:

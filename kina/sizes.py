@@ -1,4 +1,4 @@
-"""Arithmetic on the sizes of tiles and grids."""
+"""Arithmetic on the sizes of tiles, blocks and grids."""
 
 
 def next_power_of_two(number: int) -> int:
