@@ -1,5 +1,6 @@
 """Each lit test under `filecheck/`. `lit -v tests/filecheck` runs the same ones."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,17 @@ CASES = sorted(
 )
 
 
+@pytest.fixture(scope="module")
+def results(request, tmp_path_factory):
+    """Of the selected cases, from one run of lit, which is slow to start."""
+    items = (item for item in request.session.items if item.path == request.path)
+    paths = [ROOT / item.callspec.params["case"] for item in items]
+    folder = tmp_path_factory.mktemp("lit")
+    command("lit", f"--param=output={folder}", "-o", folder / "results.json", *paths, check=False)
+    tests = json.loads((folder / "results.json").read_text("utf-8"))["tests"]
+    return {test["name"].removeprefix("Kina :: "): test for test in tests}
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_lit(case, tmp_path):
-    result = command("lit", "-v", f"--param=output={tmp_path}", ROOT / case, check=False)
-    assert result.returncode == 0, result.stdout + result.stderr
+def test_lit(case, results):
+    assert results[case]["code"] == "PASS", results[case]["output"]

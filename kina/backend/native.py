@@ -25,7 +25,14 @@ INCLUDES = tuple(dict.fromkeys(f"-I{path.parent}" for path in C_FILES.values()))
 LibraryKind = Literal["shared", "object", "archive"]
 
 # A program's kernels come vectorised and unrolled, and LLVM's attempts at more only cost time.
-_PROGRAM_OPT = ("-O2", "-vectorize-loops=false", "-vectorize-slp=false", "-disable-loop-unrolling")
+# Once it is internal, a kernel that is inlined into its entry is not compiled a second time.
+_PROGRAM_OPT = (
+    "-passes=internalize,default<O2>",
+    "-internalize-public-api-list=kina_body_*",
+    "-vectorize-loops=false",
+    "-vectorize-slp=false",
+    "-disable-loop-unrolling",
+)
 _SUPPORT_OPT = ("-O3",)
 # `on` fuses only where the IR asks for it, never a separate product and sum.
 _LLC = ("-O2", "-relocation-model=pic", "-fp-contract=on")

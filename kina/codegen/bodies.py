@@ -39,7 +39,7 @@ class CompiledBody(NamedTuple):
     product_types: frozenset[str] = frozenset()
     """The kinds of GEMM that it calls, such as `f32` and `bytes`."""
     support: frozenset[str] = frozenset()
-    """The C files that it needs besides those of every library, without their suffix."""
+    """The names of the C objects that it needs besides those of every library."""
     is_parallel: bool = False
     """Whether any of its work is large enough for more than one thread."""
     device_arena_bytes: int | None = None

@@ -21,7 +21,7 @@ from kina.compiler.request import Request
 from kina.errors import CompileError
 from kina.signature import DEVICE_SYMBOLS, PROFILE_SYMBOL, PYTHON_SYMBOL, SIGNATURES_SYMBOL
 from kina.targets.cpu import processors
-from kina.targets.cpu.objects import likely_product_types, machine_of, support_objects
+from kina.targets.cpu.objects import likely_product_types, machine_of, named_object, support_objects
 from kina.targets.cuda.description import find_gpu
 from kina.targets.cuda.objects import DEVICE_OBJECTS
 
@@ -107,5 +107,5 @@ class Build:
         product_types = {kind for body in bodies for kind in body.product_types}
         extra = {name for body in bodies for name in body.support}
         extra.update(["profile"] * self._request.profile)
-        own = map(CObject.of, sorted(extra))
+        own = map(named_object, sorted(extra))
         return [*support_objects(self._processor, product_types), *ENTRY_OBJECTS, *own]

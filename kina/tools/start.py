@@ -1,19 +1,29 @@
 """The installed commands. This imports nothing large, so Ctrl-C is quiet from the first moment."""
 
+import gc
 import importlib
 import signal
 
 
 def kinac() -> int:
-    return _start("kina.tools.kinac")
+    return _start_short("kina.tools.kinac")
 
 
 def kina_opt() -> int:
-    return _start("kina.tools.kina_opt")
+    return _start_short("kina.tools.kina_opt")
 
 
 def kina_lsp() -> int:
     return _start("kina.tools.kina_lsp")
+
+
+def _start_short(module_name: str) -> int:
+    # Nearly all that such a run makes lives to its end. Searching that for garbage, during the
+    # imports and at the exit, would take a tenth of a build.
+    gc.disable()
+    status = _start(module_name)
+    gc.freeze()
+    return status
 
 
 def _start(module_name: str) -> int:

@@ -100,6 +100,10 @@ class CpuCalls(Calls):
         tiles = call_attention(self.frame, e, op)
         self._scratch_bytes = max(self._scratch_bytes, tiles.scratch_bytes)
         self._support.add(kernel_of(op))
+        if tiles.streams:
+            self._support.update(
+                f"attention_streams_{plan.element_of(x.buffer)}" for x in (op.k, op.v)
+            )
         self._is_parallel = True
 
     def _kernel(self, e: Builder, kernel: plan.KernelOp, launch: plan.LaunchOp) -> None:

@@ -36,6 +36,15 @@ def support_objects(
     yield CObject.of("pool", is_baseline=True)
 
 
+def named_object(name: str) -> CObject:
+    """One that a body asks for. Each is a C file as it is, but for attention's streams."""
+    source, _, element = name.rpartition("_")
+    if source != "attention_streams":
+        return CObject.of(name)
+    flags = f"-DSTREAMED_TYPE={element.upper()}", f"-DSTREAMED_NAME=kina_{name}"
+    return CObject(name, source, flags)
+
+
 def likely_product_types(module: ModuleOp) -> set[str]:
     """Known before lowering, so that their kernels can be built meanwhile."""
     types = {op.type for op in module.walk() if isinstance(op, k.MatmulOp)}

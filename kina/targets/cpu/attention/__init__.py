@@ -7,4 +7,5 @@
 | `outline.py` | the functions that the kernels call: the op's regions, and what its mask hides |
 | `table.py` | the call |
 | `attention.c`, `attention_gradient.c` | the kernels, which every program shares |
+| `attention_streams.c` | their products for a few queries, as in decoding |
 """

@@ -2,7 +2,16 @@
 // its exponentials and of its weighted values, which shrink whenever that peak grows.
 #include "attention.h"
 
-#include "attention_streams.h"
+// They are slow to compile, so a library has only those of `attention_streams.c` that it calls.
+__attribute__((weak, visibility("hidden"))) streaming_product kina_attention_streams_f32,
+    kina_attention_streams_f16, kina_attention_streams_bf16;
+
+TEMPLATE void stream(streamed kind, block c, block a, matrix b, int64_t rows, int64_t count,
+                     int64_t width) {
+  if (b.type == F32) kina_attention_streams_f32(kind, c, a, b, rows, count, width);
+  if (b.type == F16) kina_attention_streams_f16(kind, c, a, b, rows, count, width);
+  if (b.type == BF16) kina_attention_streams_bf16(kind, c, a, b, rows, count, width);
+}
 
 // The running state of one strip.
 typedef struct {

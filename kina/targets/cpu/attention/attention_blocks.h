@@ -181,4 +181,10 @@ TEMPLATE void multiply(product_kind kind, block c, block a, block b, int64_t row
   multiply_blocks(&p, rows, columns);
 }
 
+typedef enum { KEYS, VALUES } streamed;
+
+// c = a transpose(b) for `count` keys, or c += a b for as many values, with `b` read in place.
+typedef void streaming_product(streamed kind, block c, block a, matrix b, int64_t rows,
+                               int64_t count, int64_t width);
+
 #endif

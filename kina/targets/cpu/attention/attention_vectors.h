@@ -78,7 +78,7 @@ TEMPLATE vector maximum(vector a, vector b) {
 #endif
 }
 
-// exp(x) for x <= 0 or NaN, with the polynomial of `codegen/math/f32.py`. It makes no subnormals.
+// exp(x) for x <= 0 or NaN, with the polynomial of `codegen/math/exponential.py`. It makes no subnormals.
 TEMPLATE vector exponential(vector x) {
   const vector rounder = splat(0x1.8p23f + 127);  // leaves the biased exponent in the low bits
   const vector shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;

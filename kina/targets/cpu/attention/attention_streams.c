@@ -1,8 +1,6 @@
 // The two products for a few queries, as in decoding. Their time is that of reading the keys and
 // values, so those are read once and in place. Their rows must be whole vectors.
-#ifndef KINA_ATTENTION_STREAMS_H
-#define KINA_ATTENTION_STREAMS_H
-
+// It is compiled once for each `element` that a library streams, which is STREAMED_TYPE.
 #include "attention_blocks.h"
 
 enum { KEYS_AT_ONCE = TILE_VECTORS == 4 ? 4 : 2 };
@@ -51,25 +49,15 @@ TEMPLATE void stream_values(int rows, element type, block sums, block weights, m
   for (; column < width; column += LANES) multiply_tile(rows, 1, type, 1, &p, 0, column);
 }
 
-typedef enum { KEYS, VALUES } streamed;
-
-TEMPLATE void stream_tile(streamed kind, int rows, element type, block c, block a, matrix b,
-                          int64_t count, int64_t width) {
-  if (kind == KEYS)
-    stream_keys(rows, type, c, a, b, count, width);
-  else
-    stream_values(rows, type, c, a, b, count, width);
-}
-
 TEMPLATE void stream_rows(streamed kind, int rows, block c, block a, matrix b, int64_t count,
                           int64_t width) {
-  if (b.type == F32) stream_tile(kind, rows, F32, c, a, b, count, width);
-  if (b.type == F16) stream_tile(kind, rows, F16, c, a, b, count, width);
-  if (b.type == BF16) stream_tile(kind, rows, BF16, c, a, b, count, width);
+  if (kind == KEYS)
+    stream_keys(rows, STREAMED_TYPE, c, a, b, count, width);
+  else
+    stream_values(rows, STREAMED_TYPE, c, a, b, count, width);
 }
 
-// c = a transpose(b) for `count` keys, or c += a b for as many values.
-static void stream(streamed kind, block c, block a, matrix b, int64_t rows, int64_t count,
+void STREAMED_NAME(streamed kind, block c, block a, matrix b, int64_t rows, int64_t count,
                    int64_t width) {
   for (; rows > 0; rows -= TILE_ROWS, c = from_row(c, TILE_ROWS), a = from_row(a, TILE_ROWS)) {
     if (rows == 1) stream_rows(kind, 1, c, a, b, count, width);
@@ -78,5 +66,3 @@ static void stream(streamed kind, block c, block a, matrix b, int64_t rows, int6
     if (rows >= 4) stream_rows(kind, 4, c, a, b, count, width);
   }
 }
-
-#endif
