@@ -27,6 +27,8 @@ SOURCE = Path(__file__).with_name("lora.kina")
 
 # A gradient keeps the layers' activations while they fit in this, and else computes them again.
 _KEPT_BYTES = 1 << 30
+# An adapter has diverged if its loss on this many examples is this far above where it started.
+_PROBED_EXAMPLES, _DIVERGED_NATS = 8, 1
 
 
 class Trainer:
@@ -35,7 +37,6 @@ class Trainer:
     def __init__(self, base: model.Model, adapter: adapters.Adapters, placement: str = "host"):
         self.library, self._placement = kina.jit(SOURCE, placement=placement), placement
         self._sizes, self.adapter = base.architecture, adapter
-        self.guessing = math.log(self._sizes.vocab)  # the loss of a model that knows nothing
         self._settings = base.settings | {"lora_scale": adapter.scale}
         self._weights, adapter.tree = place((base.weights, adapter.tree), placement)
         self._state, self._total = self.library.start(adapter.tree)
@@ -60,10 +61,10 @@ class Trainer:
         self.library.update(tree, self._state, grads, rate, out=(tree, self._state, self._total))
         return value
 
-    def loss(self, example: Example) -> float:
-        """The mean over the example's targets."""
-        score = self.library.score(*self.arguments(example, 1)[:5])
-        return float(kina.to_host(score)) / example.count
+    def loss(self, *examples: Example) -> float:
+        """The mean over the examples' targets."""
+        scores = (self.library.score(*self.arguments(example, 1)[:5]) for example in examples)
+        return sum(float(kina.to_host(s)) for s in scores) / sum(e.count for e in examples)
 
 
 def parse_flags() -> argparse.Namespace:
@@ -110,7 +111,9 @@ def rate_at(step: int, steps: int, peak: float) -> float:
 
 def train(trainer: Trainer, examples: list[Example], flags: argparse.Namespace) -> list[float]:
     steps, losses = flags.steps or flags.epochs * math.ceil(len(examples) / flags.batch), []
-    advice = f"lower the --rate from {flags.rate:g}"
+    advice = lower = f"lower the --rate from {flags.rate:g}"
+    probe = examples[:: math.ceil(len(examples) / _PROBED_EXAMPLES)]
+    limit = trainer.loss(*probe) + _DIVERGED_NATS
     with command.progress(0, steps) as advance:
         for step, batch in enumerate(islice(batches(examples, flags.batch, flags.seed), steps), 1):
             losses.append(trainer.step(batch, rate_at(step - 1, steps, flags.rate)))
@@ -121,9 +124,9 @@ def train(trainer: Trainer, examples: list[Example], flags: argparse.Namespace) 
                 continue
             # A step's loss is that of the adapter before it, so the new one is tried here.
             is_finite = all_finite(kina.to_host(trainer.adapter.tree))
-            if is_finite and trainer.loss(batch[0]) < max(trainer.guessing, 2 * losses[0]):
+            if is_finite and trainer.loss(*probe) < limit:
                 adapters.save(flags.out, trainer.adapter, flags.source)
-                advice = f"lower the --rate; {flags.out} keeps the adapter of step {step}"
+                advice = f"{lower}, with a new --out; {flags.out} keeps the adapter of step {step}"
             elif step == steps:
                 raise Refusal(f"the adapter has diverged by step {step}: {advice}")
     return losses

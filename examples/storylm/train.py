@@ -1,6 +1,7 @@
 """Trains a character-level GPT, or fine-tunes GPT-2. Under mpiexec it is data-parallel."""
 
 import argparse
+import shlex
 import sys
 from itertools import islice
 from pathlib import Path
@@ -28,7 +29,7 @@ def train(trainer: Trainer, tokens: corpus.Tokens | None, folder: Path, every: i
         while len(losses) < steps:
             losses.append(trainer.step(trainer.examples(tokens)))
             if not np.isfinite(losses[-1]):
-                raise diverged(run, f"the loss is {losses[-1]} at step {len(losses)}")
+                raise diverged(run, folder, f"the loss is {losses[-1]} at step {len(losses)}")
             advance(losses[-1], run.settings["batch"] * run.settings["context"])
             if len(losses) % every and len(losses) < steps:
                 continue
@@ -38,13 +39,16 @@ def train(trainer: Trainer, tokens: corpus.Tokens | None, folder: Path, every: i
                 if leads:
                     checkpoint.save(folder, run)
             elif len(losses) == steps:
-                raise diverged(run, f"the weights have diverged by step {steps}")
+                raise diverged(run, folder, f"the weights have diverged by step {steps}")
+            elif leads:
+                note(f"\nwarning: the weights of step {len(losses)} diverged, and are not saved")
 
 
-def diverged(run: checkpoint.Run, fault: str) -> Refusal:
+def diverged(run: checkpoint.Run, folder: Path, fault: str) -> Refusal:
     advice = f"lower the --rate from {run.settings['rate']:g}"
     if saved := len(run.losses):
-        advice += f", and add --resume to go on from the checkpoint of step {saved}"
+        flags = shlex.join(["--resume", "--out", str(folder)])
+        advice += f", and add {flags} to go on from the checkpoint of step {saved}"
     return Refusal(f"{fault}: {advice}")
 
 

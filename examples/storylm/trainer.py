@@ -12,6 +12,8 @@ from storylm.checkpoint import Run
 from storylm.model import build
 from storylm.team import Team
 
+_PROBED_TOKENS = 1024  # enough that a few hard ones do not look like divergence
+
 
 class Trainer:
     """A step's examples are shared among the processes, and each takes its share in `parts`.
@@ -76,18 +78,21 @@ class Trainer:
 
     def has_diverged(self, tokens: corpus.Tokens | None, first_loss: float) -> bool:
         """A step's loss is that of the weights before it, so the new ones are tried here."""
-        total, count = self._score(self.examples(tokens))
+        batch = self.run.settings["batch"] * self.run.settings["context"]
+        loss = self.validate(tokens, max(batch, _PROBED_TOKENS), shown=False)
         guessing = max(first_loss, math.log(self.run.model.sizes["vocab"]), 1)
         is_finite = all_finite(kina.to_host((self.run.model.params, self.run.state)))
-        return not (is_finite and total / count < 2 * guessing)
+        return not (is_finite and loss < 1.1 * guessing)
 
-    def validate(self, tokens: corpus.Tokens | None, most: int | None = None) -> float:
+    def validate(
+        self, tokens: corpus.Tokens | None, most: int | None = None, shown: bool = True
+    ) -> float:
         """The mean loss over every token but the first, or over about `most`, evenly spread."""
         targets = self.team.broadcast(None if tokens is None else len(tokens) - 1)
         stride = self.run.settings["context"] * math.ceil(targets / (most or targets))
         starts, batch = range(0, targets, stride), self.run.settings["batch"]
-        total = count = 0
-        with command.progress(0, math.ceil(len(starts) / batch), self.team.leads, 5) as advance:
+        total, count, shown = 0, 0, shown and self.team.leads
+        with command.progress(0, math.ceil(len(starts) / batch), shown, 5) as advance:
             for group in corpus.batches(starts, batch):
                 loss, scored = self._score(self._share(tokens, group))
                 total, count = total + loss, count + scored

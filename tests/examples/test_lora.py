@@ -141,6 +141,13 @@ def test_a_diverged_adapter_is_not_saved(tune, tmp_path):
     assert status == 1 and "lower the --rate" in errors and not (tmp_path / "out").exists()
 
 
+def test_an_adapter_that_is_far_worse_keeps_the_one_before_it(tune, monkeypatch):
+    losses = iter([2.0, 1.0, 4.0])  # All are below that of guessing.
+    monkeypatch.setattr(finetune.Trainer, "loss", lambda *_: next(losses))
+    status, _, errors = tune("--steps=2", "--save-every=1")
+    assert status == 1 and "keeps the adapter of step 1" in errors
+
+
 KEY = "base_model.model.model.layers.1.self_attn.q_proj.lora_A.weight"
 
 

@@ -35,6 +35,7 @@ from common.command import Refusal
 from storylm import checkpoint, sample, stories
 from storylm import train as train_module
 from storylm.model import build
+from storylm.trainer import Trainer
 
 CONTEXT, WIDTH, VOCAB = SIZES["context"], SIZES["width"], SIZES["vocab"]
 
@@ -157,9 +158,18 @@ def test_diverged_weights_never_replace_a_checkpoint(copy, text, call, rate):
     before, flags = saved(copy), ["--text", text, "--out", copy, "--resume"]
     status, _, errors = call(train_main, *flags, "--rate", rate)
     assert status == 1 and "lower the --rate" in errors and f"of step {STEPS}" in errors
+    assert f"--resume --out {copy} " in errors
     same(saved(copy), before)
     assert call(train_main, *flags, "--rate=1e-3")[0] == 0
     assert len(saved(copy)["losses"]) == STEPS + 1
+
+
+def test_weights_that_are_worse_than_guessing_have_diverged(copy, text, call, monkeypatch):
+    run = checkpoint.load(copy / checkpoint.NAME)
+    run.settings["steps"] += 1
+    checkpoint.save(copy, run)
+    monkeypatch.setattr(Trainer, "_score", lambda *_: (1.3 * np.log(257), 1))
+    assert "have diverged" in call(train_main, "--text", text, "--out", copy, "--resume")[2]
 
 
 # Checkpoints
