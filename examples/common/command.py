@@ -33,13 +33,15 @@ def run(main: Callable[[], None]) -> int:
     except kina.CompileError as error:
         note(str(error))
         return 1
-    except OSError as error:
-        note(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
-        return 1
-    except (Refusal, kina.KinaError, MemoryError) as error:
-        note(f"error: {error}")
+    except (Refusal, kina.KinaError, MemoryError, OSError) as error:
+        report(error)
         return 1
     return 0
+
+
+def report(error: Exception) -> None:
+    is_of_a_file = isinstance(error, OSError) and error.filename
+    note(f"error: {error.filename}: {error.strerror}" if is_of_a_file else f"error: {error}")
 
 
 def note(message: str) -> None:
@@ -84,6 +86,7 @@ def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
             raise argparse.ArgumentTypeError(f"must be from {least} to {most}, but is {word}")
         return int(word)
 
+    whole_number.__name__ = "whole number"  # for the message of argparse
     return whole_number
 
 

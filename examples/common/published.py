@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
@@ -16,6 +16,13 @@ CONFIG = "config.json"
 _WEIGHTS = ["model.safetensors", "model.safetensors.index.json", "model-*.safetensors"]
 # What `torch.compile` and `DistributedDataParallel` put before each name in a state dict.
 _WRAPPERS = ["_orig_mod", "module"]
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    str: "a string",
+    list: "a list",
+    dict: "an object",
+}
 
 
 def fetch(source: str, files: Sequence[str], check: Callable[[Path], object], extra: str) -> Path:
@@ -34,14 +41,29 @@ def fetch(source: str, files: Sequence[str], check: Callable[[Path], object], ex
     if not is_hub_name or ("/" in source and path.parent.is_dir()):
         raise Refusal(f"there is no folder {source}")
     hub = optional("huggingface_hub", extra)
+
+    class Bar(optional("huggingface_hub.utils", extra).tqdm):
+        """Shows nothing when the files are on disk already."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"delay": 1})
+
     try:
         check(Path(hub.hf_hub_download(source, CONFIG)).parent)
-        return Path(hub.snapshot_download(source, allow_patterns=[CONFIG, *_WEIGHTS, *files]))
+        patterns = [CONFIG, *_WEIGHTS, *files]
+        return Path(hub.snapshot_download(source, allow_patterns=patterns, tqdm_class=Bar))
     except Refusal:
         raise
     except Exception as error:  # The hub's client and its HTTP library have no common base.
         reason = " ".join(str(error).split())
         raise Refusal(f"{source} is not a folder, and the hub did not give it: {reason}") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise Refusal(f"{path} is not UTF-8: {error}") from None
 
 
 class Config:
@@ -57,17 +79,18 @@ class Config:
         try:
             values = json.loads(path.read_bytes())
         except ValueError as error:
-            raise Refusal(f"{path} is damaged: {error}") from None
+            raise Refusal(f"{path} is not valid JSON: {error}") from None
         if not isinstance(values, dict):
-            raise Refusal(f"{path} is damaged: it is not a JSON object")
+            raise Refusal(f"{path} is not a JSON object")
         return cls(path, values)
 
     def get(self, name: str, kind: Any, default: Any = None) -> Any:
         """A setting that is absent or null has its default."""
         self._read.add(name)
         value = self.values.get(name)
-        if value is not None and not isinstance(value, kind):
-            raise self.refusal(name)
+        kinds = get_args(kind) or (kind,)
+        if value is not None and kind is not object and type(value) not in kinds:
+            raise self.refusal(name, f"it must be {' or '.join(map(_KINDS.get, kinds))}")
         return default if value is None else value
 
     def size(self, name: str, default: int | None = None) -> int:
@@ -82,13 +105,19 @@ class Config:
             raise Refusal(f"{self.where} needs a positive number for {name}, not {value!r}")
         return float(value)
 
+    def within(self, name: str, least: float, most: float, default: float) -> float:
+        value = self.get(name, object, default)
+        if type(value) not in (int, float) or not least <= value <= most:
+            raise self.refusal(name, f"it must be a number from {least:g} to {most:g}")
+        return float(value)
+
     def choice(self, name: str, *allowed: Any) -> Any:
         """The first of `allowed` is the default."""
         if (value := self.get(name, object, allowed[0])) not in allowed:
             raise self.refusal(name, f"only {' or '.join(map(repr, allowed))} is supported")
         return value
 
-    def refusal(self, name: str, reason: str = "that is not supported") -> Refusal:
+    def refusal(self, name: str, reason: str) -> Refusal:
         return Refusal(f"{self.where} has {name} = {self.values.get(name)!r}, but {reason}")
 
     def unread(self, harmless: str = "") -> list[str]:

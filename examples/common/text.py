@@ -40,8 +40,8 @@ def clean(text: str) -> str:
 
 def typed(text: str) -> str:
     """What the user typed as a flag or at a prompt, cleaned."""
-    if re.search("[\ud800-\udfff]", text):
-        raise Refusal(f"the prompt is not valid {sys.getfilesystemencoding()}")
+    if re.search("[\0\ud800-\udfff]", text):
+        raise Refusal(f"the prompt is not valid {sys.getfilesystemencoding()} text")
     return clean(text)
 
 

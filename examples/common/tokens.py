@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from common.command import Refusal, optional
+from common.published import read_text
 
 
 class Tokenizer(Protocol):
@@ -68,7 +69,7 @@ class Pieces:
     @classmethod
     def of_model(cls, folder: Path, vocab: int, extra: str) -> "Pieces":
         path = folder / "tokenizer.json"
-        pieces = cls(path.read_text("utf-8-sig", "replace"), extra)
+        pieces = cls(read_text(path), extra)
         if pieces.size > vocab:
             raise Refusal(f"{path} has {pieces.size} tokens, and the model {vocab}")
         return pieces

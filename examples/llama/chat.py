@@ -1,6 +1,7 @@
 """Holds a conversation with a Llama, Mistral or Qwen2 model."""
 
 import argparse
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,9 +19,8 @@ from llama.flags import add_model_flags, open_model
 from llama.template import Message, Template
 
 _USUAL_CONTEXT = 8192
-_NOT_OF_SAMPLING = """_from_model_config bos_token_id cache_implementation do_sample max_length
-    max_new_tokens output_attentions output_hidden_states pad_token_id transformers_version
-    use_cache"""
+_NOT_OF_SAMPLING = """_from_model_config bos_token_id cache_implementation output_attentions
+    output_hidden_states pad_token_id transformers_version use_cache"""
 
 
 def parse_flags() -> argparse.Namespace:
@@ -45,10 +45,14 @@ def parse_flags() -> argparse.Namespace:
 def choose_sampler(flags: argparse.Namespace, advice: Config) -> model.Sampler:
     """What the flags leave open is as the model's makers advise."""
     sampler = model.Sampler(
-        temperature=advice.get("temperature", int | float, 0.6),
-        top_k=advice.get("top_k", int, 0),
-        top_p=advice.get("top_p", int | float, 0.9),
+        temperature=advice.within("temperature", 0, 1e30, 0.6),
+        top_k=max(advice.get("top_k", int, 0), 0),  # Some servers write -1 for all.
+        top_p=advice.within("top_p", 0, 1, 0.9),
     )
+    if not advice.get("do_sample", bool, True):
+        sampler.temperature = 0.0
+    if sampler.top_p == 0:  # As in transformers, the likeliest token is always kept.
+        sampler.top_p = 1e-9
     for name in vars(sampler):
         if getattr(flags, name) is not None:
             setattr(sampler, name, getattr(flags, name))
@@ -107,6 +111,7 @@ def turns() -> Iterator[str]:
 
 def main() -> None:
     flags = parse_flags()
+    sys.stdin = sys.stdin or open(os.devnull)  # noqa: SIM115  # It is None if it was closed.
     sys.stdin.reconfigure(errors="surrogateescape")  # For `typed` to refuse.
     folder, sizes, template = open_model(flags.source)
     context = flags.context or min(sizes.context, _USUAL_CONTEXT)

@@ -132,7 +132,7 @@ class Decoder:
         self.read([0, 0])
         self.read([0])
         self._pick()
-        self._cached, self._picked = [], 0
+        self._cached, self._picked, self.reading = [], 0, Rate()
 
     def read(self, tokens: Sequence[int]) -> Any:
         """The logits after `tokens`, in an array that the next call writes over."""

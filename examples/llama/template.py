@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from common.command import Refusal, optional
-from common.published import CONFIG, Config
+from common.published import CONFIG, Config, read_text
 from common.tokens import Pieces
 
 FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "generation_config.json"]
@@ -25,10 +25,15 @@ class Template:
         for name in "bos_token", "eos_token", "pad_token", "unk_token":
             if token := self._config.get(name, str | dict):
                 self._special[name] = token if isinstance(token, str) else token.get("content")
+                if not isinstance(self._special[name], str):
+                    raise self._config.refusal(name, 'it needs a string as its "content"')
         self.stops = {self.pieces.inner.token_to_id(self._special.get("eos_token", ""))} - {None}
         for config in self.generation, Config.load(folder / CONFIG):
             ids = config.get("eos_token_id", int | list, [])
-            self.stops.update([ids] if isinstance(ids, int) else ids)
+            ids = [ids] if isinstance(ids, int) else ids
+            if not all(type(token) is int for token in ids):
+                raise config.refusal("eos_token_id", "a token's id is a whole number")
+            self.stops.update(ids)
 
     def render(self, messages: Sequence[Message], for_reply: bool = False) -> str:
         """With `for_reply`, the text ends where the model is to start its turn."""
@@ -53,10 +58,11 @@ class Template:
     @cached_property
     def _compiled(self) -> Any:
         if (path := self._folder / "chat_template.jinja").exists():
-            source = path.read_text("utf-8-sig", "replace")
+            source = read_text(path)
         elif isinstance(source := self._config.get("chat_template", str | list), list):
-            source = {named["name"]: named["template"] for named in source}.get("default")
-        if not source:
+            named = (t for t in source if isinstance(t, dict) and t.get("name") == "default")
+            source = next(named, {}).get("template")
+        if not source or not isinstance(source, str):
             raise Refusal(
                 f"{self._folder} has no chat template, so it can only continue --raw text"
             )

@@ -226,3 +226,33 @@ def test_the_c_program(llama, call, tmp_path_factory):
     ]:
         result = command(c / "decode", *words, cwd=c, check=False)
         assert result.returncode == 1 and message in result.stderr
+
+
+@pytest.mark.parametrize(
+    "advice", [{"do_sample": False, "temperature": 9}, {"top_p": 0, "top_k": -1}]
+)
+def test_a_model_may_advise_the_likeliest_token(llama, ask, advice):
+    (llama[0] / "generation_config.json").write_text(json.dumps(advice))
+    assert ask("--prompt=hi")[1] == reply_in_numpy(llama, "u:hi<end>a:") + "\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("generation_config.json", b'{"temperature": NaN}', "nan, but it must be a number from 0"),
+        ("generation_config.json", b'{"top_p": 90}', "90, but it must be a number from 0 to 1"),
+        ("generation_config.json", b'{"top_k": true}', "True, but it must be a whole number"),
+        ("generation_config.json", b'{"eos_token_id": ["2"]}', "id is a whole number"),
+        ("generation_config.json", b'{"top_k": 1,}', "not valid JSON"),
+        ("tokenizer_config.json", b'{"chat_template": ["a"]}', "no chat template"),
+        ("chat_template.jinja", b"caf\xe9", "chat_template.jinja is not UTF-8"),
+    ],
+)
+def test_a_bad_setting_is_named(llama, ask, name, data, message):
+    (llama[0] / name).write_bytes(data)
+    status, _, errors = ask("--prompt=hi")
+    assert status == 1 and message in errors
+
+
+def test_utf16_on_standard_input_is_refused(ask):
+    assert "prompt is not valid" in ask("--prompt=-", typed="h\0i\0")[2]
