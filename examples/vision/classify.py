@@ -25,13 +25,23 @@ def main() -> None:
     model = resnet.load(flags.source)
     classify = kina.jit(resnet.SOURCE, placement=flags.placement).classify
     weights, top = place(model.weights, flags.placement), min(flags.top, len(model.labels))
+    unread = 0
     for path in flags.images:
-        pixels = place(model.pixels(path), flags.placement)
+        try:
+            pixels = place(model.pixels(path), flags.placement)
+        except (command.Refusal, OSError) as error:
+            if not flags.images[1:]:
+                raise
+            command.report(error)
+            unread += 1
+            continue
         chances, classes = kina.to_host(classify(weights, pixels, top))
         if flags.images[1:]:
             print(f"{path}:")
         for chance, index in zip(chances, classes, strict=True):
             print(f"{chance:6.1%}  {model.labels[index]}")
+    if unread:
+        raise command.Refusal(f"{unread} of the {len(flags.images)} files could not be read")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ _PREPROCESSOR = "preprocessor_config.json"
 _HARMLESS = """_name_or_path _out_features _out_indices architectures dtype label2id out_features
     out_indices problem_type stage_names torch_dtype transformers_version"""
 _SQUASHED_FROM = 384  # At this size and above, transformers scales to a square and crops nothing.
+_LONGEST_SCALED = 4096  # Of a longer strip only the centre is scaled, or it could take gigabytes.
 
 
 @dataclass
@@ -34,21 +35,33 @@ class Model:
             return np.asarray(image.resize((size, size), self.resample))
         width, height = (int(int(size / self.crop) * side / min(image.size)) for side in image.size)
         left, top = (width - size) // 2, (height - size) // 2
-        image = image.resize((width, height), self.resample)
-        return np.asarray(image.crop((left, top, left + size, top + size)))
+        box = (left, top, left + size, top + size)
+        if max(width, height) > _LONGEST_SCALED:
+            box = tuple(np.multiply(box, 2 * image.size) / (2 * (width, height)))
+            return np.asarray(image.resize((size, size), self.resample, box))
+        return np.asarray(image.resize((width, height), self.resample).crop(box))
 
 
 def _open_upright(path: Path) -> Any:
     pillow, operations = optional("PIL.Image", "vision"), optional("PIL.ImageOps", "vision")
     with path.open("rb") as file:
         try:
-            image = operations.exif_transpose(pillow.open(file))
+            image = operations.exif_transpose(saved := pillow.open(file))
         except pillow.UnidentifiedImageError:
             raise Refusal(f"{path} is not an image of a kind that Pillow reads") from None
         except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
             raise Refusal(f"cannot read the image {path}: {error}") from None
-    if image.mode.startswith("I;16"):  # `convert` would clip it to white.
+    # `convert` would clip deeper greys at 255, and not scale them.
+    if image.mode.startswith("I;16") or (image.mode, saved.format) == ("I", "PPM"):
         image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    elif image.mode in ("I", "F"):
+        grey = np.asarray(image)
+        if not 0 <= grey.min() <= grey.max() <= 1:
+            raise Refusal(
+                f"{path} has values from {grey.min():g} to {grey.max():g}, and does not say "
+                "which is white: save it with 8 or 16 unsigned bits"
+            )
+        image = pillow.fromarray(np.rint(255 * grey).astype(np.uint8))
     # What is transparent shows white, as it does in a viewer.
     white = pillow.new("RGBA", image.size, "white")
     return pillow.alpha_composite(white, image.convert("RGBA")).convert("RGB")
@@ -68,13 +81,26 @@ def load(source: str) -> Model:
         config.choice(name, True)
     config.choice("rescale_factor", 1 / 255)
     for ours, theirs in ("mean", "image_mean"), ("deviation", "image_std"):
-        weights[ours] = np.array(config.get(theirs, list, [0.5] * 3), np.float32)
+        weights[ours] = _channels(config, theirs)
+    if not weights["deviation"].all():
+        raise config.refusal("image_std", "pixels cannot be divided by 0")
     if isinstance(size := config.get("size", int | dict), dict):
         config.values["size"] = size.get("shortest_edge")
     size, crop = config.size("size"), config.number("crop_pct", 0.875)
+    if crop > 1:
+        raise config.refusal("crop_pct", "it is a share of the image, so at most 1")
     model = Model(weights, labels, size, crop, config.choice("resample", 3, 0, 1, 2, 4, 5))
     config.refuse_unread("feature_extractor_type image_processor_type")
     return model
+
+
+def _channels(config: Config, name: str) -> np.ndarray:
+    """A number for each of red, green and blue."""
+    values = config.get(name, object, 0.5)
+    values = values if isinstance(values, list) else [values] * 3
+    if len(values) != 3 or not all(type(v) in (int, float) and abs(v) < 1e30 for v in values):
+        raise config.refusal(name, "it must be a number, or a list of three")
+    return np.array(values, np.float32)
 
 
 def _outputs_last(_: str, tensor: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 from story_kit import log_softmax
 
+from common.command import Refusal
 from vision import classify, resnet
 
 CONFIG = {
@@ -100,3 +101,31 @@ def test_what_cannot_be_read_is_refused(published, call):
         assert status == 1 and message in errors
     (folder / "config.json").write_text(json.dumps(CONFIG | {"layer_type": "basic"}))
     assert "layer_type = 'basic'" in call(classify.main, folder / "a.png", "--from", folder)[2]
+
+
+def test_deep_greys_and_long_strips(published):
+    folder, grey = published[0], PIXELS[..., 0]
+    model = resnet.load(str(folder))
+    for name, array in ("b.pgm", grey * np.uint16(257)), ("b.tif", grey / np.float32(255)):
+        Image.fromarray(array).save(folder / name)
+        assert (model.pixels(folder / name) == grey[2:38, 10:46, None]).all()
+    Image.fromarray(grey * np.float32(9)).save(folder / "b.tif")
+    with pytest.raises(Refusal, match="which is white"):
+        model.pixels(folder / "b.tif")
+    Image.fromarray(np.pad(grey, [(0, 0), (3000, 3000)])).save(folder / "b.png")
+    assert (model.pixels(folder / "b.png") == grey[2:38, 10:46, None]).all()
+
+
+def test_a_bad_file_does_not_stop_the_others(published, call):
+    folder = published[0]
+    status, output, errors = call(classify.main, folder / "b", folder / "a.png", "--from", folder)
+    assert status == 1 and "cat" in output and "b: No such file" in errors
+
+
+@pytest.mark.parametrize(
+    "change", [{"image_mean": [0.5, "a"]}, {"image_std": 0}, {"crop_pct": 87.5}, {"size": "36"}]
+)
+def test_a_bad_preprocessor_setting_is_named(published, change):
+    (published[0] / "preprocessor_config.json").write_text(json.dumps({"size": 36} | change))
+    with pytest.raises(Refusal, match=f"has {next(iter(change))} = "):
+        resnet.load(str(published[0]))
