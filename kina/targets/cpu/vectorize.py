@@ -35,6 +35,8 @@ from kina.dialects.plan.scalars import identity_of
 from kina.targets.cpu.tile_loops import PREFETCH_ATTRIBUTE, STREAM_BYTES
 
 _LINE_BYTES = 64
+_MOST_SHUFFLED_STRIDE = 4
+"""Up to this, loading what lies between the elements is faster than a gather."""
 _PREFETCH = {"isWrite": IntegerAttr(0, i1), "isDataCache": IntegerAttr(1, i1)}
 
 
@@ -277,12 +279,30 @@ class _Lanes(NamedTuple):
 
     def load(self, memory: _Memory, at: Sequence[SSAValue]) -> SSAValue:
         e, type = self.e, vector_of(plan.element_of(memory.view), self.width)
-        if memory.stride(len(at) - 1) != 1:
+        stride = memory.stride(len(at) - 1)
+        if 1 < stride <= min(_MOST_SHUFFLED_STRIDE, self.width) and self.mask is None:
+            return self._load_and_shuffle(memory, self._spread(memory, at)[0], stride)
+        if stride != 1:
             return self.gather(memory, *self._spread(memory, at))
         if self.mask is None:
             self._prefetch(memory, at)
             return e.value("vector.load", memory.at(at), type)
         return e.value("vector.maskedload", [*memory.at(at), self.mask, e.constant(0, type)], type)
+
+    def _load_and_shuffle(self, memory: _Memory, first: SSAValue, stride: int) -> SSAValue:
+        """Every `stride`th element, from whole vectors. The last one ends with the last lane's."""
+        e, width = self.e, self.width
+        type = vector_of(plan.element_of(memory.view), width)
+        wanted, found = [lane * stride for lane in range(width)], e.constant(0, type)
+        for start in *range(0, wanted[-1] - width + 1, width), wanted[-1] - width + 1:
+            part = e.value("vector.load", [memory.cast.source, e("addi", first, start)], type)
+            order = [
+                width + at - start if 0 <= at - start < width else lane
+                for lane, at in enumerate(wanted)
+            ]
+            mask = DenseArrayBase.from_list(i64, order)
+            found = e.value("vector.shuffle", [found, part], type, mask=mask)
+        return found
 
     def load_backwards(self, table: SSAValue, indices: Sequence[SSAValue]) -> SSAValue:
         """Each lane reads the element before that of the lane before it."""
