@@ -22,7 +22,14 @@ DIALECTS = (
     vector.Vector,
 )
 
-MISSING = ("arith.remf", "func.constant", "memref.prefetch", "vector.gather", "vector.scatter")
+MISSING = (
+    "arith.remf",
+    "func.constant",
+    "memref.prefetch",
+    "vector.from_elements",
+    "vector.gather",
+    "vector.scatter",
+)
 """The ops that Kina emits and xDSL does not have."""
 
 _CLASSES = {op.name: op for dialect in DIALECTS for op in dialect.operations}

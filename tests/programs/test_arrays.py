@@ -75,6 +75,14 @@ def test_long_rows_backwards():
     same(got, (x[:, ::-1], x.T[:, ::-1], x[:, ::-2], i[::-1]))
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])
+def test_each_stride_in_whole_vectors_and_a_tail(dtype):
+    x = (np.arange(3 * 211) % 127).astype(dtype).reshape(3, 211)
+    steps = range(2, 7)
+    got = results(compiled, [f"x[:, 1::{n}] + 1" for n in steps] + ["stack((x, x + 1), 2)"], x=x)
+    same(tuple(got), (*(x[:, 1::n] + 1 for n in steps), np.stack((x, x + 1), 2)))
+
+
 def test_a_tensor_subscript_keeps_its_place():
     x, i, j = normal(3, 4, 5), np.array([[3, 0], [1, 3]], np.uint8), np.array(2, np.int8)
     got = run(

@@ -36,7 +36,7 @@ from kina.targets.cpu.tile_loops import PREFETCH_ATTRIBUTE, STREAM_BYTES
 
 _LINE_BYTES = 64
 _MOST_SHUFFLED_STRIDE = 4
-"""Up to this, loading what lies between the elements is faster than a gather."""
+"""Up to this, loading what lies between the elements too is faster than loading each alone."""
 _PREFETCH = {"isWrite": IntegerAttr(0, i1), "isDataCache": IntegerAttr(1, i1)}
 
 
@@ -254,9 +254,11 @@ class _Lanes(NamedTuple):
     def _enabled(self) -> SSAValue:
         return self.mask or self.e.constant(1, vector_of(i1, self.width))
 
+    def _first(self, memory: _Memory, at: Sequence[SSAValue]) -> SSAValue:
+        return _linear(self.e, [(at[loop], memory.stride(loop)) for loop in memory.loops])
+
     def _spread(self, memory: _Memory, at: Sequence[SSAValue]) -> tuple[SSAValue, SSAValue]:
-        first = _linear(self.e, [(at[loop], memory.stride(loop)) for loop in memory.loops])
-        return first, self.counting(memory.stride(len(at) - 1))
+        return self._first(memory, at), self.counting(memory.stride(len(at) - 1))
 
     def gather(self, memory: _Memory, first: SSAValue, offsets: SSAValue) -> SSAValue:
         type = vector_of(plan.element_of(memory.view), self.width)
@@ -281,13 +283,22 @@ class _Lanes(NamedTuple):
         e, type = self.e, vector_of(plan.element_of(memory.view), self.width)
         stride = memory.stride(len(at) - 1)
         if 1 < stride <= min(_MOST_SHUFFLED_STRIDE, self.width) and self.mask is None:
-            return self._load_and_shuffle(memory, self._spread(memory, at)[0], stride)
+            return self._load_and_shuffle(memory, self._first(memory, at), stride)
+        if stride > 1 and self.mask is None:
+            return self._load_each(memory, self._first(memory, at), stride)
         if stride != 1:
             return self.gather(memory, *self._spread(memory, at))
         if self.mask is None:
             self._prefetch(memory, at)
             return e.value("vector.load", memory.at(at), type)
         return e.value("vector.maskedload", [*memory.at(at), self.mask, e.constant(0, type)], type)
+
+    def _load_each(self, memory: _Memory, first: SSAValue, stride: int) -> SSAValue:
+        """One lane at a time, which is faster than a gather instruction."""
+        e, element = self.e, plan.element_of(memory.view)
+        places = (e("addi", first, lane * stride) for lane in range(self.width))
+        lanes = [e.value("memref.load", [memory.cast.source, at], element) for at in places]
+        return e.value("vector.from_elements", lanes, vector_of(element, self.width))
 
     def _load_and_shuffle(self, memory: _Memory, first: SSAValue, stride: int) -> SSAValue:
         """Every `stride`th element, from whole vectors. The last one ends with the last lane's."""
