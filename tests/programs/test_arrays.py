@@ -11,6 +11,7 @@ from ops.oracles import compiled, interpreted
 from xdsl.passes import ModulePass
 
 import kina
+from kina.runtime.arrays import numpy_dtype
 from kina.transforms.ad import ReverseADPass
 from kina.transforms.decompose import DECOMPOSITIONS
 from kina.transforms.decompose.axes import EXPAND_ARGSORT, EXPAND_CUMSUM
@@ -73,6 +74,18 @@ def test_long_rows_backwards():
     x, i = normal(3, 77, dtype="f"), np.arange(64, dtype=np.int8)
     got = run("(x[:, ::-1], x.transpose()[:, ::-1], x[:, ::-2], flip(i))", x=x, i=i)
     same(got, (x[:, ::-1], x.T[:, ::-1], x[:, ::-2], i[::-1]))
+
+
+@pytest.mark.parametrize("source, target", [("U8", "BF16"), ("I32", "U8"), ("I64", "I8")])
+def test_a_narrowed_last_element_is_stored_narrow(source, target):
+    """It is alone in its vector. In the loop, only LLVM finds that out."""
+    f = kina.compile_source(f"""let f = fn(x: tensor<{source}, [2, 40]>) {{
+        let (_, rows) = scan(fn(c, r) {{ (c, r[:33].cast({target})) }}, x, x) in
+        (x[:, :33].cast({target}), rows) }} in""").f
+    x = np.ones((2, 40), numpy_dtype(source))
+    memory = np.full((2, 74), 7, numpy_dtype(target))
+    f(x, out=tuple(row[:66].reshape(2, 33) for row in memory))
+    assert (memory[:, :66] == 1).all() and (memory[:, 66:] == 7).all()
 
 
 @pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "f8"])

@@ -16,6 +16,7 @@ from xdsl.dialects.builtin import (
     DenseArrayBase,
     DenseIntOrFPElementsAttr,
     IntegerAttr,
+    IntegerType,
     ModuleOp,
     VectorType,
     i1,
@@ -331,7 +332,26 @@ class _Lanes(NamedTuple):
             self._prefetch(memory, at)
             self.e.create("vector.store", [value, *memory.at(at)])
         else:
-            self.e.create("vector.maskedstore", [*memory.at(at), self.mask, value])
+            self._store_masked(value, memory.at(at), self.mask)
+
+    def _store_masked(self, value: SSAValue, place: list[SSAValue], mask: SSAValue) -> None:
+        def all_enabled(e: Builder) -> list[SSAValue]:
+            e.create("vector.maskedstore", [*place, mask, value])
+            return []
+
+        def first_lane(e: Builder) -> list[SSAValue]:
+            e.create("memref.store", [e.add(vector.ExtractOp(value, [0], element)).result, *place])
+            return []
+
+        e, element = self.e, plan.element_of(place[0])
+        if not isinstance(element, IntegerType) or element == i64:
+            all_enabled(e)
+            return
+        # With AVX-512, LLVM 22 drops the truncation before a masked store of one lane, and so
+        # writes past the end.
+        (count,) = cast(Operation, mask.owner).operands
+        e.when(e.compare("eq", count, 1), first_lane)
+        e.when(e.compare("ne", count, 1), all_enabled)
 
 
 @dataclass
