@@ -120,6 +120,19 @@ CODES = {
         lambda q: (unpacked(q, 1) + 8) % 16 - 8,
     ),
     "shifted": (np.uint8, 2, "shifted(q).cast(F32) - 5", lambda q: unpacked(q, 16) - 5),
+    "joined": (
+        np.uint8,
+        2,
+        "concat((bit_and(q, 15), shift_right(q, 4)), -1).cast(F32) - 8",
+        lambda q: unpacked(q, 16) - 8,
+    ),
+    "stacked": (
+        np.uint8,
+        2,
+        "stack(((q % 16).cast(F32), (q / 16).cast(F32)), -1).reshape([..shape(q)[:-1], 32])",
+        lambda q: unpacked(q, 1),
+    ),
+    "offset": (np.uint8, 1, "bit_xor(q, 128).cast(I8).cast(F32)", lambda q: q - 128.0),
     "squares": (np.uint8, 2, "pow(nibbles(q, 16).cast(F32), 2)", lambda q: unpacked(q, 16) ** 2),
 }
 
@@ -150,7 +163,8 @@ def scaled_bytes():
     yield quantised(1, 16416, 5, "signed")
     yield quantised(9, 2080, 70, "halves")
     yield quantised(200, 128, 33, "signed", batch=(2,))
-    yield quantised(1, 128, 9, "shifted")
+    for codes in "shifted", "joined", "stacked", "offset":
+        yield quantised(1, 128, 9, codes)
     yield quantised(2, 256, 9, "halves", block=128)
     yield quantised(10, 256, 9, "signed", block=256)
     yield quantised(3, 128, 40, "halves", body="w.matmul(x.transpose())")

@@ -10,7 +10,7 @@ from xdsl.passes import ModulePass
 from kina.dialects import kina as k
 from kina.transforms.editing import apply_patterns
 from kina.transforms.inline import CallGraph
-from kina.transforms.simplify import checks, control, elementwise, sorting, views
+from kina.transforms.simplify import checks, control, elementwise, sorting, unpacking, views
 from kina.transforms.simplify.dead_code import remove_dead_code
 from kina.transforms.simplify.duplicates import merge_duplicates
 from kina.transforms.simplify.seeds import keeping_computed_seeds
@@ -35,7 +35,8 @@ class SimplifyPass(ModulePass):
 
 def _simplify(function: FuncOp, differentiated: bool) -> None:
     patterns = [*elementwise.patterns(differentiated), *control.patterns(differentiated)]
-    apply_patterns(function.body, (*views.PATTERNS, *sorting.PATTERNS, *patterns, *checks.PATTERNS))
+    shapes = *views.PATTERNS, *sorting.PATTERNS, *unpacking.PATTERNS
+    apply_patterns(function.body, (*shapes, *patterns, *checks.PATTERNS))
     merge_duplicates(function.body.block, differentiated)
     remove_dead_code(function)
     checks.move_checks_early(function.body.block)

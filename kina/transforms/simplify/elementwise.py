@@ -55,6 +55,23 @@ class FoldConstantWhere(RewritePattern):
             rewriter.replace(op, [], [op.on_true if condition else op.on_false])
 
 
+class DivideByShifting(RewritePattern):
+    """`b / 16` and `b % 16` of unsigned integers are bit operations, which count as cheap."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: k.DivOp | k.RemOp, rewriter: PatternRewriter, /) -> None:
+        x, divisor = op.operands[0], k.number_of(op.operands[1])
+        if (
+            not op.type.dtype.is_unsigned
+            or not isinstance(divisor, int)
+            or divisor.bit_count() != 1
+        ):
+            return
+        is_division = isinstance(op, k.DivOp)
+        bits = k.FullOp(op.type, divisor.bit_length() - 1 if is_division else divisor - 1)
+        replace(rewriter, op, bits, (k.ShiftRightOp if is_division else k.BitAndOp)(x, bits.result))
+
+
 _Repeating = k.FullOp | k.IotaOp | k.BroadcastOp
 
 
@@ -126,6 +143,7 @@ def patterns(differentiated: bool) -> list[RewritePattern]:
     always = [
         FoldConstants(differentiated),
         FoldConstantWhere(),
+        DivideByShifting(),
         ComputeBeforeBroadcast(differentiated),
     ]
     return [*always] if differentiated else [DropStopGradient(), *always]

@@ -7,6 +7,7 @@ reshape of windows needs. None of them reaches memory, whether a nest or a contr
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
+from xdsl.dialects.builtin import IntegerType
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
@@ -55,6 +56,9 @@ class Rematerialize(RewritePattern):
 
     def __init__(self) -> None:
         self._recipes: dict[SSAValue, _Recipe] = {}
+        self._on_bits: dict[SSAValue, _Recipe] = {}
+        """Integers that are no larger than their source, such as the low nibbles of bytes. Each is
+        a recipe only once a larger value is found to be made from it."""
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if isinstance(op, ContractOp):
@@ -63,6 +67,8 @@ class Rematerialize(RewritePattern):
             op.merge_loops()
         elif isinstance(op, NestOp):
             self._absorb_all(op, "inputs", op.body.block)
+            while self._on_bits and self._admit_bits(op):
+                self._absorb_all(op, "inputs", op.body.block)
         if isinstance(op, NestOp | plan.CopyOp):
             self._learn(op.operands[op.read_count])
 
@@ -78,8 +84,32 @@ class Rematerialize(RewritePattern):
             operations += recipe.operations if recipe else 0
         fraction = read / bytes_of(writer.writes[0])
         is_slow = any(op.name in _SLOW for op in arithmetic(body))
-        if inputs and fraction < 1 and operations <= _MOST_OPERATIONS and not is_slow:
-            self._recipes[buffer] = _Recipe(writer, inputs, body, fraction, operations)
+        if not inputs or operations > _MOST_OPERATIONS or is_slow:
+            return
+        recipe = _Recipe(writer, inputs, body, fraction, operations)
+        if fraction < 1:
+            self._recipes[buffer] = recipe
+        elif fraction == 1 and isinstance(plan.element_of(buffer), IntegerType):
+            self._on_bits[buffer] = recipe
+
+    def _admit_bits(self, nest: NestOp) -> bool:
+        """Whether `nest` is larger than the source of some `_on_bits`, which are now recipes."""
+        if nest.reduces or not (
+            bits := {view.buffer for view in nest.inputs} & self._on_bits.keys()
+        ):
+            return False
+        sources, operations = set[View](), operations_of(nest.body.block)
+        pending = list(nest.inputs)
+        while pending and operations <= _MOST_OPERATIONS:
+            recipe = self._on_bits.get((view := pending.pop()).buffer)
+            if recipe and (placed := placed_in_each(view, recipe.inputs)) is not None:
+                pending, operations = pending + placed, operations + recipe.operations
+            else:
+                sources.add(view)
+        if operations > _MOST_OPERATIONS or sum(map(bytes_of, sources)) >= bytes_of(nest.writes[0]):
+            return False
+        self._recipes.update({buffer: self._on_bits.pop(buffer) for buffer in bits})
+        return True
 
     def _absorb_all(self, op: NestOp | ContractOp, name: str, body: Block) -> None:
         if not any(operand in self._recipes for operand in op.operands):
