@@ -171,6 +171,8 @@ def scaled_bytes():
     yield quantised(3, 128, 40, "signed", kind="f32", block=16)
     yield quantised(30, 128, 40, "squares", kind="f32")
     for m in 1, 30:
+        yield quantised(m, 96, 21, "stacked", kind="f32")
+    for m in 1, 30:
         x, q, s = small(F32, m, 70), any_bytes(np.uint8, 70, 19, 16), small(bfloat16, 70, 19)
         w = ((unpacked(q, 16) - 8) * s.astype(F64)[..., None]).reshape(70, -1)
         body = "x.matmul(scaled(nibbles(q, 16).cast(F32) - 8, s))"

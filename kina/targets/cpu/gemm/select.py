@@ -15,6 +15,8 @@ from kina.transforms.plan.rewriting import allocate, detach_epilogue, insert_aft
 
 _LEAST_CALL, _LEAST_COLUMNS = 256, 16
 """Elements that repay a call of the epilogue, and columns that fill its vectors."""
+_MOST_FIELDS = 4
+"""A last loop this short is the fields of a byte, or as bad."""
 _LEAST_LOCAL_BYTES = 256 * 1024
 """Smaller sums stay in the cache wherever they are."""
 _LEAST_LOCAL_SIDE = 32
@@ -48,6 +50,15 @@ def _transpose(op: ContractOp) -> None:
     left, right = op.lhs_body.detach_block(0), op.rhs_body.detach_block(0)
     op.lhs_body.add_block(right)
     op.rhs_body.add_block(left)
+
+
+def _lengthen_last_loop(op: ContractOp) -> None:
+    """Sides are made in vectors along the last loop, which a byte's two nibbles would not fill."""
+    *_, outer, inner = 1, *op.loops.reduction
+    if inner <= _MOST_FIELDS < outer and not byte_operands(*Side.both(op)):
+        *others, second_last, last = range(sum(op.ranks.data))
+        views = [view.permuted([*others, last, second_last]) for view in op.over_all_loops()]
+        op.set_loops(views, op.ranks.data)
 
 
 def _has_small_blocks(op: ContractOp, nest: NestOp) -> bool:
@@ -84,6 +95,7 @@ class SelectProduct(RewritePattern):
         op.merge_loops()
         if _is_better_transposed(op):
             _transpose(op)
+        _lengthen_last_loop(op)
         stored = next((view for view, matrix in _stored_sums(op) if matrix.strides[-1] <= 1), None)
         if op.outputs == [stored] and not op.inputs:
             return
