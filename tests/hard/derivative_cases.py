@@ -135,7 +135,7 @@ class Rows(NamedTuple):
 
     @property
     def name(self):
-        return re.search(r"nn\.\w+", self.source)[0]
+        return re.search(r"(nn|optim)\.\w+", self.source)[0]
 
 
 def _shifted(x):
@@ -156,6 +156,18 @@ def _layer_norm(x):
 
 def _first(x):
     return x.linear(lambda part: part[:, :1])
+
+
+def _rotated(x):
+    angles = 3 * np.longdouble(10000) ** (-np.arange(WIDTH // 2) / np.longdouble(WIDTH // 2))
+    turn = np.kron([[0, 1], [-1, 0]], np.diag(np.sin(angles)))
+    return x.linear(lambda part: part @ (turn + np.diag(np.tile(np.cos(angles), 2))))
+
+
+def _clipped(x):
+    norm = (x * x).sum() ** 0.5 + np.longdouble("1e-6")
+    is_large = norm.value > 1
+    return x * ((norm**-1).linear(lambda part: part * is_large) + ~is_large)
 
 
 ROWS = [
@@ -184,6 +196,32 @@ ROWS = [
         let (y, _) = nn.batch_norm(x.transpose(), one, one * 0, stats, true) in y.transpose()""",
         "F.batch_norm(x.T, None, None, training=True).T",
         _layer_norm,
+        False,
+    ),
+    Rows(
+        """let (k, square) = (x[:, none, :, none], [shape(x)[0], 1, 8, 8]) in
+        let v = (iota(I32, square, 2) == iota(I32, square, 3)).cast(dtype(x)) in
+        nn.attention(ones_like(k[:, :, :1]), k, v)[:, 0, 0]""",
+        "x.softmax(-1) @ torch.eye(8, dtype=x.dtype)",
+        lambda x: _log_softmax(x).exp(),
+    ),
+    Rows(
+        "nn.rotary(x[:, none], full(I32, [1], 3))[:, 0]",
+        "x * (a := 3 * 1e4 ** (-torch.arange(4.0).repeat(2) / 4)).cos().to(x.dtype)"
+        " + torch.cat((-x[:, 4:], x[:, :4]), 1) * a.sin().to(x.dtype)",
+        _rotated,
+        False,
+    ),
+    Rows(
+        "nn.avg_pool(x[:, none, :, none], [1, 2], 1)[:, 0, :, 0]",
+        "F.avg_pool1d(x[:, None], 2, 1)[:, 0]",
+        lambda x: x.linear(lambda part: (part[:, :-1] + part[:, 1:]) / 2),
+        False,
+    ),
+    Rows(
+        "map(fn(row) { optim.clip_by_global_norm(row, 1) }, x)",
+        "x * (1 / (x.norm(dim=-1, keepdim=True) + 1e-6)).clamp(max=1)",
+        _clipped,
         False,
     ),
 ]

@@ -15,7 +15,7 @@ from hard.sweep import ulps
 DTYPES = {"F16": np.float16, "BF16": ml_dtypes.bfloat16, "F32": np.float32, "F64": np.float64}
 CASES = {case.name: case for case in (*ELEMENTWISE, *ROWS)}
 
-_PRELUDE = """import nn in
+_PRELUDE = """import nn in import optim in
 let back = fn(f, seed) { fn(x) { let (_, g) = handle f(x) with reverseMode(seed) in g } } in
 let along = fn(f, seed) { fn(x) { let (_, t) = handle f(x) with forwardMode(seed) in t } } in
 """
