@@ -96,9 +96,14 @@ _INSTRUCTIONS = {
     "sqrt.rn": np.sqrt,
     "ex2.approx": np.exp2,
     "lg2.approx": np.log2,
+    "rcp.approx": np.reciprocal,
 }
 _ORDERS = {"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal}
 _ORDERS |= {"gt": np.greater, "ge": np.greater_equal}
+
+
+def _flushed(x):
+    return np.where(np.abs(x) < np.finfo(x.dtype).tiny, np.copysign(np.zeros_like(x), x), x)
 
 
 def _compare_floats(predicate, x, y):
@@ -221,7 +226,8 @@ class Interpreter:
     def _elementwise_inline_asm(self, op, x):
         opcode = ".".join(op.asm_string.data.split(".")[:2])
         Interpreter.inexact_ops += "approx" in opcode
-        return np.asarray(_INSTRUCTIONS[opcode](x))
+        flush = _flushed if ".ftz." in op.asm_string.data else np.asarray
+        return flush(_INSTRUCTIONS[opcode](flush(x)))
 
     def _bitcast(self, op, x):
         return x.view(dtype_of(op.result.type))

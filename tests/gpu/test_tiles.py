@@ -8,15 +8,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from kit import command, i32, same
+from ml_dtypes import bfloat16
 
 import kina
 from gpu.assembler import compile_tiles, covering, spilled_bytes
 from gpu.emulator import Program, checked_call, stand_in
+from gpu.interpreter import Interpreter
 from gpu.recording import comparable, leaves
 from gpu.test_kernels import whole_numbers
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
 from kina.targets.cuda.tile import memory, product_tiles, rows
+from kina.targets.cuda.tile.compile import text_of
 
 SOURCE = Path(__file__).with_name("tiles.kina")
 NAMES = re.findall(r"^let (\w+)", SOURCE.read_text(), re.MULTILINE)
@@ -25,6 +28,7 @@ TOLERANCES = {
     "norm_of_many_rows": 1e-5,
     "gelu_layer": 1e-2,
     "stacked_layers": 5e-2,
+    "one_token": 2e-2,
 }
 """Relative to the largest value. The others are exact on small whole numbers, in any order."""
 TILES = [
@@ -49,8 +53,8 @@ def matches_the_host(program, name):
         )
 
 
-def report(name):
-    with compiling(Request(SOURCE, {}, (name,), "device")) as compilation:
+def report(name, source=SOURCE):
+    with compiling(Request(source, {}, (name,), "device")) as compilation:
         return compilation.report()
 
 
@@ -101,6 +105,74 @@ def test_small_kernels_share_a_launch_and_never_race_for_a_parameter():
     for out in (a, b), (b, a):
         got = checked_call(device().library.many_small, device().binary, (a, b, c), out + want[2:])
         same(got, want)
+
+
+@pytest.mark.parametrize("name, launches", [("one_token", 2), ("two_products", 1)])
+def test_a_vector_is_made_in_its_product_and_small_products_share_a_launch(name, launches):
+    assert f"on the GPU: {launches} launches" in report(name)
+
+
+def test_the_report_says_that_a_call_in_place_skips_a_copy():
+    source = "let f = fn(x: tensor<F32, [64, 64]>, y: tensor<F32, [4]>) { (x, -y) } in"
+    assert "copy on the GPU (skipped when the parameter is also" in report("f", source)
+
+
+def ops_named(name, kernel):
+    return [op for op in kernel.walk() if op.name == name]
+
+
+def test_the_gradient_of_a_long_row_is_its_only_store():
+    (swept,) = (
+        kernel
+        for kernel in Program(SOURCE, exports=("long_rows",)).tiles
+        if len(ops_named("scf.for", kernel)) == 3
+    )
+    loops = ops_named("scf.for", swept)
+    assert [len(ops_named("tt.store", loop)) for loop in loops] == [0, 0, 1]
+    assert [len(ops_named("tt.elementwise_inline_asm", loop)) for loop in loops] == [0, 1, 1]
+
+
+def test_the_hardwares_exp2_serves_within_what_the_language_allows():
+    """Each long row has one term that counts, so its sum is one `exp`."""
+    source = """
+    let summed = fn(x: tensor<F32, [140, 8200]>) { sum(exp(x), 1) } in
+    let rounded = fn(x: tensor<BF16, [140]>) { (exp(x), sigmoid(x)) } in"""
+    program, x = Program(source), np.full((140, 8200), -np.inf, np.float32)
+    edges = [np.nan, np.inf, -np.inf, 88.7, 88.8, -87.4, 1e30, -1e30, 0, -90]
+    x[:, 4100] = own = np.concatenate([edges, np.linspace(-104, 88, 130)]).astype(np.float32)
+    with np.errstate(over="ignore"):
+        want = np.exp(own.astype(np.float64)).astype(np.float32)
+    np.testing.assert_allclose(program.call("summed", x), want, 2.0**-22, 2.0**-148)
+    halves = own.astype(bfloat16)
+    pairs = program.call("rounded", halves), kina.compile(source).rounded(halves)
+    np.testing.assert_allclose(*(comparable(np.array(x)) for x in pairs), 2.0**-7, 2.0**-133)
+
+
+def test_a_loop_over_a_group_of_rows_loads_ahead_even_in_place(monkeypatch, tmp_path):
+    monkeypatch.setattr("kina.targets.cuda.costs._LARGE", 0)
+    source = """import nn in
+    let f = fn(x: tensor<F32, [576, 260]>, gain: tensor<F32, [260]>, seed: tensor<F32, [576, 260]>) {
+      handle (fn(x, gain) { nn.rms_norm(x, gain) })(x, gain) with reverseMode(seed)
+    } in"""
+    program, on_host = Program(source), kina.compile(source).f
+    given = whole_numbers(on_host)
+    for got, want in zip(leaves(program.call("f", *given)), leaves(on_host(*given)), strict=True):
+        np.testing.assert_allclose(got, want, 0, 1e-5 * np.abs(want).max())
+    (staged,) = (k for k in program.tiles if "tt.num_stages" in text_of(k))
+    assert "cp.async" in compile_tiles([staged], "sm_80", tmp_path)[0].ptx
+
+
+def test_large_temporaries_start_on_a_cache_line(monkeypatch):
+    starts, run = [], Interpreter.run
+
+    def watched(self, parameters):
+        starts.extend(a for a, size in zip(parameters, self.sizes, strict=False) if size >= 4096)
+        run(self, parameters)
+
+    given = kina.to_device(whole_numbers(host().gelu_layer))
+    monkeypatch.setattr(Interpreter, "run", watched)
+    device().library.gelu_layer(*given)
+    assert len(set(starts)) > 3 and not any(start % 128 for start in starts)
 
 
 @pytest.mark.parametrize("name", ["moving_start", "long_scatter", "long_rows"])

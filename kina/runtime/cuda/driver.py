@@ -41,8 +41,8 @@ class _Interface:
     def __init__(self) -> None:
         header = Path(__file__).with_name("device_driver.h").read_text().replace("\\\n", "")
         self.constants = {name: int(n) for name, n in re.findall(r"C\((CU\w+), (\d+)\)", header)}
-        lost = ("CUDA_ERROR_INVALID_VALUE", "CUDA_ERROR_CONTEXT_IS_DESTROYED")
-        self.answers_for_lost_memory = {self.constants[name] for name in lost}
+        lost = ("INVALID_VALUE", "INVALID_CONTEXT", "CONTEXT_IS_DESTROYED")
+        self.answers_for_lost_memory = {self.constants[f"CUDA_ERROR_{name}"] for name in lost}
         self.functions: dict[str, Any] = {}
         try:
             library = ctypes.CDLL("libcuda.so.1")
@@ -120,10 +120,10 @@ class Driver:
         constants, id = self._cuda.constants, c_ulonglong()
         arguments = byref(id), constants["CU_POINTER_ATTRIBUTE_BUFFER_ID"], self._witness
         result = self._cuda.functions["cuPointerGetAttribute"](*arguments)
-        if result == constants["CUDA_ERROR_INVALID_CONTEXT"]:
+        if result in self._cuda.answers_for_lost_memory:  # or the thread only has no context
             with suppress(RunError):
                 self.call("cuPointerGetAttribute", *arguments)
-        elif result and result not in self._cuda.answers_for_lost_memory:
+        elif result:
             self._cuda.check("cuPointerGetAttribute", result)
         return id.value
 

@@ -6,15 +6,17 @@ The device's arena, constants, flag and report have the four slots after the hos
 from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from kina.codegen.bodies import CompiledBody
+from kina.codegen.bodies import CompiledBody, Step
 from kina.codegen.host_calls import Calls, Frame, Place, unknown
+from kina.codegen.steps import describe
 from kina.codegen.symbols import element_address, load
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import Placement
 from kina.dialects.plan import View
+from kina.targets.cuda.operands import LINE_ALIGNMENT
 from kina.targets.cuda.outline import KERNEL_PREFIX
-from kina.transforms.plan.memory.arena import DEVICE_ARENA_ATTRIBUTE
+from kina.transforms.plan.memory.arena import DEVICE_ARENA_ATTRIBUTE, padded
 from kina.transforms.plan.rewriting import steps_in
 
 _COPIES: dict[tuple[Attribute, Attribute], str] = {
@@ -22,10 +24,17 @@ _COPIES: dict[tuple[Attribute, Attribute], str] = {
     (plan.DEVICE, plan.HOST): "kina_device_download",
     (plan.DEVICE, plan.DEVICE): "kina_device_copy",
 }
+_ONLY_IF_APART = "on the GPU (skipped when the parameter is also passed as the result)"
 
 
 def _is_check(launch: plan.LaunchOp) -> bool:
     return any(isinstance(o := x.owner, plan.StatusOp) and x is o.report for x in launch.operands)
+
+
+def _on_a_line(alloc: plan.AllocOp, offset: int) -> int:
+    """The arena pads a large buffer for a CPU's caches, which leaves room to align it."""
+    size, gap = plan.size_of(alloc.buffer) * plan.itemsize(alloc.buffer), -offset % LINE_ALIGNMENT
+    return offset + gap if size + gap <= padded(size) else offset
 
 
 class CudaCalls(Calls):
@@ -34,6 +43,7 @@ class CudaCalls(Calls):
         self._arena, self._constants, self._flag, self._report = (
             frame.reserve_slot() for _ in range(4)
         )
+        self._copies_of_leaves: set[Step] = set()
         ops = (
             op for op in steps_in(frame.function) if isinstance(op, plan.AccessOp | plan.KernelOp)
         )
@@ -42,13 +52,19 @@ class CudaCalls(Calls):
     def add_needs(self, body: CompiledBody) -> CompiledBody:
         size = self.frame.function.attributes.get(DEVICE_ARENA_ATTRIBUTE)
         arena_bytes = size.value.data if isinstance(size, IntegerAttr) else 0
-        return body._replace(device_arena_bytes=arena_bytes)
+        steps = tuple(
+            step._replace(summary=f"{step.summary} {_ONLY_IF_APART}")
+            if step in self._copies_of_leaves
+            else step
+            for step in body.steps
+        )
+        return body._replace(device_arena_bytes=arena_bytes, steps=steps)
 
     def lower(self, op: Operation, e: Builder) -> None:
         frame = self.frame
         match op:
             case plan.AllocOp() if op.offset is not None:
-                frame.places[op.buffer] = Place(self._arena, op.offset.data)
+                frame.places[op.buffer] = Place(self._arena, _on_a_line(op, op.offset.data))
             case plan.ConstantOp() if op.offset is not None:
                 frame.places[op.buffer] = Place(self._constants, op.offset.data)
             case plan.LoadOp():
@@ -59,6 +75,8 @@ class CudaCalls(Calls):
                 source, target = op.views
                 size = target.size * plan.itemsize(target.buffer)
                 name = _COPIES[plan.space_of(source.buffer), plan.space_of(target.buffer)]
+                if op.placement is Placement.DEVICE and not op.is_transfer:
+                    self._copies_of_leaves.add(describe(op))
                 self._step(e, name, [size, *frame.place(e, source), *frame.place(e, target)])
             case plan.LaunchOp():
                 number = int(op.kernel.string_value().removeprefix(KERNEL_PREFIX))

@@ -1,4 +1,4 @@
-"""Removes copies that a loop makes for its gradient, each of which would cost a GPU a launch."""
+"""Removes copies, such as those that a loop makes for its gradient. Each would cost a launch."""
 
 from typing import cast
 
@@ -10,6 +10,8 @@ from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.dialects.plan import NestOp, View
 from kina.targets.cuda.motion import can_pass, neighbours
+from kina.targets.cuda.operands import copied_input
+from kina.targets.cuda.together import JOINS_NEXT_ATTRIBUTE
 from kina.transforms.plan.memory.hazards import accesses
 from kina.transforms.plan.rewriting import erase, insert_before
 
@@ -94,3 +96,16 @@ def _take_in(nest: NestOp, copy: plan.CopyOp) -> bool:
     erase(nest)
     erase(copy)
     return True
+
+
+class DropCopyInPlace(RewritePattern):
+    """The arena may put a copy where its source was."""
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, plan.KernelOp) or op.placement is Placement.HOST:
+            return
+        is_alone = not any(JOINS_NEXT_ATTRIBUTE in x.attributes for x in (op, op.prev_op) if x)
+        if is_alone and len(op.nests) == 1:
+            (nest,) = op.nests
+            if nest.inputs[:1] == nest.outputs and copied_input(nest, 0) == 0:
+                erase(op)

@@ -4,17 +4,21 @@ import math
 from collections.abc import Hashable, Iterator, Sequence
 
 from xdsl.dialects import arith
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import BlockArgument, Operation, SSAValue
 
 from kina.dialects import plan
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import body_key
+from kina.transforms.plan.memory.hazards import may_overlap
 
 ON_DEVICE_ATTRIBUTE = "cuda.on_device"
 """On a `plan.load` that the host never makes: each kernel that needs the element reads it."""
 
 ALIGNMENT = 16
 """Of every buffer, in bytes."""
+
+LINE_ALIGNMENT = 256
+"""Of large buffers. A tile's row that straddles two cache lines costs twice the requests."""
 
 WIDENING_OPS = (arith.ExtSIOp, arith.ExtUIOp, arith.IndexCastOp)
 
@@ -56,6 +60,21 @@ def is_temporary(view: View) -> bool:
     """Whether it lives only within one kernel."""
     owner = view.buffer.owner
     return isinstance(owner, plan.AllocOp) and isinstance(owner.parent_op(), plan.KernelOp)
+
+
+def may_be_one(read: View, write: View) -> bool:
+    """Whether a step may be overwriting what it reads, as it may a parameter passed as a result."""
+    if read.buffer is write.buffer:
+        return may_overlap(read, write)
+    are_leaves = all(isinstance(view.buffer, BlockArgument) for view in (read, write))
+    return are_leaves and read.buffer.type == write.buffer.type
+
+
+def copied_input(nest: plan.NestOp, output: int) -> int | None:
+    """The number of the input that this output only stores, if there is one."""
+    value = nest.yielded[output]
+    is_stored = nest.combiner_names[output] == plan.STORE
+    return value.index if is_stored and isinstance(value, BlockArgument) else None
 
 
 def _with_sources(view: View) -> Iterator[View]:

@@ -21,6 +21,7 @@ from kina.errors import CompileError
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.operands import (
     ALIGNMENT,
+    LINE_ALIGNMENT,
     ON_DEVICE_ATTRIBUTE,
     Operands,
     accesses_of,
@@ -89,6 +90,8 @@ class _Constants:
 
     def offset_of(self, data: bytes) -> int:
         if data not in self._offsets:
+            if len(data) > LINE_ALIGNMENT:
+                self.contents += bytes(-len(self.contents) % LINE_ALIGNMENT)
             self._offsets[data] = len(self.contents)
             self.contents += data + bytes(-len(data) % ALIGNMENT)
         return self._offsets[data]
@@ -143,14 +146,15 @@ class _Outliner:
                 f"and {_MOST_PARAMETERS} tensors\n"
                 "help: do the work in a `fold` over smaller parts"
             )
-        step, largest = max(zip(steps, works, strict=True), key=lambda pair: pair[1].traffic)
+        pairs = list(zip(steps, works, strict=True))
+        step, largest = max(pairs, key=lambda pair: pair[1].traffic)
         others = f", beside {len(steps) - 1} more" if len(steps) > 1 else ""
         launch = plan.LaunchOp.on(
             list(operands.extents),
             kernel=SymbolRefAttr(name),
             tile=IntAttr(grid.threads),
             tasks=IntAttr(grid.blocks),
-            operations=IntAttr(sum(work.operations for work in works) // parts_of(step)),
+            operations=IntAttr(sum(w.operations // parts_of(s) for s, w in pairs)),
             traffic=IntAttr(sum(work.traffic for work in works)),
             summary=StringAttr(f"@device {largest.summary}{others}"),
         )

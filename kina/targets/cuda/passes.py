@@ -12,7 +12,7 @@ from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.targets.cuda import select
 from kina.targets.cuda.column_sums import JoinColumnSums, SumColumnsAfterTheProduct
-from kina.targets.cuda.copies import CopyWhileReading, ShareOneStack
+from kina.targets.cuda.copies import CopyWhileReading, DropCopyInPlace, ShareOneStack
 from kina.targets.cuda.description import DEFAULT_ARCHITECTURE, Gpu, wants_tiles
 from kina.targets.cuda.narrow import NarrowTemporary
 from kina.targets.cuda.outline import outline_kernels
@@ -20,6 +20,7 @@ from kina.targets.cuda.simt.temporaries import SpillTemporaries
 from kina.targets.cuda.starts import ReadStartsInKernels
 from kina.targets.cuda.tile.products import operand_type
 from kina.targets.cuda.together import group_small_kernels
+from kina.targets.cuda.vectors import MakeVectorInProduct
 from kina.transforms.plan.memory.elide_copies import ElideCopiesPass
 from kina.transforms.plan.rewriting import planned_functions, rewrite_steps, steps_in
 
@@ -61,6 +62,7 @@ class SelectDeviceKernelsPass(GpuPass):
                 SumColumnsAfterTheProduct(),
                 NarrowTemporary(),
                 select.MultiplyVectorAsRows(),
+                MakeVectorInProduct(self.gpu),
                 select.SplitLongAxis(self.gpu),
             ]
         elif wants_tiles(self.architecture) and _would_use_tensor_cores(op):
@@ -97,5 +99,5 @@ class OutlineDeviceKernelsPass(GpuPass):
     name = "kina-outline-device-kernels"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_steps(op, [select.CopyByKernel()])
+        rewrite_steps(op, [select.CopyByKernel(), DropCopyInPlace()])
         outline_kernels(op, self.gpu)

@@ -13,10 +13,10 @@ from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import evaluate
 from kina.sizes import ceil_div, next_power_of_two
 from kina.targets.cuda.description import Gpu
+from kina.targets.cuda.tile.approximations import HALF_TYPES
 from kina.targets.cuda.tile.memory import LONGEST_AXIS
 from kina.targets.cuda.tile.product_tiles import best_parts
 from kina.targets.cuda.tile.products import PARTS_ATTRIBUTE, operand_type, problem_of
-from kina.targets.cuda.tile.scalars import HALF_TYPES
 from kina.transforms.plan.rewriting import (
     allocate,
     copy_to_kernel,

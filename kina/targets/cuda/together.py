@@ -12,12 +12,14 @@ from xdsl.dialects import func
 from xdsl.dialects.builtin import IntegerAttr, UnitAttr
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
-from kina.codegen.steps import describe_nests
+from kina.codegen.steps import describe
 from kina.dialects import plan
 from kina.dialects.kina import IntsAttr, Placement
 from kina.dialects.plan import View
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.motion import checks_an_index, reads_and_writes
+from kina.targets.cuda.tile.products import Product
+from kina.targets.cuda.tile.rows import Rows
 from kina.targets.cuda.tile.schedule import schedule_of
 from kina.transforms.plan.memory.hazards import may_overlap
 from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRIBUTE
@@ -28,7 +30,7 @@ JOINS_NEXT_ATTRIBUTE = "cuda.joins_next"
 
 _MOST_BYTES = 32 << 20
 _MOST_KERNELS, _MOST_VIEWS = 16, 200
-_USUAL_WARPS = 4
+_USUAL_WARPS, _MOST_WARPS = 4, 8
 
 
 def _parameters(function: func.FuncOp) -> Sequence[BlockArgument]:
@@ -70,17 +72,25 @@ class _Dependences:
 
 
 def _is_small(op: Operation, gpu: Gpu) -> bool:
-    if not isinstance(op, plan.KernelOp) or op.placement is Placement.HOST:
+    if not isinstance(op, plan.KernelOp | plan.ContractOp) or op.placement is Placement.HOST:
         return False
-    schedule = schedule_of(op, gpu) if describe_nests(op).traffic <= _MOST_BYTES else None
-    return schedule is not None and schedule.warps == _USUAL_WARPS
+    match schedule_of(op, gpu) if describe(op).traffic <= _MOST_BYTES else None:
+        case Rows() as rows:
+            return rows.warps == _USUAL_WARPS or (rows.is_one_wave and rows.warps <= _MOST_WARPS)
+        case Product() as product:
+            is_plain = product.warps == _USUAL_WARPS and not product.uses_tma
+            return is_plain and product.blocks <= gpu.multiprocessors
+        case _:
+            return False
 
 
 def _launches(ready: Sequence[Operation]) -> Iterator[list[Operation]]:
+    """Products go apart from the rest, whose many blocks need far less shared memory."""
     group, views = list[Operation](), 0
-    for kernel in ready:
+    for kernel in sorted(ready, key=lambda op: op.name):
         own = sum(map(len, reads_and_writes(kernel)))
-        if group and (len(group) == _MOST_KERNELS or views + own > _MOST_VIEWS):
+        is_full = len(group) == _MOST_KERNELS or views + own > _MOST_VIEWS
+        if group and (is_full or kernel.name != group[0].name):
             yield group
             group, views = [], 0
         group.append(kernel)

@@ -10,17 +10,20 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from xdsl.dialects import arith
 from xdsl.dialects.builtin import f32, i32, i64
-from xdsl.ir import Attribute, Block, SSAValue
+from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from kina.dialects import kina as k
 from kina.dialects import plan
 from kina.dialects.plan import View
+from kina.dialects.plan.scalars import yielded
 from kina.sizes import ceil_div, clamp, next_power_of_two
 from kina.targets.cuda.description import Gpu
+from kina.targets.cuda.tile.approximations import LOG2_E, float_constant
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, element_of, shape_of, tile_type
 from kina.targets.cuda.tile.memory import LONGEST_AXIS, Memory, Positions, positions
-from kina.targets.cuda.tile.scalars import LOG2_E, evaluate
+from kina.targets.cuda.tile.scalars import evaluate
 from kina.transforms.plan.masks import Mask
 
 _SMALLEST_TILE = 16
@@ -63,8 +66,39 @@ def _exp(b: TileBuilder, x: SSAValue, log2_of_factor: SSAValue | None = None) ->
     return b.instruction("ex2.approx.ftz.f32", power)
 
 
+def _unscaled(scores: SSAValue) -> tuple[SSAValue, float]:
+    """Takes off a last factor that is a small power of two, which can be applied later exactly."""
+    if isinstance(op := scores.owner, Operation) and op.name == "arith.mulf":
+        factor = float_constant(op.operands[1])
+        if factor and factor < 1 and math.frexp(factor)[0] == 0.5:
+            return op.operands[0], factor
+    return scores, 1
+
+
+def _largest(b: TileBuilder, scores: SSAValue) -> SSAValue:
+    x, factor = _unscaled(scores)
+    return b("mulf", b.reduce("maximumf", x, 1), factor)
+
+
+def _minus(b: TileBuilder, scores: SSAValue, shift: SSAValue) -> SSAValue:
+    x, factor = _unscaled(scores)
+    return b("subf", x, shift) if factor == 1 else b("math.fma", x, factor, b("negf", shift))
+
+
 def _weights(b: TileBuilder, scores: SSAValue, saved: tuple[SSAValue, SSAValue]) -> SSAValue:
-    return _exp(b, b("subf", scores, saved[0]), saved[1])
+    return _exp(b, _minus(b, scores, saved[0]), saved[1])
+
+
+def _without_factor(pullback: Region) -> tuple[Block, float]:
+    """A copy that lacks its last constant factor, which can multiply the finished sums instead."""
+    body = pullback.clone().detach_block(0)
+    (result,) = yielded(body)
+    if isinstance(op := result.owner, arith.MulfOp | arith.DivfOp):
+        number = float_constant(op.rhs)
+        if number and math.isfinite(number):
+            result.replace_all_uses_with(op.lhs)
+            return body, number if isinstance(op, arith.MulfOp) else 1 / number
+    return body, 1
 
 
 def _as(b: TileBuilder, x: SSAValue, type: Attribute) -> SSAValue:
@@ -239,7 +273,7 @@ class _Scored(ABC):
     def _saved(self, b: TileBuilder, queries: Positions) -> tuple[SSAValue, SSAValue]:
         """The peak of each query, and the logarithm of one over its total."""
         total = self._load_each(b, self._op.total, queries)
-        logarithm = b("negf", b.instruction("lg2.approx.f32", total))
+        logarithm = b("negf", b.instruction("lg2.approx.ftz.f32", total))
         return self._load_each(b, self._op.peak, queries), logarithm
 
 
@@ -260,9 +294,9 @@ class Attention(_Scored):
             b, keys, (sums, old_peak, total) = step.b, self._other_positions(step, 0), carry
             products = self._products(b, q, self._load_rows(b, op.k, keys))
             scores = self._region(step, queries, products)(op.scores.block, (), -math.inf)
-            peak = b("maximumf", old_peak, b.reduce("maximumf", scores, 1))
+            peak = b("maximumf", old_peak, _largest(b, scores))
             shift = b.select(b.compare("oeq", peak, -math.inf), 0, peak)
-            weights, shrink = _exp(b, b("subf", scores, shift)), _exp(b, b("subf", old_peak, shift))
+            weights, shrink = _exp(b, _minus(b, scores, shift)), _exp(b, b("subf", old_peak, shift))
             total = b("math.fma", total, shrink, b.reduce("addf", weights, 1))
             v = self._load_rows(b, op.v, keys)
             return [b.dot(_as(b, weights, self._type), v, b("mulf", sums, shrink)), peak, total]
@@ -292,7 +326,7 @@ class QueryGradient(_Scored):
         )
         delta = b.reduce("addf", b("mulf", _as(b, result, f32), _as(b, cotangent, f32)), 1)
         self._store_each(b, op.delta, queries, delta)
-        saved = self._saved(b, queries)
+        saved, (pullback, factor) = self._saved(b, queries), _without_factor(op.pullback)
 
         def visit(step: _Step, carry: Carry) -> Carry:
             b, keys = step.b, self._other_positions(step, 0)
@@ -300,11 +334,11 @@ class QueryGradient(_Scored):
             region = self._region(step, queries, self._products(b, q, key))
             weights = _weights(b, region(op.scores.block, (), -math.inf), saved)
             of_scores = b("mulf", weights, b("subf", self._products(b, cotangent, v), delta))
-            of_products = region(op.pullback.block, [of_scores], 0)
+            of_products = region(pullback, [of_scores], 0)
             return [b.dot(_as(b, of_products, self._type), key, carry[0])]
 
         (dq,) = self._walk(b, first, visit, [_zeros(b, self._tile.own, self._features[0])])
-        self._store_rows(b, op.dq, queries, dq)
+        self._store_rows(b, op.dq, queries, b("mulf", dq, factor))
 
 
 class KeyGradient(_Scored):
@@ -317,6 +351,7 @@ class KeyGradient(_Scored):
     def _emit(self, b: TileBuilder, first: SSAValue) -> None:
         op, keys, (head, no_other) = self._op, self._own_positions(b, first), self._heads
         key, v = self._load_rows(b, op.k, keys), self._load_rows(b, op.v, keys)
+        pullback, factor = _without_factor(op.pullback)
 
         def visit(step: _Step, carry: Carry) -> Carry:
             b, (dk, dv) = step.b, carry
@@ -330,14 +365,14 @@ class KeyGradient(_Scored):
             of_scores = b(
                 "mulf", weights, b("subf", of_weights, self._load_each(b, op.delta, queries))
             )
-            return [b.dot(_as(b, region(op.pullback.block, [of_scores], 0), self._type), q, dk), dv]
+            return [b.dot(_as(b, region(pullback, [of_scores], 0), self._type), q, dk), dv]
 
         def one_head(b: TileBuilder, within: SSAValue, carry: Carry) -> Carry:
             self._select_head(head.numbers, within)
             return self._walk(b, first, visit, carry)
 
         start = [_zeros(b, self._tile.own, features) for features in self._features]
-        gradients = b.repeat(0, math.prod(self._group), 1, one_head, start)
+        dk, dv = b.repeat(0, math.prod(self._group), 1, one_head, start)
         self._select_head(head.numbers, no_other.numbers)
-        for view, gradient in zip((op.dk, op.dv), gradients, strict=True):
-            self._store_rows(b, view, keys, gradient)
+        self._store_rows(b, op.dk, keys, b("mulf", dk, factor))
+        self._store_rows(b, op.dv, keys, dv)

@@ -33,7 +33,7 @@ Carry = Sequence[SSAValue]
 
 _TRITON_OPS = {op.name: op for op in tt.Triton.operations}
 _IEEE_PRECISION = 2
-_NEUTRAL = {"arith.addi": 0, "arith.subi": 0, "arith.muli": 1, "arith.divsi": 1}
+_NEUTRAL = {"arith.addi": 0, "arith.subi": 0, "arith.muli": 1, "arith.mulf": 1, "arith.divsi": 1}
 # Triton would take these from NVIDIA's libdevice, or make them inexact.
 _INSTRUCTIONS = {
     "math.floor": "cvt.rmi.{0}.{0}",
@@ -61,6 +61,15 @@ def tile_type(element: Attribute, shape: Shape) -> Attribute:
 def common_shape(values: Sequence[SSAValue]) -> Shape:
     shapes = [shape for value in values if (shape := shape_of(value))]
     return tuple(map(max, zip(*shapes, strict=True)))
+
+
+def depends_on(value: SSAValue, source: SSAValue) -> bool:
+    seen, pending = set[SSAValue](), [value]
+    while pending and source not in seen:
+        if (each := pending.pop()) not in seen:
+            seen.add(each)
+            pending += each.owner.operands if isinstance(each.owner, Operation) else ()
+    return source in seen
 
 
 def _i32(number: int) -> Attribute:
@@ -280,8 +289,13 @@ class TileBuilder(Builder):
         body: Callable[["TileBuilder", SSAValue, Carry], Carry],
         carried: Carry = (),
         flatten: bool = False,
+        stages: int = 1,
     ) -> Carry:
-        """An `scf.for`. With `flatten`, it and the loop within are pipelined as one."""
+        """An `scf.for`. With `flatten`, it and the loop within are pipelined as one.
+
+        With more `stages`, later iterations' loads are under way even if it has no product, as long
+        as it has no barrier.
+        """
         bounds = self._values([start, stop, step])
         if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
             return body(self, bounds[0], carried)
@@ -292,6 +306,8 @@ class TileBuilder(Builder):
         loop = self.add(scf.ForOp(bounds[0], bounds[1], bounds[2], carried, block))
         if flatten:
             loop.attributes["tt.flatten"] = UnitAttr()
+        if stages > 1:
+            loop.attributes["tt.num_stages"] = _i32(stages)
         return loop.results
 
     def any_lane(self, condition: SSAValue) -> SSAValue:

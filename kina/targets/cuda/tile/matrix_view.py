@@ -69,6 +69,13 @@ class Matrix(NamedTuple):
     def width(self) -> int:
         return max(math.prod(stage.columns) for stage in self.stages)
 
+    @property
+    def repeats_a_row(self) -> bool:
+        """Whether it starts with work that is the same for each of several rows."""
+        first, rank = self.stages[0], len(self.rows)
+        is_same = not any(True in _moves(view.axes[:rank]) for view in first.inputs)
+        return is_same and len(self.stages) > 1 and math.prod(self.rows) > 1
+
     def outputs(self, kind: Kind) -> list[Output]:
         return [
             Output(stage, number)

@@ -12,12 +12,13 @@ from kina.dialects.plan import ContractOp, View
 from kina.dialects.plan.scalars import yielded
 from kina.sizes import ceil_div, clamp, next_power_of_two
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.operands import alignment_of
+from kina.targets.cuda.operands import alignment_of, may_be_one
 from kina.targets.cuda.tile import dialect as tt
+from kina.targets.cuda.tile.approximations import HALF_TYPES
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, element_of, shape_of, tile_type
 from kina.targets.cuda.tile.memory import LONGEST_AXIS, Memory, Positions, merged_axes, positions
 from kina.targets.cuda.tile.product_tiles import Problem, best_tile
-from kina.targets.cuda.tile.scalars import HALF_TYPES, evaluate
+from kina.targets.cuda.tile.scalars import evaluate
 from kina.transforms.plan.estimates import operations_of
 
 PARTS_ATTRIBUTE = "cuda.parts"
@@ -149,7 +150,7 @@ class Product:
         self._tiles = math.prod(self._loops.batch) * math.prod(self._grid)
         self._steps = ceil_div(k, depth * self._parts)
         self.blocks = min(self._tiles, gpu.multiprocessors) if tile.uses_tma else self._tiles
-        self.warps, self.stages = tile.warps, tile.stages
+        self.warps, self.stages, self.uses_tma = tile.warps, tile.stages, tile.uses_tma
 
     def emit(self, b: TileBuilder, memory: Memory, block: SSAValue) -> None:
         self._memory = memory
@@ -186,7 +187,10 @@ class Product:
         if self._parts > 1 and self._problem.m % self._tile.m:
             return None
         matrix = _as_tma_matrix(view, 0, batch + rows)
-        return None if matrix is None or matrix.is_transposed else matrix
+        if matrix is None or matrix.is_transposed:
+            return None
+        # Nothing promises that a store stops within 16 bytes, and the next may be another view's.
+        return None if matrix.sizes[1] * plan.itemsize(view.buffer) % _TMA_ALIGNMENT else matrix
 
     def _describe(
         self, b: TileBuilder, view: View, matrix: _Matrix | None, box: tuple[int, int]
@@ -277,6 +281,8 @@ class Product:
             value = b.broadcast(values[0], (height, width))
             b.create("tt.descriptor_store", [target.value, value, row, corner.column])
             return
+        if len(values) > 1 and any(may_be_one(a, c) for a in op.inputs for c in op.outputs):
+            b.barrier()  # one output may overwrite what another thread needs for another
         for view, value in zip(op.outputs, values, strict=True):
             self._memory.store(b, view, at, value)
 

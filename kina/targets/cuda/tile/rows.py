@@ -4,8 +4,9 @@ A row that fits in registers is read once. A longer one is swept once for each l
 once more for the stores, and what lies between the totals is computed again each time.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,8 +17,17 @@ from kina.dialects.plan import View
 from kina.dialects.plan.scalars import arithmetic, identity_of
 from kina.sizes import ceil_div, clamp, next_power_of_two, previous_power_of_two
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.operands import is_temporary
-from kina.targets.cuda.tile.builder import Carry, TileBuilder, common_shape, element_of, tile_type
+from kina.targets.cuda.operands import copied_input, is_temporary, may_be_one
+from kina.targets.cuda.tile.approximations import STRICT, Slack, only_rounded
+from kina.targets.cuda.tile.builder import (
+    Carry,
+    TileBuilder,
+    common_shape,
+    depends_on,
+    element_of,
+    shape_of,
+    tile_type,
+)
 from kina.targets.cuda.tile.matrix_view import Kind, Matrix, Output, Stage, as_matrix
 from kina.targets.cuda.tile.memory import Memory, Positions, merged_axes, positions
 from kina.targets.cuda.tile.scalars import evaluate
@@ -25,6 +35,9 @@ from kina.transforms.plan.estimates import bytes_of
 
 _LONGEST_ROW_IN_REGISTERS = 8192
 _SWEPT_AT_ONCE = 4096
+_LARGEST_TILE = 16384
+_STAGES, _LARGEST_STAGE, _SMALLEST_STAGED_TILE = 3, 32 << 10, 1024
+"""A pipelined loop keeps two tiles of its inputs in shared memory. The largest is in bytes."""
 _MOST_VIEWS = 500
 """The PTX that Triton writes allows 512 parameters."""
 _CHEAP_FUNCTIONS = {f"math.{name}" for name in ("exp", "sqrt", "absf", "fma", "copysign")}
@@ -78,6 +91,9 @@ def _choose_tile(matrix: Matrix, gpu: Gpu) -> _Tile:
     if not _is_tiled_by_rows(matrix):
         columns = min(width, 64 if down and height > 1 else usual)
         return _Tile(clamp(usual * (2 if down else 1) // columns, 1, tallest), columns, 4)
+    if matrix.repeats_a_row and width <= _LARGEST_TILE // 4:
+        rows = min(clamp(spread, 8, tallest), _LARGEST_TILE // width)
+        return _Tile(rows, width, clamp(rows * width // 1024, 4, 8))
     if down > across:  # a reduction down the columns of memory, as in a matrix-vector product
         rows = clamp(spread, 8, min(tallest, 128))
         elements = 512 * each if rows < 128 else 256 * each
@@ -95,6 +111,38 @@ def _is_tiled_by_rows(matrix: Matrix) -> bool:
     return len(matrix.stages) > 1 or matrix.stages[0].nest.reduces
 
 
+def _must_be_stored(output: Output, outputs: Sequence[Output]) -> bool:
+    """Not if it is only a copy of an input to which the arena has given the same memory."""
+    view = output.view
+    is_alone = sum(each.view.buffer is view.buffer for each in outputs) == 1
+    while is_alone and (number := copied_input(output.stage.nest, output.number)) is not None:
+        if (source := output.stage.sources[number]) is None:
+            return not is_temporary(view) and output.stage.inputs[number] != view
+        if not is_temporary((output := source).view):
+            break
+    return not is_temporary(view)
+
+
+def _slacks(matrix: Matrix, wanted: Sequence[Output]) -> dict[Stage, Slack]:
+    """For a sweep that makes only the `wanted` outputs."""
+    slacks: dict[Stage, Slack] = {}
+    needed, exact = set(wanted), set(wanted)
+    for stage in reversed(matrix.stages):
+        outputs = [Output(stage, number) for number in range(len(stage.outputs))]
+        rounded = [o.number for o in outputs if o not in exact]
+        slacks[stage] = Slack(rounded, [o.number for o in outputs if o.combiner == "addf"])
+        if needed.isdisjoint(outputs):
+            continue
+        body = stage.nest.body.block
+        loose = only_rounded(body, rounded)
+        for source, argument in zip(stage.sources, body.args, strict=False):
+            if source and source.kind is Kind.ELEMENTS:
+                needed.add(source)
+                if argument not in loose:
+                    exact.add(source)
+    return slacks
+
+
 class _Values:
     """The values of the stages at some rows and columns, each made when it is first asked for."""
 
@@ -105,10 +153,12 @@ class _Values:
         rows: Positions,
         columns: Positions,
         known: dict[Output, SSAValue],
+        slacks: Mapping[Stage, Slack],
     ):
         self.b, self.rows, self.columns = b, rows, columns
-        self._memory, self._known = memory, dict(known)
+        self._memory, self._known, self._slacks = memory, dict(known), slacks
         self.totals: dict[Output, SSAValue] = {}
+        self._loaded: dict[View, SSAValue] = {}
 
     def at(self, stage: Stage) -> list[Positions]:
         columns = self.columns._replace(rank=len(stage.columns))
@@ -117,8 +167,20 @@ class _Values:
     def _read(self, stage: Stage, view: View, source: Output | None) -> SSAValue:
         if source:
             return self.totals[source] if source.kind is Kind.ROW_TOTALS else self.of(source)
-        place = view, stage.is_wide
-        return self.b.once((self, place), lambda: self._memory.load(self.b, view, self.at(stage)))
+        rows = self.rows if self._moves_down(view) else None
+        load = partial(self._memory.load, self.b, view, self.at(stage))
+        value = self._loaded[view] = self.b.once((view, stage.is_wide, rows, self.columns), load)
+        return value
+
+    def _moves_down(self, view: View) -> bool:
+        return any(view.strides[: self.rows.rank])
+
+    def load_ahead(self, stages: Sequence[Stage], of_all_rows: bool = False) -> None:
+        """Starts loads that would otherwise wait behind a reduction's barrier, or be in a loop."""
+        for stage in stages:
+            for view, source in zip(stage.inputs, stage.sources, strict=True):
+                if not source and not (of_all_rows and self._moves_down(view)):
+                    self._read(stage, view, None)
 
     def _gather(self, stage: Stage, argument: int, indices: Sequence[SSAValue]) -> SSAValue:
         table = stage.nest.tables[argument - len(stage.inputs)]
@@ -134,18 +196,31 @@ class _Values:
             pairs = zip(stage.inputs, stage.sources, strict=True)
             arguments = [self._read(stage, view, source) for view, source in pairs]
             body, gather = stage.nest.body.block, partial(self._gather, stage)
-            values = evaluate(self.b, body, arguments, gather)
+            values = evaluate(
+                self.b, body, arguments, gather, slack=self._slacks.get(stage, STRICT)
+            )
             self._known.update((Output(stage, n), value) for n, value in enumerate(values))
         return self._known[output]
 
-    def term(self, output: Output, mask: SSAValue | None, shape: tuple[int, int]) -> SSAValue:
+    def term(self, output: Output, mask: SSAValue | None, width: int) -> SSAValue:
         """What goes into a total: its value, or nothing where `mask` fails."""
         value = self.of(output)
         nothing = identity_of(output.combiner, element_of(value))
-        return self.b.broadcast(self.b.select(mask, value, nothing), shape)
+        height, _ = shape_of(value) or (1, 1)
+        return self.b.broadcast(self.b.select(mask, value, nothing), (height, width))
 
-    def store(self, outputs: Sequence[Output], values: Sequence[SSAValue]) -> None:
-        if outputs:  # an output may overwrite an input, which another thread may also have to read
+    def _is_ordered(self, output: Output, value: SSAValue) -> bool:
+        """Whether it needs all that it may overwrite, of which each element is loaded only once."""
+        loads = (x for view, x in self._loaded.items() if may_be_one(view, output.view))
+        return all(
+            math.prod(shape_of(x)) >= _SMALLEST_STAGED_TILE and depends_on(value, x) for x in loads
+        )
+
+    def store(
+        self, outputs: Sequence[Output], values: Sequence[SSAValue], is_pipelined: bool = False
+    ) -> None:
+        # An output may overwrite an input, which another thread may also have to read.
+        if outputs and not (is_pipelined and all(map(self._is_ordered, outputs, values))):
             self.b.barrier()
         for output, value in zip(outputs, values, strict=True):
             at = self.at(output.stage)[: 2 if output.kind is Kind.ELEMENTS else 1]
@@ -155,7 +230,8 @@ class _Values:
 class Rows:
     stages = 1
 
-    def __init__(self, matrix: Matrix, tile: _Tile):
+    def __init__(self, matrix: Matrix, gpu: Gpu):
+        tile = _choose_tile(matrix, gpu)
         self._matrix, self._tile, self.warps = matrix, tile, tile.warps
         self._column_blocks = (
             1 if _is_tiled_by_rows(matrix) else ceil_div(matrix.width, tile.columns)
@@ -165,7 +241,9 @@ class Rows:
         self.blocks *= self._column_blocks
         self._row_totals = matrix.outputs(Kind.ROW_TOTALS)
         outputs = matrix.outputs(Kind.ELEMENTS) + self._row_totals
-        self._stored = [output for output in outputs if not is_temporary(output.view)]
+        self._stored = [output for output in outputs if _must_be_stored(output, outputs)]
+        self.is_one_wave = not self._is_swept and self.blocks <= 2 * gpu.multiprocessors
+        """Whether all blocks run at once, each on one tile, so that its time is all latency."""
 
     @staticmethod
     def of(nests: Sequence[plan.NestOp], outer: int, gpu: Gpu) -> "Rows | None":
@@ -174,7 +252,7 @@ class Rows:
         if (matrix := as_matrix(nests, outer)) is None:
             return None
         is_too_wide = matrix.group and matrix.width > _LONGEST_ROW_IN_REGISTERS // 2
-        return None if is_too_wide else Rows(matrix, _choose_tile(matrix, gpu))
+        return None if is_too_wide else Rows(matrix, gpu)
 
     def emit(self, b: TileBuilder, memory: Memory, block: SSAValue) -> None:
         self._memory, tile = memory, self._tile
@@ -191,17 +269,19 @@ class Rows:
     def _values(self, b: TileBuilder, first_row: SSAValue, first_column: SSAValue | int) -> _Values:
         rows = positions(b, self._matrix.rows, first_row, self._tile.rows, 0)
         columns = positions(b, [self._matrix.width], first_column, self._tile.columns, 1)
-        return _Values(b, self._memory, rows, columns, {})
+        return _Values(b, self._memory, rows, columns, {}, {})
 
     def _term(self, values: _Values, total: Output) -> SSAValue:
         if not total.stage.is_wide:
-            return values.term(total, None, (self._tile.rows, 1))
-        return values.term(total, values.columns.mask, self._tile[:2])
+            return values.term(total, None, 1)
+        return values.term(total, values.columns.mask, self._tile.columns)
 
     def _finished(self, values: _Values, outputs: Sequence[Output]) -> list[SSAValue]:
         return [values.totals.get(output) or values.of(output) for output in outputs]
 
     def _whole_rows(self, values: _Values) -> None:
+        if self.is_one_wave:
+            values.load_ahead(self._matrix.stages)
         for total in self._row_totals:
             values.totals[total] = values.b.reduce(total.combiner, self._term(values, total), 1)
         values.store(self._stored, self._finished(values, self._stored))
@@ -218,11 +298,17 @@ class Rows:
         wide = [o for o in self._stored if o.kind is Kind.ELEMENTS and o.stage.is_wide]
         narrow = [output for output in self._stored if output not in wide]
         known: dict[Output, SSAValue] = {}
+        # Each sweep starts where the one before ended, which is the likeliest to be in a cache.
+        directions = itertools.cycle((False, True))
+        last_column = (self._matrix.width - 1) // self._tile.columns * self._tile.columns
 
         def sweep(totals: Sequence[Output], stores: Sequence[Output]) -> Carry:
-            def step(b: TileBuilder, first: SSAValue, so_far: Carry) -> Carry:
+            slacks, goes_back = _slacks(self._matrix, [*totals, *stores]), next(directions)
+
+            def step(b: TileBuilder, done: SSAValue, so_far: Carry) -> Carry:
+                first = b("subi", last_column, done) if goes_back else done
                 columns = positions(b, [self._matrix.width], first, self._tile.columns, 1)
-                values = _Values(b, self._memory, outer.rows, columns, known)
+                values = _Values(b, self._memory, outer.rows, columns, known, slacks)
                 values.totals = outer.totals
                 pairs = zip(totals, so_far, strict=True)
                 sums = [b(total.combiner, old, self._term(values, total)) for total, old in pairs]
@@ -249,10 +335,24 @@ class Rows:
                 outer.totals[total] = outer.b.reduce(total.combiner, terms, 1)
         outer.store(narrow, self._finished(outer, narrow))
 
+    def _stages_of_a_group(self) -> int:
+        """Such a kernel has few blocks, which only keep memory busy if they load ahead."""
+        matrix, tile = self._matrix, self._tile
+        reads = {
+            view
+            for stage in matrix.stages
+            for view, source in zip(stage.inputs, stage.sources, strict=True)
+            if not source and view.footprint > math.prod(matrix.rows)
+        }
+        size = tile.rows * tile.columns * sum(plan.itemsize(view.buffer) for view in reads)
+        return _STAGES if size <= _LARGEST_STAGE and matrix.group > _STAGES * tile.rows else 1
+
     def _emit_group(self, b: TileBuilder, block: SSAValue) -> None:
         """The block takes a group's rows a tile at a time, and keeps the columns' totals."""
         totals, group = self._matrix.outputs(Kind.COLUMN_TOTALS), self._matrix.group
-        first = b("muli", block, group)
+        first, stages = b("muli", block, group), self._stages_of_a_group()
+        ahead = self._values(b, first, 0)
+        ahead.load_ahead(self._matrix.stages, of_all_rows=group > self._tile.rows)
 
         def step(b: TileBuilder, row: SSAValue, so_far: Carry) -> Carry:
             values = self._values(b, b("addi", first, row), 0)
@@ -260,10 +360,10 @@ class Rows:
                 values.totals[total] = b.reduce(total.combiner, self._term(values, total), 1)
             pairs = zip(totals, so_far, strict=True)
             sums = [b(total.combiner, old, values.of(total)) for total, old in pairs]
-            values.store(self._stored, self._finished(values, self._stored))
+            values.store(self._stored, self._finished(values, self._stored), stages > 1)
             return sums
 
-        partials = b.repeat(0, group, self._tile.rows, step, self._starts(b, totals))
+        partials = b.repeat(0, group, self._tile.rows, step, self._starts(b, totals), stages=stages)
         row = Positions(len(self._matrix.rows), first)
         columns = positions(b, [self._matrix.width], 0, self._tile.columns, 1)
         for total, sums in zip(totals, partials, strict=True):
