@@ -144,17 +144,18 @@ def test_the_hardwares_exp2_serves_within_what_the_language_allows():
         want = np.exp(own.astype(np.float64)).astype(np.float32)
     np.testing.assert_allclose(program.call("summed", x), want, 2.0**-22, 2.0**-148)
     halves = own.astype(bfloat16)
-    pairs = program.call("rounded", halves), kina.compile(source).rounded(halves)
+    pairs = program.call("rounded", halves), kina.compile_source(source).rounded(halves)
     np.testing.assert_allclose(*(comparable(np.array(x)) for x in pairs), 2.0**-7, 2.0**-133)
 
 
-def test_a_loop_over_a_group_of_rows_loads_ahead_even_in_place(monkeypatch, tmp_path):
+def test_a_loop_over_a_group_of_rows_loads_ahead(monkeypatch, tmp_path):
     monkeypatch.setattr("kina.targets.cuda.costs._LARGE", 0)
     source = """import nn in
-    let f = fn(x: tensor<F32, [576, 260]>, gain: tensor<F32, [260]>, seed: tensor<F32, [576, 260]>) {
+    type Rows = tensor<F32, [576, 260]> in
+    let f = fn(x: Rows, gain: tensor<F32, [260]>, seed: Rows) {
       handle (fn(x, gain) { nn.rms_norm(x, gain) })(x, gain) with reverseMode(seed)
     } in"""
-    program, on_host = Program(source), kina.compile(source).f
+    program, on_host = Program(source), kina.compile_source(source).f
     given = whole_numbers(on_host)
     for got, want in zip(leaves(program.call("f", *given)), leaves(on_host(*given)), strict=True):
         np.testing.assert_allclose(got, want, 0, 1e-5 * np.abs(want).max())

@@ -337,12 +337,14 @@ class Rows:
 
     def _stages_of_a_group(self) -> int:
         """Such a kernel has few blocks, which only keep memory busy if they load ahead."""
-        matrix, tile = self._matrix, self._tile
+        matrix, tile, rank = self._matrix, self._tile, len(self._matrix.rows)
+        if any(stage.nest.tables for stage in matrix.stages):
+            return 1
         reads = {
             view
             for stage in matrix.stages
             for view, source in zip(stage.inputs, stage.sources, strict=True)
-            if not source and view.footprint > math.prod(matrix.rows)
+            if not source and any(view.strides[:rank]) and any(view.strides[rank:])
         }
         size = tile.rows * tile.columns * sum(plan.itemsize(view.buffer) for view in reads)
         return _STAGES if size <= _LARGEST_STAGE and matrix.group > _STAGES * tile.rows else 1
