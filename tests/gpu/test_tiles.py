@@ -112,6 +112,11 @@ def test_a_vector_is_made_in_its_product_and_small_products_share_a_launch(name,
     assert f"on the GPU: {launches} launches" in report(name)
 
 
+def test_a_product_writes_its_slices_into_a_cache():
+    steps = [line for line in report("into_a_cache").splitlines() if "@device" in line]
+    assert "beside 2 more" in steps[1] and not any("copy" in step for step in steps)
+
+
 def test_the_report_says_that_a_call_in_place_skips_a_copy():
     source = "let f = fn(x: tensor<F32, [64, 64]>, y: tensor<F32, [4]>) { (x, -y) } in"
     assert "copy on the GPU (skipped when the parameter is also" in report("f", source)

@@ -20,7 +20,7 @@ from kina.targets.cuda.simt.temporaries import SpillTemporaries
 from kina.targets.cuda.starts import ReadStartsInKernels
 from kina.targets.cuda.tile.products import operand_type
 from kina.targets.cuda.together import group_small_kernels
-from kina.targets.cuda.vectors import MakeVectorInProduct
+from kina.targets.cuda.vectors import MakeVectorInProduct, StoreSliceInProduct
 from kina.transforms.plan.memory.elide_copies import ElideCopiesPass
 from kina.transforms.plan.rewriting import planned_functions, rewrite_steps, steps_in
 
@@ -63,6 +63,7 @@ class SelectDeviceKernelsPass(GpuPass):
                 NarrowTemporary(),
                 select.MultiplyVectorAsRows(),
                 MakeVectorInProduct(self.gpu),
+                StoreSliceInProduct(self.gpu),
                 select.SplitLongAxis(self.gpu),
             ]
         elif wants_tiles(self.architecture) and _would_use_tensor_cores(op):

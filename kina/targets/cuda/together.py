@@ -1,11 +1,11 @@
 """Runs small independent kernels side by side in one launch, since each launch costs about 2 µs.
 
 A small kernel waits until something needs it. Then it goes, together with every other small kernel
-of its block that is ready, however much later that one stood.
+of its block and kind that is ready, however much later that one stood.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 from xdsl.dialects import func
@@ -98,6 +98,17 @@ def _launches(ready: Sequence[Operation]) -> Iterator[list[Operation]]:
     yield group
 
 
+def _awaited(
+    op: Operation, needs: Mapping[Operation, set[Operation]], pending: set[Operation]
+) -> set[Operation]:
+    """Those of `pending` that must run before it."""
+    found, others = set[Operation](), [op]
+    while others:
+        others += (new := (needs[others.pop()] & pending) - found)
+        found |= new
+    return found
+
+
 def _reorder(block: Block, parameters: Sequence[SSAValue], gpu: Gpu) -> None:
     ops = [op for op in block.ops if not isinstance(op, plan.AllocOp)]
     waiting = [op for op in ops if _is_small(op, gpu)]
@@ -115,7 +126,9 @@ def _reorder(block: Block, parameters: Sequence[SSAValue], gpu: Gpu) -> None:
     for op in (op for op in ops if op not in small):
         while not pending.isdisjoint(needs[op]):
             ready = [kernel for kernel in waiting if pending.isdisjoint(needs[kernel])]
-            for group in _launches(ready):
+            awaited = _awaited(op, needs, pending)
+            kinds = {kernel.name for kernel in ready if kernel in awaited}
+            for group in _launches([kernel for kernel in ready if kernel.name in kinds]):
                 for kernel in group:
                     place(kernel)
                 _join(group)

@@ -1,8 +1,4 @@
-"""Has each block of a matrix-vector product make the vector for itself.
-
-The vector is often the norm of one row. That takes less time than its own launch would, and the
-product's weights are on their way meanwhile.
-"""
+"""Moves the small steps around a matrix-vector product into it, since each would cost a launch."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -13,13 +9,13 @@ from xdsl.ir import Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
-from kina.dialects.kina import Placement
+from kina.dialects.kina import IntAttr, Placement
 from kina.dialects.plan import AllocOp, KernelOp, NestOp, View
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.motion import can_pass, neighbours
-from kina.targets.cuda.operands import is_temporary
+from kina.targets.cuda.operands import copied_input, is_temporary
 from kina.targets.cuda.tile.rows import Rows
-from kina.transforms.plan.memory.hazards import accesses
+from kina.transforms.plan.memory.hazards import Access, accesses, may_overlap
 from kina.transforms.plan.rewriting import erase, insert_before
 
 
@@ -68,6 +64,16 @@ class _Repeated:
         self.nests.append(_copy_of(nest, inputs, dict(enumerate(outputs))))
 
 
+def _is_product(kernel: KernelOp) -> bool:
+    """Whether it reduces one axis, and stores only what it makes of each total."""
+    nests, rank = kernel.nests, kernel.outer.data
+    if kernel.placement is Placement.HOST or not nests or len(nests[0].shape) != rank + 1:
+        return False
+    stored = (view for nest in nests for view in nest.outputs if not is_temporary(view))
+    has_tables = any(nest.tables for nest in nests)
+    return nests[0].reduces and not has_tables and not any(any(v.strides[rank:]) for v in stored)
+
+
 def _is_work_on_one_row(kernel: KernelOp, width: int) -> bool:
     """It must also read nothing of a buffer that it writes, but for what it has just written."""
     nests, made = kernel.nests, set[Hashable]()
@@ -103,15 +109,16 @@ def _stop_writing(kernel: KernelOp, vector: View) -> None:
 
 @dataclass
 class MakeVectorInProduct(RewritePattern):
+    """Each block makes the vector, such as a row's norm, while its weights are on their way."""
+
     gpu: Gpu
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if not isinstance(op, KernelOp) or op.placement is Placement.HOST or not op.nests:
+        if not isinstance(op, KernelOp) or not _is_product(op):
             return
-        first = op.nests[0]
-        if first.tables or not first.reduces or len(first.shape) != op.outer.data + 1:
+        if any(len(nest.shape) > op.outer.data for nest in op.nests[1:]):
             return
-        for view in first.inputs:
+        for view in op.nests[0].inputs:
             is_vector = view.footprint == view.shape[-1] < view.size and view.strides[-1]
             if is_vector and isinstance(view.buffer.owner, AllocOp) and self._take_in(op, view):
                 return
@@ -148,3 +155,89 @@ class MakeVectorInProduct(RewritePattern):
         erase(first)
         _stop_writing(maker, vector)
         return True
+
+
+def _some_rows(kernel: KernelOp, rows: range, shape: Sequence[int]) -> KernelOp:
+    """The work on these of its rows, which lie along one axis and now have that shape."""
+    rank, part = kernel.outer.data, kernel.clone()
+    for nest in part.nests:
+        views: list[View] = []
+        for view in nest.loop_views:
+            step = _step_along_the_row(view.with_axes(view.axes[:rank]))
+            axes = [(size, stride * step) for size, stride in View.dense(view.buffer, shape).axes]
+            moved = view.with_axes(axes + view.axes[rank:])
+            views.append(moved._replace(offset=view.offset + rows.start * step))
+        nest.set_loop_views(views)
+    part.outer = IntAttr(len(shape))
+    return part
+
+
+def _store_too(nest: NestOp, number: int, target: View) -> None:
+    """Has it store that output in a second place."""
+    body = nest.body.detach_block(0)
+    end = cast(Operation, body.last_op)
+    end.operands = [*end.operands, end.operands[number]]
+    combiners = [*nest.combiner_names, plan.STORE]
+    insert_before(nest, NestOp.of(nest.inputs, [*nest.outputs, target], body, combiners))
+    erase(nest)
+
+
+@dataclass
+class StoreSliceInProduct(RewritePattern):
+    """A copy of some of a product's results, as into a cache, becomes their second output.
+
+    That cuts the product into parts, which later share one launch.
+    """
+
+    gpu: Gpu
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, KernelOp) or op.placement is Placement.HOST or len(op.nests) != 1:
+            return
+        (copy,) = op.nests
+        if len(copy.views) != 2 or len(copy.inputs) != 1 or copied_input(copy, 0) != 0:
+            return
+        source, earlier = copy.inputs[0], neighbours(op, forwards=False)
+        writes = (use for use in accesses(source.buffer) if use.is_write)
+        writes = [use for use in writes if may_overlap(use.view, source)]
+        if len(writes) != 1 or not source.is_dense or source.dynamic:
+            return
+        product, whole = writes[0].step, writes[0].view
+        if not isinstance(product, KernelOp) or product not in earlier or not _is_product(product):
+            return
+        rows = range(start := source.offset - whole.offset, start + source.size)
+        if whole.dynamic or whole.squeezed().axes != [(whole.size, 1)]:
+            return
+        if start >= 0 and rows.stop <= whole.size and len(whole.shape) == product.outer.data:
+            self._cut(product, writes[0], rows, op, earlier[: earlier.index(product)])
+
+    def _cut(
+        self,
+        product: KernelOp,
+        write: Access,
+        rows: range,
+        copy: KernelOp,
+        between: Sequence[Operation],
+    ) -> None:
+        (target,), nests = copy.nests[0].outputs, product.nests
+        if any(view.buffer is target.buffer for nest in nests for view in nest.views):
+            return
+        part = _some_rows(product, rows, target.shape)
+        writer = part.nests[nests.index(cast(NestOp, write.op))]
+        can_sink = can_pass(part, between)
+        _store_too(writer, write.operand - write.op.read_count, target)
+        spans = filter(None, (range(rows.start), range(rows.stop, write.view.size)))
+        others = [_some_rows(product, span, [len(span)]) for span in spans]
+        if not (can_sink and all(map(self._is_one_wave, [part, *others]))):
+            for each in part, *others:
+                each.erase()
+            return
+        insert_before(product, *others)
+        insert_before(copy, part)
+        part.location = product.location
+        erase(product)
+        erase(copy)
+
+    def _is_one_wave(self, kernel: KernelOp) -> bool:
+        schedule = Rows.of(kernel.nests, kernel.outer.data, self.gpu)
+        return schedule is not None and schedule.is_one_wave

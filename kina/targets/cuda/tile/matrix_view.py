@@ -71,8 +71,10 @@ class Matrix(NamedTuple):
 
     @property
     def repeats_a_row(self) -> bool:
-        """Whether it starts with work that is the same for each of several rows."""
+        """Whether it starts with the same work for each of several rows, and stores none wide."""
         first, rank = self.stages[0], len(self.rows)
+        if any(x.stage.is_wide and not is_temporary(x.view) for x in self.outputs(Kind.ELEMENTS)):
+            return False
         is_same = not any(True in _moves(view.axes[:rank]) for view in first.inputs)
         return is_same and len(self.stages) > 1 and math.prod(self.rows) > 1
 
