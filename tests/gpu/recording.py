@@ -1,5 +1,6 @@
 """Keeps the calls that the tests make, and makes them again on a real GPU. It needs only NumPy."""
 
+import copy
 import hashlib
 import os
 import pickle
@@ -61,6 +62,18 @@ def call(function, arguments, out=None):
     return kina.to_host(function(*arguments, out=out))
 
 
+def _call_again_as_a_graph(function, arguments):
+    """The second call with the same addresses is captured, and the third replayed."""
+    arguments = _placed(tuple(arguments), tuple(function.parameters.values()), {})
+    out = function(*arguments)
+    first = copy.deepcopy(kina.to_host(out))
+    for _ in range(2):
+        again = kina.to_host(function(*arguments, out=out))
+        pairs = zip(leaves(first), leaves(again), strict=True)
+        assert all(a.tobytes() == b.tobytes() for a, b in pairs), "the bits differ between runs"
+    return first
+
+
 def keep(binary, name, arguments, outcome, tolerance=0):
     """`outcome` is the results, or the code of the error. `tolerance` is for `_compare`."""
     if folder := os.environ.get(FOLDER_VARIABLE):
@@ -103,7 +116,10 @@ def replay(folder):
                     skipped += 1
                     continue
                 try:
-                    got = call(library[name], arguments)
+                    got = _call_again_as_a_graph(library[name], arguments)
+                except AssertionError as error:
+                    failures.append(f"{path.name}: {name}: {error}")
+                    continue
                 except kina.RunError as error:
                     if "was built with --gpu-arch" in str(error):  # a case for another GPU
                         skipped += 1
