@@ -348,5 +348,7 @@ class Interpreter:
         return self._load(op, *box, np.zeros((), dtype_of(op.result.type)))
 
     def _descriptor_store(self, op, descriptor, value, *corner):
+        if descriptor.sizes[-1] * value.itemsize % 16:
+            raise Fault("a store by TMA whose rows end within 16 bytes")
         pointer, inside = self._box(descriptor, corner, value.shape)
         self._store(op, pointer, value, inside)

@@ -84,6 +84,20 @@ def test_every_tile_of_a_product(monkeypatch, tile):
     assert bool(descriptors) == tile.uses_tma
 
 
+def test_tma_stores_no_row_that_ends_within_16_bytes(monkeypatch):
+    monkeypatch.setattr(product_tiles, "_candidates", lambda *_: product_tiles._WITH_TMA[1:])
+    source = """
+    let f = fn(a: tensor<BF16, [24, 72]>, b: tensor<BF16, [20, 72]>, c: tensor<BF16, [24, 4]>) {
+      concat((matmul(a, b.transpose()), c), 1)
+    } in"""
+    program = Program(source, gpu_arch="sm_90a")
+    a, b, c = given = whole_numbers(program.library.f)
+    same(
+        program.call("f", *given), np.hstack([(a.astype("f") @ b.T.astype("f")).astype(c.dtype), c])
+    )
+    assert any(ops_named("tt.descriptor_load", kernel) for kernel in program.tiles)
+
+
 def test_a_product_with_few_tiles_is_split_and_a_vector_is_not_padded():
     assert re.search(r"matmul 20x3000x18 in \d+", report("split_sum"))
     assert "matmul" not in report("matrix_vector")
