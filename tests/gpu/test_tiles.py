@@ -172,13 +172,15 @@ def test_a_loop_over_a_group_of_rows_loads_ahead(monkeypatch, tmp_path):
     source = """import nn in
     type Rows = tensor<F32, [576, 260]> in
     let f = fn(x: Rows, gain: tensor<F32, [260]>, seed: Rows) {
-      handle (fn(x, gain) { nn.rms_norm(x, gain) })(x, gain) with reverseMode(seed)
+      let (_, dx, dg) = handle (fn(x, g) { nn.rms_norm(x, g) })(x, gain) with reverseMode(seed) in
+      (dx, dg)
     } in"""
     program, on_host = Program(source), kina.compile_source(source).f
     given = whole_numbers(on_host)
     for got, want in zip(leaves(program.call("f", *given)), leaves(on_host(*given)), strict=True):
         np.testing.assert_allclose(got, want, 0, 1e-5 * np.abs(want).max())
     (staged,) = (k for k in program.tiles if "tt.num_stages" in text_of(k))
+    assert not ops_named("gpu.barrier", staged)
     assert "cp.async" in compile_tiles([staged], "sm_80", tmp_path)[0].ptx
 
 
