@@ -68,6 +68,7 @@ def main() -> None:
             "KINA_LLVM_BIN": str(tools / "bin"),
             "CC": str(tools / "bin/gcc"),
             "KINA_CACHE_DIR": str(Path(folder, "cache")),
+            "VIRTUAL_ENV": str(environment),
             "PATH": f"{environment / 'bin'}{os.pathsep}{os.environ['PATH']}",
         }
         run(environment / "bin/kinac", "--doctor", **variables)
