@@ -21,7 +21,13 @@ from kina.compiler.request import Request
 from kina.errors import CompileError
 from kina.signature import DEVICE_SYMBOLS, PROFILE_SYMBOL, PYTHON_SYMBOL, SIGNATURES_SYMBOL
 from kina.targets.cpu import processors
-from kina.targets.cpu.objects import likely_product_types, machine_of, named_object, support_objects
+from kina.targets.cpu.objects import (
+    attention_objects,
+    likely_product_types,
+    machine_of,
+    named_object,
+    support_objects,
+)
 from kina.targets.cuda.description import find_gpu
 from kina.targets.cuda.objects import DEVICE_OBJECTS
 
@@ -46,8 +52,8 @@ class Build:
         self._machine = machine_of(self._processor, self._toolchain)
         self._native = NativeBuild(self._toolchain, self._machine, folder, executor)
 
-    def _lower(self, stop_at_linalg: bool = False, profile: bool = False) -> list[CompiledBody]:
-        return lower(self._module, self._processor, stop_at_linalg, profile, self._request.gpu_arch)
+    def _lower(self, stop_at_linalg: bool) -> list[CompiledBody]:
+        return lower(self._module, self._processor, stop_at_linalg, gpu_arch=self._request.gpu_arch)
 
     def _take_device_code(self) -> "DeviceCode | None":
         """Leaves the lowered module with only its host code."""
@@ -82,7 +88,13 @@ class Build:
             [*support_objects(self._processor, likely_product_types(module)), *ENTRY_OBJECTS]
         )
         exports = read_exports(module)
-        bodies = self._lower(profile=profile)
+        bodies = lower(
+            module,
+            self._processor,
+            profile=profile,
+            gpu_arch=self._request.gpu_arch,
+            after_ad=lambda: native.start(attention_objects(module)),
+        )
         objects = native.start(self._support(bodies))
         for_python = [SIGNATURES_SYMBOL, PYTHON_SYMBOL, *[PROFILE_SYMBOL] * profile]
         if device := self._take_device_code():

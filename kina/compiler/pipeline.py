@@ -1,7 +1,7 @@
 """The order in which `kinac` runs the passes, and the list of them for `kina-opt`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -63,9 +63,11 @@ def lower(
     stop_at_linalg: bool = False,
     profile: bool = False,
     gpu_arch: str | None = DEFAULT_ARCHITECTURE,
+    after_ad: Callable[[], object] = lambda: None,
 ) -> list[CompiledBody]:
     """Takes the frontend's module, in place, to one that holds only upstream dialects."""
     _differentiate(module, _targets(processor, gpu_arch, _uses_device(module)))
+    after_ad()
     targets = _targets(processor, gpu_arch, _uses_device(module))
     _run(module, plan_passes(targets))
     bodies = lower_to_calls(module, {place: t.calls for place, t in targets.items()}, profile)

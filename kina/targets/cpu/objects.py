@@ -50,3 +50,10 @@ def likely_product_types(module: ModuleOp) -> set[str]:
     types = {op.type for op in module.walk() if isinstance(op, k.MatmulOp)}
     dtypes = {type.dtype for type in types if type.placement is k.Placement.HOST}
     return {{k.DType.F64: "f64", k.DType.I32: "i32"}.get(dtype, "f32") for dtype in dtypes}
+
+
+def attention_objects(module: ModuleOp) -> list[CObject]:
+    """Known once the module is differentiated, and as slow to build as the rest of the lowering."""
+    ops = (op for op in module.walk() if isinstance(op, k.ScoredOp))
+    names = {op.name for op in ops if op.score_type.placement is k.Placement.HOST}
+    return [CObject.of(name.removeprefix("kina.")) for name in sorted(names)]
