@@ -37,7 +37,9 @@ def lora(flags: argparse.Namespace) -> Engines:
         sys.exit(print(trainer.library.add_gradient.report(*trainer.arguments(example, 1))))
 
     def with_peft(dtype: torch.dtype) -> Callable[[], float]:
-        base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, use_kernels=False
+        )
         config = peft.LoraConfig(r=RANK, lora_alpha=2 * RANK, target_modules="all-linear")
         peer = peft.get_peft_model(base, config)
         trained = [w for w in peer.parameters() if w.requires_grad]
@@ -65,7 +67,9 @@ def resnet50(flags: argparse.Namespace) -> Engines:
         sys.exit(print(logits.report(weights, pixels)))
 
     def with_torch(layout: torch.memory_format) -> Callable[[], object]:
-        peer = transformers.ResNetForImageClassification.from_pretrained(resnet.DEFAULT_MODEL)
+        peer = transformers.ResNetForImageClassification.from_pretrained(
+            resnet.DEFAULT_MODEL, use_kernels=False
+        )
         peer = peer.eval().to(memory_format=layout)
         images = (torch.tensor(pixels) / 255).permute(0, 3, 1, 2).contiguous(memory_format=layout)
         return torch.inference_mode()(lambda: peer(images).logits)

@@ -96,7 +96,9 @@ def main() -> None:
     source = parser.parse_args().source
     model = open_model(source)
     # Evaluation mode turns dropout off, which StoryLM does not have.
-    peer = transformers.GPT2LMHeadModel.from_pretrained(source, dtype=torch.float32).eval()
+    peer = transformers.GPT2LMHeadModel.from_pretrained(
+        source, dtype=torch.float32, use_kernels=False
+    ).eval()
     tokens, _ = corpus.split(Text(python_help()[:50_000]), model.tokenizer, (1, 1))
     passed = [
         check_logits(model, peer, tokens.rows(0, SETTINGS["context"])),

@@ -56,7 +56,9 @@ def report(subject: str, got: object, want: object, limit: float) -> bool:
 
 
 def load_peer(folder: Path) -> torch.nn.Module:
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, use_kernels=False
+    ).eval()
 
 
 @torch.no_grad()
@@ -171,7 +173,9 @@ def check_families(_: str) -> bool:
 @torch.no_grad()
 def check_resnet(_: str) -> bool:
     loaded = resnet.load(resnet.DEFAULT_MODEL)
-    peer = transformers.ResNetForImageClassification.from_pretrained(resnet.DEFAULT_MODEL).eval()
+    peer = transformers.ResNetForImageClassification.from_pretrained(
+        resnet.DEFAULT_MODEL, use_kernels=False
+    ).eval()
     processor = transformers.ConvNextImageProcessorPil.from_pretrained(resnet.DEFAULT_MODEL)
     blotches = np.random.default_rng(0).integers(0, 256, (12, 17, 3), np.uint8)
     image = Image.fromarray(blotches).resize((501, 375))
