@@ -18,7 +18,7 @@ enum {
   DOT_COLUMNS = 4,
   MAX_DOT_BLOCKS = 512,
   // Unpacking fills the processor's window, so that by itself it has few reads in flight.
-  CODES_AHEAD = 2048,
+  CODES_AHEAD = 1024,
   SCALES_AHEAD = 128,
   BYTE_TILE_ROWS = KINA_GEMM_VECTOR_REGISTERS == 32 ? 6 : 4,
   BYTE_TILE_VECTORS = 2,
@@ -182,7 +182,7 @@ INLINE void dots(const column_group *group, const dot_step *x, int64_t length, u
   for (int64_t start = 0; start < length; start += VECTOR_BYTES, x++) {
     uint64_t at = min(start, length - VECTOR_BYTES);
     EACH(i, DOT_COLUMNS) {
-      __builtin_prefetch(group->codes[i] + at + CODES_AHEAD, 0, 2);
+      __builtin_prefetch(group->codes[i] + at + CODES_AHEAD);
       ints dot = dot_of(load_bytes(group->codes[i] + at) ^ flip, x, nibbles);
       floats scale =
           spread_scales(group->scales[i] + at / per_block, VECTOR_BYTES / per_block, scale_type);

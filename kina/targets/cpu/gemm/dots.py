@@ -5,7 +5,7 @@ from kina.targets.cpu.gemm.emitter import INTEGER, POINTER, Emitter, Value
 GROUP = 4
 """How many rows are read side by side. Memory is fastest with several streams in flight."""
 
-_PREFETCH_BYTES = 2048
+_PREFETCH_BYTES = 1024
 """By itself the processor has too few reads in flight, most of all while it widens them."""
 
 
@@ -41,7 +41,7 @@ def _multiply_lanes(
     def add_products(k: Value, sums: list[Value], mask: Value | None = None) -> list[Value]:
         for row in rows if mask is None else ():
             address = e.address(row, k, "i16" if half else e.tiling.element)
-            e.prefetch(e.address(address, _PREFETCH_BYTES, "i8"), level=2)
+            e.prefetch(e.address(address, _PREFETCH_BYTES, "i8"), level=1)
         factor, pairs = _load(e, x, k, mask), zip(rows, sums, strict=True)
         return [e.multiply_add(factor, _load(e, row, k, mask, half), total) for row, total in pairs]
 
