@@ -1,4 +1,4 @@
-"""Times small loops and scatters beside the way that they are written in PyTorch.
+"""Times small loops, scatters and convolutions beside the way that they are written in PyTorch.
 
     scripts/run python benchmarks/patterns.py [NAME...]
 
@@ -63,6 +63,18 @@ def joined_states(x: torch.Tensor) -> torch.Tensor:
     return torch.cat([x.cumsum(0), x], 1)
 
 
+def convolution(groups: int) -> Case:
+    def peer(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        y = torch.conv2d(x.permute(0, 3, 1, 2), w.permute(3, 2, 0, 1), padding=1, groups=groups)
+        return y.permute(0, 2, 3, 1)
+
+    return Case(
+        lambda: {"x": torch.randn(8, 56, 56, 128), "w": torch.randn(3, 3, 128 // groups, 128)},
+        f"nn.conv2d(x, w, padding = 1, groups = {groups})",
+        peer,
+    )
+
+
 CASES = {
     "moving_average": Case(
         lambda: {"x": torch.randn(1_000_000)},
@@ -100,6 +112,7 @@ CASES = {
         "zeros(F32, [1000, 8]).scatter_add(i, x)",
         lambda i, x: torch.zeros(1000, 8).index_add_(0, i, x),
     ),
+    **{f"groups_of_{size}": convolution(groups=128 // size) for size in (16, 8, 4, 1)},
 }
 
 
@@ -117,7 +130,8 @@ def compare(name: str, case: Case) -> None:
     given = case.arguments()
     dtypes = {torch.float32: "F32", torch.int32: "I32"}
     types = (f"{n}: tensor<{dtypes[x.dtype]}, {list(x.shape)}>" for n, x in given.items())
-    f = kina.compile_source(f"import ad in let f = fn({', '.join(types)}) {{ {case.body} }} in").f
+    source = f"import ad in import nn in let f = fn({', '.join(types)}) {{ {case.body} }} in"
+    f = kina.compile_source(source).f
     arguments = list(given.values())
     got, want = f(*arguments), case.peer(*arguments).numpy()
     if not np.linalg.norm(got - want) <= 1e-4 * np.linalg.norm(want):

@@ -30,6 +30,10 @@ CASES = {
         gradients("nn.conv2d(x, w, 1, 1, groups = 4)", "x, w"),
         {"x": IMAGE, "w": (3, 3, 1, 4)},
     ),
+    "narrow_groups": (
+        gradients("nn.conv2d(x, w, 1, 1, groups = 2)", "x, w"),
+        {"x": IMAGE, "w": (3, 3, 2, 4)},
+    ),
     "pooled": (gradients("nn.max_pool(x, 3, 2, 1)", "x"), {"x": IMAGE}),
 }
 

@@ -59,7 +59,7 @@ def random_convolution(rng):
 
     size, dilation, padding = pair(1, 2, 3, 3, 5), pair(1, 1, 2, 3), pair(0, 1, 2)
     extents = [(n - 1) * d + 1 + rng.randint(0, 9) for n, d in zip(size, dilation, strict=True)]
-    groups, each, out = rng.choice([1, 1, 3]), rng.choice([1, 2]), rng.choice([1, 2])
+    groups, each, out = rng.choice([1, 3]), rng.choice([1, 2, 5]), rng.choice([1, 2])
     options = {"stride": pair(1, 1, 2, 3, 4), "padding": padding, "dilation": dilation}
     shapes = (rng.choice([1, 2]), *extents, groups * each), (*size, each, groups * out)
     return convolution(*shapes, groups=groups, **options)
@@ -75,6 +75,8 @@ USUAL = [
     ((2, 9, 8, 6), (3, 3, 6, 4), {"stride": 2, "padding": 1}),
     ((1, 8, 8, 6), (1, 1, 6, 4), {"stride": 2}),
     ((2, 7, 9, 6), (2, 3, 3, 4), {"groups": 2, "dilation": (1, 2)}),
+    ((2, 7, 9, 10), (2, 3, 5, 4), {"groups": 2, "dilation": (1, 2)}),
+    ((2, 8, 8, 20), (3, 3, 4, 20), {"groups": 5, "stride": 2, "padding": 1}),
     ((2, 8, 8, 19), (3, 3, 1, 19), {"groups": 19, "padding": 1}),
     ((2, 8, 8, 3), (3, 3, 1, 6), {"groups": 3, "stride": 2, "padding": 1}),
 ]
@@ -97,9 +99,16 @@ def test_usual_convolutions_and_pools(engine):
 
 
 @pytest.mark.parametrize(
-    "dtype, stride, groups", [("F32", 1, 1), ("BF16", 2, 1), ("F32", 1, 4), ("BF16", 1, 32)]
+    "dtype, stride, groups, images",
+    [
+        ("F32", 1, 1, 5),
+        ("BF16", 2, 1, 5),
+        ("F32", 1, 4, 5),
+        ("BF16", 1, 32, 5),
+        ("F32", 1, 8, 11),  # the input and its gradient are each repeated four times
+    ],
 )
-def test_no_gradient_stores_the_patches(dtype, stride, groups):
+def test_no_gradient_stores_the_patches(dtype, stride, groups, images):
     program = f"""import nn in
       let x = tensor<{dtype}, [8, 64, 64, 32]> in
       let w = tensor<{dtype}, [7, 7, 32 / {groups}, 32]> in
@@ -108,4 +117,4 @@ def test_no_gradient_stores_the_patches(dtype, stride, groups):
     module = emit_module(Source("test.kina", program)).module
     (body,) = lower(module, find_processor("native", find_toolchain()), stop_at_linalg=True)
     image = 8 * 64 * 64 * 32 * 4
-    assert image / 4 < body.arena_bytes < 5 * image  # the patches are 49, or 12 at stride 2
+    assert image / 4 < body.arena_bytes < images * image  # the patches are 49, or 12 at stride 2
