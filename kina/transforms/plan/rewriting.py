@@ -112,33 +112,6 @@ def copy_to_kernel(copy: plan.CopyOp) -> plan.KernelOp:
     return kernel
 
 
-def store_side(op: ContractOp, side: str) -> None:
-    """Has a kernel write the `lhs` or `rhs` of `op` to memory, for a target that cannot read it.
-
-    The axes of each kind can then be merged, and the last is the one that was closest together.
-    """
-    views: list[View] = getattr(op, side)
-    region = op.lhs_body if side == "lhs" else op.rhs_body
-    batch, rows, _, reduction = op.ranks.data
-    split = batch + (rows if side == "lhs" else reduction)
-    largest = max(views, key=lambda view: view.footprint)
-    axes = list(range(len(largest.shape)))
-    closest = min(axes, key=lambda axis: largest.strides[axis] or math.inf)
-    if batch <= closest < split:
-        axes = [*axes[:batch], *axes[split:], *axes[batch:split]]
-    # A matrix that the batch shares is stored once.
-    kept = [a for a in axes if a >= batch or any(view.strides[a] for view in views)]
-    stored = allocate(op, op.accumulator, [largest.shape[axis] for axis in kept], op.outputs[0])
-    inputs = [view.permuted(kept).squeezed() for view in views]
-    nest = NestOp.of(inputs, [stored.squeezed()], region.detach_block(0))
-    nest.location = op.location
-    insert_before(op, plan.KernelOp([nest], 0))
-    region.add_block(identity_body(op.accumulator))
-    strides = dict(zip(kept, stored.strides, strict=True))
-    read = stored.with_axes((size, strides.get(a, 0)) for a, size in enumerate(largest.shape))
-    setattr(op, side, [read])
-
-
 def detach_epilogue(op: ContractOp, sums: View) -> NestOp:
     """Has `op` write `sums` and nothing else. Gives the nest that does the rest, not yet placed."""
     body, outputs = op.epilogue.clone().detach_block(0), op.outputs
