@@ -284,7 +284,7 @@ class _Solver:
         return reduce(self._hull, maybe), reduce(self._longer, surely)
 
     def _half_line(self, total: _Sum) -> tuple[_Span, _Span]:
-        e, slope = self._e, total.terms.get(self._axis, 0)
+        e, coefficient = self._e, total.terms.get(self._axis, 0)
         most = least = e.constant(total.constant, i64)
         in_range = e.constant(1, i1)
         for x, factor in total.terms.items():
@@ -298,17 +298,19 @@ class _Solver:
             low, high = ends if factor > 0 else reversed(ends)
             most = e("addi", most, e("muli", high, factor))
             least = e("addi", least, e("muli", low, factor))
-        maybe, surely = (self._solved(slope, rest) for rest in (most, least))
+        maybe, surely = (self._solved(coefficient, rest) for rest in (most, least))
         return self._choose(in_range, maybe, self._all), self._choose(in_range, surely, self._none)
 
-    def _solved(self, slope: int, rest: SSAValue) -> _Span:
-        """Where `slope * position + rest >= 0`."""
+    def _solved(self, coefficient: int, rest: SSAValue) -> _Span:
+        """Where `coefficient * position + rest >= 0`."""
         e, (zero, size) = self._e, self._all
-        if slope == 0:
+        if coefficient == 0:
             return self._choose(e.compare("sge", rest, 0), self._all, self._none)
-        reach = e("subi", slope - 1, rest) if slope > 0 else e("subi", rest, slope)
-        bound = e("minsi", e("divui", e("maxsi", reach, 0), abs(slope)), size)
-        return _Span(bound, size) if slope > 0 else _Span(zero, bound)
+        reach = (
+            e("subi", coefficient - 1, rest) if coefficient > 0 else e("subi", rest, coefficient)
+        )
+        bound = e("minsi", e("divui", e("maxsi", reach, 0), abs(coefficient)), size)
+        return _Span(bound, size) if coefficient > 0 else _Span(zero, bound)
 
     def _choose(self, condition: SSAValue, a: _Span, b: _Span) -> _Span:
         return _Span(*(self._e.select(condition, x, y) for x, y in zip(a, b, strict=True)))
