@@ -1,5 +1,7 @@
 """Arithmetic on the sizes of tiles, blocks and grids."""
 
+CACHE_LINE_BYTES = 64
+
 
 def next_power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()

@@ -19,9 +19,9 @@ from xdsl.ir import Operation, SSAValue
 
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder, vector_of
+from kina.sizes import CACHE_LINE_BYTES
 from kina.targets.cpu.tile_loops import PREFETCH_ATTRIBUTE, STREAM_BYTES
 
-_LINE_BYTES = 64
 _MOST_SHUFFLED_STRIDE = 4
 """Up to this, loading what lies between the elements too is faster than loading each alone."""
 _PREFETCH = {"isWrite": IntegerAttr(0, i1), "isDataCache": IntegerAttr(1, i1)}
@@ -97,7 +97,7 @@ class Lanes(NamedTuple):
             locality = IntegerAttr(3 if distance <= STREAM_BYTES else 2, i32)
             *row, column = memory.at(at)
             size = plan.itemsize(memory.view)
-            for line in range(0, self.width * size, _LINE_BYTES):
+            for line in range(0, self.width * size, CACHE_LINE_BYTES):
                 ahead = self.e("addi", column, (distance + line) // size)
                 self.e.create(
                     "memref.prefetch", [*row, ahead], (), localityHint=locality, **_PREFETCH

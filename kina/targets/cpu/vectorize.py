@@ -11,10 +11,7 @@ from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects import arith, memref, vector
-from xdsl.dialects.builtin import (
-    ModuleOp,
-    i1,
-)
+from xdsl.dialects.builtin import ModuleOp, i1
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import AffineDimExpr

@@ -4,8 +4,8 @@ A side that is not stored as the product reads it is evaluated a *piece* at a ti
 *lines*, each contiguous and a fixed *pitch* from the next.
 """
 
-from kina.sizes import ceil_div
-from kina.targets.cpu.gemm.tiling import CACHE_LINE_BYTES, Tiling
+from kina.sizes import CACHE_LINE_BYTES, ceil_div
+from kina.targets.cpu.gemm.tiling import Tiling
 
 BYTES = 5 << 18
 """All that a product takes of each thread's scratch. It touches only the parts that it needs."""

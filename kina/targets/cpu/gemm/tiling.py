@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
+from kina.sizes import CACHE_LINE_BYTES
 from kina.targets.cpu.description import Processor
-
-CACHE_LINE_BYTES = 64
 
 PAIRED = {"bf16": "f32", "i16": "i32"}
 """The variants whose operands hold two steps of k in each element, and their accumulators."""

@@ -11,7 +11,7 @@ from xdsl.passes import ModulePass
 
 from kina.dialects import plan
 from kina.dialects.kina import IntAttr
-from kina.sizes import ceil_div
+from kina.sizes import CACHE_LINE_BYTES, ceil_div
 from kina.transforms.plan.memory.hazards import Schedule, accesses
 from kina.transforms.plan.memory.sharing import find_sharing
 from kina.transforms.plan.rewriting import planned_functions
@@ -19,13 +19,12 @@ from kina.transforms.plan.rewriting import planned_functions
 ARENA_ATTRIBUTE = "plan.arena_bytes"
 DEVICE_ARENA_ATTRIBUTE = "plan.device_arena_bytes"
 
-CACHE_LINE = 64
 _PAGE = 4096
 
 
 def padded(size: int) -> int:
     """Whole cache lines. Large buffers are staggered, lest they all fall in the same cache sets."""
-    return ceil_div(size, CACHE_LINE) * CACHE_LINE + (5 * CACHE_LINE if size >= _PAGE else 0)
+    return (ceil_div(size, CACHE_LINE_BYTES) + (5 if size >= _PAGE else 0)) * CACHE_LINE_BYTES
 
 
 def _in_arena(buffer: SSAValue) -> bool:
