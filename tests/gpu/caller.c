@@ -1,4 +1,4 @@
-// Calls `axpy` of test_runtime.py as a C program would, with memory that it gets from the driver.
+// Calls `axpy` of small_library.py as a C program would, with memory that it gets from the driver.
 #include <assert.h>
 #include <sys/wait.h>
 #include <unistd.h>
