@@ -37,6 +37,8 @@ class Status(IntEnum):
     DEVICE_FAILED = 7
     INTERRUPTED = 8
     """A signal handler of Python raised. A caller in C never gets this, and the header omits it."""
+    STRAY_ACCESS = 100
+    """Only a checked build gives this, so the header omits it too."""
 
 
 STATUS_TEXT = {

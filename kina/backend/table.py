@@ -36,9 +36,12 @@ def table_source(
             "is_parallel": int(body.is_parallel),
         }
         if body.device_arena_bytes is not None:
-            lines.append("kina_device_runner kina_run_on_device;")
-            fields["run_on_device"] = "kina_run_on_device"
+            lines.append("kina_wrapper kina_run_on_device;")
+            fields["wrapper"] = "kina_run_on_device"
             fields["device_arena_bytes"] = body.device_arena_bytes
+        elif "checked" in body.support:
+            lines.append("kina_wrapper kina_run_checked;")
+            fields["wrapper"] = "kina_run_checked"
         rows.append(f"  {_braces(f'.{name} = {value}' for name, value in fields.items())},")
     lines += ["const kina_export kina_exports[] = {", *rows, "  {0},", "};"]
     lines += _export_list(interface)

@@ -26,6 +26,7 @@ from kina.dialects.builder import Builder
 from kina.dialects.kina import IntsAttr, Placement
 from kina.dialects.kina.module import describe_location
 from kina.dialects.plan import View
+from kina.settings import is_checked_build
 from kina.transforms.plan.memory.arena import ARENA_ATTRIBUTE
 from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRIBUTE
 from kina.transforms.plan.rewriting import erase, planned_functions, steps_in
@@ -43,6 +44,8 @@ class Frame:
 
     def __init__(self, function: func.FuncOp, symbols: Symbols, profile: bool):
         self.function, self.symbols, self.profile = function, symbols, profile
+        self.is_checked = False
+        """Whether its buffers get guard pages, which the GPU's driver would not respect."""
         leaves = function.body.block.args
         self.places: dict[SSAValue, Place] = {leaf: Place(leaf.index) for leaf in leaves}
         """Where each buffer starts. A target adds those that its ops make."""
@@ -177,6 +180,7 @@ def _lower_function(
     ops = [op for op in steps_in(function) if op.dialect_name() == "plan"]
     # A function that never touches a device stays one that runs without it.
     used = {Placement.HOST, *map(_owner, ops), *map(plan.placement_of, frame.places)}
+    frame.is_checked = is_checked_build() and used == {Placement.HOST}
     calls = {place: targets[place](frame) for place in Placement if place in used}
     steps = dict(_lower_ops(frame, ops, calls, numbers))
     add_polls(function, frame.call, frame.symbols, steps)

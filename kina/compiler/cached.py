@@ -16,6 +16,7 @@ from kina.compiler.request import Request
 from kina.errors import ArgumentError, CompileError
 from kina.runtime.library import Library
 from kina.runtime.native import NativeLibrary
+from kina.settings import is_checked_build
 from kina.signature import DEVICE_SYMBOLS
 from kina.specialisation import Declaration, Outline, Parameter
 from kina.targets.cpu.processors import host_identity
@@ -182,7 +183,8 @@ def _key(request: Request, kind: str) -> str | None:
         return None  # The build will say so, after any error in the program.
     source = request.source
     entry = None if isinstance(source, str) else (source.absolute(), _state(source))
-    return cache.key_of(kind, request, entry, _compiler_identity(), tools, host_identity())
+    compiler = _compiler_identity(), is_checked_build()
+    return cache.key_of(kind, request, entry, compiler, tools, host_identity())
 
 
 def _key_for_this_gpu(key: str, request: Request) -> str:

@@ -2,6 +2,7 @@
 
 from kina.signature import STATUS_TEXT, Status
 
+_TEXT = STATUS_TEXT | {Status.STRAY_ACCESS: "stray access"}
 _FIXES = {
     Status.INDEX_OUT_OF_RANGE: "`kinac --run --interpret` names the line and the index",
     Status.NO_DEVICE: "`@device` code needs an NVIDIA GPU and its driver",
@@ -14,4 +15,4 @@ def failure_text(code: int, cause: str = "") -> str:
     # Only an old library does not name the index itself.
     needs_fix = status in _FIXES and not (cause and status is Status.INDEX_OUT_OF_RANGE)
     fix = f"; {_FIXES[status]}" if needs_fix else ""
-    return f"{STATUS_TEXT[status]}{': ' if cause else ''}{cause}{fix}"
+    return f"{_TEXT[status]}{': ' if cause else ''}{cause}{fix}"

@@ -175,6 +175,7 @@ static int32_t run_body(kina_body *body, kina_call *call, char **slots) {
   switch (setjmp(call->failure)) {
     case 0: body(call, slots); return KINA_OK;
     case KINA_INTERRUPTED: return KINA_INTERRUPTED;
+    case KINA_OUT_OF_MEMORY: return KINA_OUT_OF_MEMORY;
     default: return KINA_INDEX_OUT_OF_RANGE;
   }
 }
@@ -197,6 +198,10 @@ static int32_t enter_with(kina_workspace *workspace, const kina_export *function
   frame parts;
   if (!lay_out(function, &call, &workspace->work, &parts)) return KINA_OUT_OF_MEMORY;
   call.scratch = parts.scratch;
+  call.scratch_block = &workspace->scratch;
+  call.divide_scratch = kina_divide_block;
+  const size_t scratch = function->is_parallel * KINA_USUAL_SCRATCH_BYTES + function->scratch_bytes;
+  if (!kina_reserve(call.scratch_block, call.threads * scratch)) return KINA_OUT_OF_MEMORY;
 
   int32_t leaf_count = function->parameter_count + function->result_count;
   for (int32_t index = 0; index < leaf_count; index++)
@@ -206,9 +211,9 @@ static int32_t enter_with(kina_workspace *workspace, const kina_export *function
   if (located) located(arguments);
 
   int32_t status = separate(function, &parts, &workspace->copies);
-  if (!status && function->run_on_device)
-    return function->run_on_device(function, &call, parts.slots, parts.copied, parts.copy_count,
-                                   run_in_default_float_mode);
+  if (!status && function->wrapper)
+    return function->wrapper(function, &call, parts.slots, parts.copied, parts.copy_count,
+                             run_in_default_float_mode);
   return status ? status : run_in_default_float_mode(function->body, &call, parts.slots);
 }
 

@@ -22,10 +22,10 @@ typedef struct {
 typedef struct kina_export kina_export;
 typedef int32_t kina_runner(kina_body *body, kina_call *call, char **slots);
 
-// device.c: readies the GPU, and has `run` run the body. The parameters in `copied` need a copy
-// first, which those on the host have had.
-typedef int32_t kina_device_runner(const kina_export *function, kina_call *call, char **slots,
-                                   const int32_t *copied, int32_t copy_count, kina_runner *run);
+// Has `run` run the body: device.c after readying the GPU, and checked.c among guard pages. The
+// parameters in `copied` need a copy first, which those on the host have had.
+typedef int32_t kina_wrapper(const kina_export *function, kina_call *call, char **slots,
+                             const int32_t *copied, int32_t copy_count, kina_runner *run);
 
 struct kina_export {
   kina_body *body;
@@ -33,7 +33,7 @@ struct kina_export {
   const kina_leaf *leaves;
   int64_t slot_count, arena_bytes, scratch_bytes;
   int32_t is_parallel;
-  kina_device_runner *run_on_device;  // NULL if it does not use the GPU
+  kina_wrapper *wrapper;  // may be NULL
   int64_t device_arena_bytes;
 };
 
@@ -66,12 +66,7 @@ extern int (*kina_is_interrupted)(void);
 
 // workspace.c: memory that one caller at a time uses, and that later calls use again.
 typedef struct {
-  char *data;
-  size_t bytes;
-} kina_block;
-
-typedef struct {
-  kina_block work, copies;
+  kina_block work, scratch, copies;
 } kina_workspace;
 
 kina_workspace *kina_take_workspace(void);  // NULL if there is no memory
@@ -80,5 +75,8 @@ void kina_return_workspace(kina_workspace *workspace);
 // Makes `block` hold at least `bytes`, aligned to a page. Its contents are lost. If it cannot, it
 // explains that and gives 0.
 int kina_reserve(kina_block *block, size_t bytes);
+
+// The `divide_scratch` of an ordinary build.
+void kina_divide_block(kina_call *call, int count, const int64_t *bytes, kina_part *parts);
 
 #endif

@@ -6,13 +6,42 @@
 #include <stddef.h>
 #include <stdint.h>
 
-// One call of an exported function.
+// Memory that later calls use again.
 typedef struct {
+  char *data;
+  size_t bytes;
+} kina_block;
+
+// A part of the scratch, of which each thread has its own.
+typedef struct {
+  char *first;
+  int64_t thread_stride;
+} kina_part;
+
+static inline void *kina_part_of(kina_part part, int thread) {
+  return part.first + thread * part.thread_stride;
+}
+
+// One call of an exported function.
+typedef struct kina_call {
   int threads;           // how many threads may work for this call, the caller's included
   char *scratch;         // `threads` blocks of `scratch_bytes`, each aligned to 64 bytes
   int64_t scratch_bytes;
   jmp_buf failure;       // where a step that fails goes
+  kina_block *scratch_block;
+  void (*divide_scratch)(struct kina_call *call, int count, const int64_t *bytes, kina_part *parts);
 } kina_call;
+
+// A step calls this as it starts, on the caller's thread, for parts of these sizes. They last until
+// the next step does so. A part is aligned to 64 bytes if its size is, and otherwise as its size
+// allows. Nothing may touch the bytes around it. If there is no memory, this ends the call.
+static inline void kina_divide_scratch(kina_call *call, int count, const int64_t *bytes,
+                                       kina_part *parts) {
+  call->divide_scratch(call, count, bytes, parts);
+}
+
+// A call reserves this much for each thread before it writes anything. Few steps ask for more.
+enum { KINA_USUAL_SCRATCH_BYTES = 2 << 20 };
 
 static inline char *kina_scratch(const kina_call *call, int thread) {
   return call->scratch + thread * call->scratch_bytes;

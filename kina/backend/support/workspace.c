@@ -6,7 +6,7 @@
 
 #include "entry.h"
 
-enum { HUGE_PAGE = 2 << 20, MOST_IDLE = 256 };
+enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20, MOST_IDLE = 256 };
 
 // No lock guards these, so a child of `fork` cannot inherit one that is held.
 static _Atomic(kina_workspace *) idle[MOST_IDLE];
@@ -19,6 +19,7 @@ static void release(kina_block *block) {
 
 static void destroy(kina_workspace *workspace) {
   release(&workspace->work);
+  release(&workspace->scratch);
   release(&workspace->copies);
   free(workspace);
 }
@@ -47,6 +48,20 @@ int kina_reserve(kina_block *block, size_t bytes) {
   if (data) *block = (kina_block){data, rounded};
   else kina_explain("the call needs %zu MB for its intermediate values", (bytes + 999999) / 1000000);
   return data != NULL;
+}
+
+// An odd count of cache lines, so that parts of round sizes do not start in the same cache sets.
+static int64_t room_for(int64_t bytes) { return ((bytes + CACHE_LINE - 1) / CACHE_LINE | 1) * CACHE_LINE; }
+
+void kina_divide_block(kina_call *call, int count, const int64_t *bytes, kina_part *parts) {
+  int64_t stride = 0;
+  for (int index = 0; index < count; index++) stride += room_for(bytes[index]);
+  stride += stride % (2 * CACHE_LINE);  // processors fetch lines in pairs, which threads must not share
+  if (!kina_reserve(call->scratch_block, call->threads * stride))
+    longjmp(call->failure, KINA_OUT_OF_MEMORY);
+  char *next = call->scratch_block->data;
+  for (int index = 0; index < count; next += room_for(bytes[index++]))
+    parts[index] = (kina_part){next, stride};
 }
 
 kina_workspace *kina_take_workspace(void) {

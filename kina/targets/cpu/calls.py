@@ -12,6 +12,7 @@ from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import View
 from kina.targets.cpu.attention.table import call_attention, kernel_of
 from kina.targets.cpu.axes.calls import axis_call
+from kina.targets.cpu.checked import CheckedArena
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import ProductCall
@@ -32,7 +33,8 @@ class CpuCalls(Calls):
         self._arena = frame.reserve_slot()
         self._scratch_bytes = 0
         self._products: set[str] = set()
-        self._support: set[str] = set()
+        self._checked = CheckedArena(frame) if frame.is_checked else None
+        self._support: set[str] = {"checked"} if self._checked else set()
         self._is_parallel = False
 
     def add_needs(self, body: CompiledBody) -> CompiledBody:
@@ -45,7 +47,11 @@ class CpuCalls(Calls):
 
     def lower(self, op: Operation, e: Builder) -> None:
         frame = self.frame
+        if self._checked:
+            self._checked.note_uses(e, op)
         match op:
+            case plan.AllocOp() if op.offset is not None and self._checked:
+                frame.places[op.buffer] = self._checked.allocate(e, op.buffer, op.offset.data)
             case plan.AllocOp() if op.offset is not None:
                 frame.places[op.buffer] = Place(self._arena, op.offset.data)
             case plan.PositionsOp():

@@ -168,9 +168,11 @@ static void *work(void *thread) {
 
 static void start_workers(int count) {
   if (pool.worker_count >= count || pool.cannot_grow) return;
-  // Workers inherit the mask, so that signals go to the host's own threads.
+  // Workers inherit the mask, so that signals go to the host's own threads. A fault can go to no
+  // other thread, and would skip its handler if it were blocked.
   sigset_t all, previous;
   sigfillset(&all);
+  sigdelset(&all, SIGSEGV);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
   // They would also inherit the caller's cores, which may be only one.
   core_set cores = cores_of_process();
