@@ -366,7 +366,11 @@ def _may_have_tangents(tensors: Sequence[Any]) -> bool:
 
 
 _operator = torch.library.custom_op(
-    "kina::call", _run, mutates_args=(), schema="(Tensor[] tensors, str key) -> Tensor[]"
+    "kina::call",
+    _run,
+    mutates_args=(),
+    schema="(Tensor[] tensors, str key) -> Tensor[]",
+    tags=torch.Tag.cudagraph_unsafe,  # a call waits for the GPU, which a graph cannot record
 )
 _operator.register_fake(_describe_results)
 _operator.register_autograd(_backward, setup_context=_save)

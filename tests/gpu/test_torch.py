@@ -28,3 +28,7 @@ def test_cuda_tensors_select_a_build_for_the_gpu(name, tmp_path):
         assert (product.device.type, product.shape, total.device.type) == ("cuda", (3,), "cpu")
         with pytest.raises(kina.KinaError, match=r"on cpu; .* on the GPU|@host"):
             f(x, torch.empty(3), 2.0)
+
+
+def test_pytorch_keeps_the_operator_out_of_its_cuda_graphs():
+    assert torch.Tag.cudagraph_unsafe in torch.ops.kina.call.default.tags
