@@ -55,6 +55,8 @@ class Machine(NamedTuple):
     c_flags: Sequence[str]
     baseline_c_flags: Sequence[str]
     defines: Mapping[str, int]
+    tables: str
+    """The text of `tables.h`."""
 
 
 class CObject(NamedTuple):
@@ -93,6 +95,7 @@ class NativeBuild:
         self._llvm_flags = machine.llvm_flags
         self._folder, self._executor = folder, executor
         self._objects: dict[str, Future[None]] = {}
+        (folder / "tables.h").write_text(machine.tables, "utf-8")
 
     def start(self, objects: Iterable[CObject | MlirObject]) -> list[str]:
         """Starts whichever of them is not under way, and names them all."""
@@ -178,8 +181,8 @@ class NativeBuild:
         ]
         texts = [f.read_bytes() for f in C_FILES.values() if f == path or f.suffix == ".h"]
         compiler = find_c_compiler(machine.architecture)
-        key = cache.key_of(compiler, identity_of(compiler[0]), flags, texts)
-        command = (*flags, *INCLUDES, "-c", str(path), "-o", f"{wanted.name}.o")
+        key = cache.key_of(compiler, identity_of(compiler[0]), flags, texts, machine.tables)
+        command = (*flags, *INCLUDES, "-I.", "-c", str(path), "-o", f"{wanted.name}.o")
         self._cached_object(wanted.name, key, lambda: self._cc(*command))
 
     def _cached_object(self, name: str, key: str, compile_it: Callable[[], None]) -> None:

@@ -15,6 +15,7 @@ from xdsl.dialects.builtin import (
 )
 from xdsl.ir import Attribute, SSAValue
 
+from kina.codegen.tables import Table, flatten
 from kina.dialects.builder import Builder
 
 POINTER = llvm.LLVMPointerType()
@@ -66,6 +67,7 @@ class Symbols:
         """The address of a C string."""
         return self.data(e, text.encode(errors="replace") + b"\0")
 
-    def table(self, e: Builder, numbers: Sequence[int]) -> SSAValue:
-        """The address of a constant array of `int64_t`."""
-        return self.data(e, struct.pack(f"<{len(numbers)}q", *numbers), i64)
+    def table(self, e: Builder, table: Table) -> SSAValue:
+        """The address of a constant copy of it."""
+        words = flatten(table)
+        return self.data(e, struct.pack(f"<{len(words)}q", *words), i64)

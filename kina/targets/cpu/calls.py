@@ -1,4 +1,4 @@
-"""Lowers the host's steps to calls into `support/launch.c`, which declares each table's layout."""
+"""Lowers the host's steps to calls into the support code."""
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import IntegerType
@@ -16,10 +16,10 @@ from kina.targets.cpu.checked import CheckedArena
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import ProductCall
+from kina.targets.cpu.tables import CopyTable, LaunchOperand, LaunchTable, Slot
 from kina.transforms.plan.memory.arena import padded
 from kina.transforms.plan.rewriting import enclosing_loops
 
-_SCRATCH_SLOT, _NULL_SLOT = -1, -2
 _PARALLEL_COPY_BYTES = 1 << 17
 _INLINE_COPY_BYTES = 64
 _INLINE_TRAFFIC = 4096
@@ -55,7 +55,7 @@ class CpuCalls(Calls):
             case plan.AllocOp() if op.offset is not None:
                 frame.places[op.buffer] = Place(self._arena, op.offset.data)
             case plan.PositionsOp():
-                frame.places[op.buffer] = Place(_NULL_SLOT)
+                frame.places[op.buffer] = Place(Slot.NULL)
             case plan.ConstantOp():
                 address = frame.symbols.data(e, bytes.fromhex(op.contents.data))
                 frame.places[op.buffer] = Place(frame.set_slot(e, frame.reserve_slot(), address))
@@ -93,7 +93,7 @@ class CpuCalls(Calls):
             e.add(llvm.StoreOp(value, frame.address(e, target), alignment=itemsize))
             return
         self._is_parallel |= size >= _PARALLEL_COPY_BYTES
-        table = [size, *frame.place(e, source), *frame.place(e, target)]
+        table = CopyTable(size, frame.place(e, source), frame.place(e, target))
         frame.run(e, "kina_copy", frame.symbols.table(e, table))
 
     def _product(
@@ -118,16 +118,14 @@ class CpuCalls(Calls):
         frame, used = self.frame, 0
         for alloc in kernel.temporaries:
             used += padded(plan.size_of(alloc.buffer) * plan.itemsize(alloc.buffer))
-            frame.places[alloc.buffer] = Place(_SCRATCH_SLOT, -used)  # back from the scratch's end
+            frame.places[alloc.buffer] = Place(Slot.SCRATCH, -used)  # back from the scratch's end
         self._scratch_bytes = max(self._scratch_bytes, used)
         self._is_parallel |= launch.tasks.data > 1
 
         views = launch.arguments
         grid = views[0].shape
-        table = [len(views), len(grid), launch.tile.data, launch.tasks.data, *grid]
-        for view in views:
-            strides = (stride * plan.itemsize(view.buffer) for stride in view.strides)
-            table += [*self._place(e, view), *strides]
+        operands = [LaunchOperand.of(self._place(e, view), view, len(grid)) for view in views]
+        table = LaunchTable(grid, operands, launch.tile.data, launch.tasks.data)
         function = entry(frame.symbols, e, launch.kernel.string_value())
         frame.run(e, "kina_launch", frame.symbols.table(e, table), function)
 

@@ -7,9 +7,15 @@ from xdsl.dialects.builtin import ModuleOp
 
 from kina.backend.native import CObject, Machine, MlirObject
 from kina.backend.toolchain import Toolchain
+from kina.codegen.tables import c_header
 from kina.dialects import kina as k
 from kina.targets.cpu import gemm, processors
 from kina.targets.cpu.description import Processor
+from kina.targets.cpu.gemm.calls import WalkTable
+from kina.targets.cpu.tables import CopyTable, LaunchTable, Slot
+
+TABLES = (Slot, LaunchTable, CopyTable, WalkTable)
+"""What the support code finds in `tables.h`."""
 
 
 def machine_of(processor: Processor, toolchain: Toolchain) -> Machine:
@@ -19,6 +25,7 @@ def machine_of(processor: Processor, toolchain: Toolchain) -> Machine:
         c_flags=processors.c_flags(processor, baseline=False),
         baseline_c_flags=processors.c_flags(processor, baseline=True),
         defines=gemm.c_defines(processor),
+        tables=c_header(TABLES),
     )
 
 

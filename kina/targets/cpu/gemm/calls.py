@@ -1,6 +1,7 @@
 """Calls a product: chooses its kernels, and writes the tables that `contract.c` reads."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import FunctionType, SymbolRefAttr, UnrealizedConversionCastOp, f32, i32
@@ -23,9 +24,28 @@ from kina.targets.cpu.gemm.walks import (
     walk_of_epilogue,
     walk_of_side,
 )
+from kina.targets.cpu.tables import LaunchOperand, LaunchTable
 
 _FEWEST_PAIRED_ROWS = 7
 """With fewer, `gemm.c` would hand the product to the variant without pairs."""
+
+
+class WalkTable(NamedTuple):
+    """A kernel on a block of lines.
+
+    The axes of its grid are the batch's, then those that count lines, then those that count units
+    along a line. One call covers part of the last axis of each kind.
+    """
+
+    launch: LaunchTable
+    line_rank: int
+    unit_rank: int
+    unit: int
+    is_along_k: bool
+    local: int = -1
+    """Which operand is the block in scratch, if any is."""
+    pitch: int = 0
+    itemsize: int = 0
 
 
 def _variant(op: ContractOp, a: Side, b: Side, processor: Processor) -> str:
@@ -95,14 +115,15 @@ class ProductCall:
             null = e.add(llvm.ZeroOp(result_types=[POINTER])).res
             return [null, e.add(UnrealizedConversionCastOp.get([null], [ENTRY])).results[0]]
         views, rank, local = walk.arguments, walk.grid_rank, walk.local
-        table = [walk.line_rank, walk.unit_rank, walk.unit, int(walk.is_along_k)]
-        table += (
-            [views.index(local), walk.pitch, plan.itemsize(local.buffer)] if local else [-1, 0, 0]
-        )
-        table += [len(views), rank, 1, 1, *walk.nest.shape[:rank]]
-        for view in views:
-            place = Place(0) if view == local else self._place(e, view)
-            table += [*place, *(s * plan.itemsize(view.buffer) for s in view.strides[:rank])]
+        operands = [
+            LaunchOperand.of(Place(0) if view == local else self._place(e, view), view, rank)
+            for view in views
+        ]
+        launch = LaunchTable(walk.nest.shape[:rank], operands)
+        table = WalkTable(launch, walk.line_rank, walk.unit_rank, walk.unit, walk.is_along_k)
+        if local:
+            itemsize = plan.itemsize(local.buffer)
+            table = table._replace(local=views.index(local), pitch=walk.pitch, itemsize=itemsize)
         return [symbols.table(e, table), entry(symbols, e, define_kernel(symbols, walk))]
 
     def _call(

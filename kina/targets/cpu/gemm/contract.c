@@ -3,16 +3,6 @@
 #include "launch.h"
 #include "product.h"
 
-// A kernel on a block of lines. The axes of its grid are the batch's, then those that count lines,
-// then those that count units along a line. One call covers part of the last axis of each kind.
-typedef struct {
-  int64_t line_rank, unit_rank, unit;
-  int64_t is_along_k;
-  int64_t local;  // which operand is the block in scratch, or -1
-  int64_t pitch, itemsize;
-  int64_t launch[];
-} walk_table;
-
 typedef struct {
   int64_t m, n, k, batch_rank;
   int64_t batch_sizes[];  // and then the matrices
@@ -45,17 +35,17 @@ static int64_t move_to(int64_t position, int64_t left, int64_t rank, const int64
 
 static void run_walk(const walk *work, int64_t batch, range lines, range units, char *block) {
   const walk_table *table = work->table;
-  const launch_table *grid = work->job.table;
-  const int64_t unit_axis = grid->rank - table->unit_rank, line_axis = unit_axis - table->line_rank;
-  int64_t point[grid->rank];
-  char *addresses[grid->operands];
-  move_to(batch, 1, line_axis, grid->grid, point);
+  const int64_t rank = table->launch.grid.count, *grid = ITEMS(table->launch.grid);
+  const int64_t unit_axis = rank - table->unit_rank, line_axis = unit_axis - table->line_rank;
+  int64_t point[rank];
+  char *addresses[table->launch.operands.count];
+  move_to(batch, 1, line_axis, grid, point);
   for (int64_t line = 0, height; line < lines.count; line += height) {
     height = move_to(lines.first + line, lines.count - line, table->line_rank,
-                     grid->grid + line_axis, point + line_axis);
+                     grid + line_axis, point + line_axis);
     for (int64_t unit = 0, width; unit < units.count; unit += width) {
       width = move_to(units.first + unit, units.count - unit, table->unit_rank,
-                      grid->grid + unit_axis, point + unit_axis);
+                      grid + unit_axis, point + unit_axis);
       locate(&work->job, point, 0, addresses);  // no operand is a thread's temporary
       if (table->local >= 0)
         addresses[table->local] = block + (line * table->pitch + unit * table->unit) * table->itemsize;
@@ -82,7 +72,7 @@ static void run_epilogue(void *context, const kina_finished *block) {
 static inline walk walk_of(const kina_call *call, char **slots, const walk_table *table,
                            kernel_function *kernel) {
   if (!table) return (walk){0};
-  launch job = {call, slots, (const launch_table *)table->launch, kernel};
+  launch job = {call, slots, &table->launch, kernel};
   return (walk){{evaluate, table->is_along_k, table->pitch}, table, job};
 }
 

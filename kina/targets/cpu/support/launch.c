@@ -1,27 +1,21 @@
 // Runs the steps of a compiled body: kernels over their tiles, and plain copies.
-// The tables come from `kina/targets/cpu/calls.py`.
 #include <string.h>
 
 #include "launch.h"
 
 enum { COPY_TASK_BYTES = 1 << 14, MIN_SHARED_COPY_BYTES = 1 << 17 };
 
-typedef struct {
-  int64_t bytes;
-  place source, target;
-} copy_table;
-
 // Runs `count` tiles in row-major order from `point`, or as many as there are.
 static inline void run_tiles(const launch *job, int64_t *point, int64_t count, int thread) {
   const launch_table *table = job->table;
-  const int64_t last = table->rank - 1;
-  char *addresses[table->operands];
+  const int64_t last = table->grid.count - 1, *grid = ITEMS(table->grid);
+  char *addresses[table->operands.count];
   while (count--) {
-    const int64_t left = table->grid[last] - point[last];
+    const int64_t left = grid[last] - point[last];
     locate(job, point, thread, addresses);
     job->kernel(addresses, left < table->tile ? left : table->tile, 0);
     point[last] += table->tile;
-    for (int64_t axis = last; point[axis] >= table->grid[axis]; point[--axis]++) {
+    for (int64_t axis = last; point[axis] >= grid[axis]; point[--axis]++) {
       if (axis == 0) return;
       point[axis] = 0;
     }
@@ -31,14 +25,14 @@ static inline void run_tiles(const launch *job, int64_t *point, int64_t count, i
 static void run_task(void *context, int64_t task, int thread) {
   const launch *job = context;
   const launch_table *table = job->table;
-  const int64_t last = table->rank - 1;
-  const int64_t across = (table->grid[last] + table->tile - 1) / table->tile;
-  int64_t tiles = across, point[table->rank];
-  for (int64_t axis = 0; axis < last; axis++) tiles *= table->grid[axis];
+  const int64_t last = table->grid.count - 1, *grid = ITEMS(table->grid);
+  const int64_t across = (grid[last] + table->tile - 1) / table->tile;
+  int64_t tiles = across, point[table->grid.count];
+  for (int64_t axis = 0; axis < last; axis++) tiles *= grid[axis];
   const int64_t first = tiles * task / table->tasks, stop = tiles * (task + 1) / table->tasks;
   point[last] = first % across * table->tile;
-  for (int64_t axis = last - 1, rest = first / across; axis >= 0; rest /= table->grid[axis--])
-    point[axis] = rest % table->grid[axis];
+  for (int64_t axis = last - 1, rest = first / across; axis >= 0; rest /= grid[axis--])
+    point[axis] = rest % grid[axis];
   run_tiles(job, point, stop - first, thread);
 }
 
@@ -49,9 +43,9 @@ void kina_launch(const kina_call *call, char **slots, const launch_table *table,
     kina_parallel(call, run_task, &job, table->tasks);
     return;
   }
-  int64_t origin[table->rank];
+  int64_t origin[table->grid.count];
   origin[0] = 0;
-  for (int64_t axis = 1; axis < table->rank; axis++) origin[axis] = 0;
+  for (int64_t axis = 1; axis < table->grid.count; axis++) origin[axis] = 0;
   run_tiles(&job, origin, INT64_MAX, 0);
 }
 

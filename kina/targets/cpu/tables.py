@@ -1,0 +1,42 @@
+"""The tables of `support/launch.c`."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from kina.codegen.host_calls import Place
+from kina.dialects import plan
+from kina.dialects.plan import View
+
+
+class Slot(IntEnum):
+    """Those that are not in the array of slots."""
+
+    SCRATCH = -1
+    """An offset counts from the end of the thread's scratch."""
+    NULL = -2
+
+
+class LaunchOperand(NamedTuple):
+    start: Place
+    strides: Sequence[int]
+    """In bytes, for each axis of the grid."""
+
+    @staticmethod
+    def of(start: Place, view: View, rank: int) -> "LaunchOperand":
+        itemsize = plan.itemsize(view.buffer)
+        return LaunchOperand(start, [stride * itemsize for stride in view.strides[:rank]])
+
+
+class LaunchTable(NamedTuple):
+    grid: Sequence[int]
+    operands: Sequence[LaunchOperand]
+    tile: int = 1
+    """How much of the grid's last axis one call of the kernel covers."""
+    tasks: int = 1
+
+
+class CopyTable(NamedTuple):
+    bytes: int
+    source: Place
+    target: Place
