@@ -1,17 +1,20 @@
 """A private, bounded store of built things. Whatever is wrong with an entry, it is a miss."""
 
 import hashlib
+import importlib.util
 import os
 import re
 import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from kina.errors import CompileError
 from kina.files import replacing
 
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _FORMAT_FOLDER = "v1"
 _DEFAULT_MEGABYTES = 1024
 _DIGEST_BYTES = hashlib.sha256().digest_size
@@ -23,6 +26,21 @@ _DRAFT_SECONDS = 3600
 def key_of(*parts: object) -> str:
     """A key for values whose `repr` says all about them."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+@cache
+def compiler_identity() -> str:
+    """What changes with any file of Kina, or with the release of xDSL."""
+    xdsl = importlib.util.find_spec("xdsl")
+    if xdsl is None or xdsl.origin is None:
+        raise CompileError("error: compiling needs the package xdsl, which is not installed")
+    releases = sorted(path.name for path in Path(xdsl.origin).parents[1].glob("xdsl-*"))
+    digests: dict[str, str] = {}
+    for folder, _, names in os.walk(_PACKAGE):
+        for name in () if folder.endswith("__pycache__") else names:
+            with suppress(OSError), open(os.path.join(folder, name), "rb") as file:
+                digests[file.name.removeprefix(_PACKAGE)] = hashlib.sha256(file.read()).hexdigest()
+    return key_of(sorted(digests.items()), releases, xdsl.origin, os.path.getmtime(xdsl.origin))
 
 
 def _folders() -> list[Path]:

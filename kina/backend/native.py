@@ -24,16 +24,16 @@ INCLUDES = tuple(dict.fromkeys(f"-I{path.parent}" for path in C_FILES.values()))
 
 LibraryKind = Literal["shared", "object", "archive"]
 
-# A program's kernels come vectorised and unrolled, and LLVM's attempts at more only cost time.
+# Kernels come vectorised and unrolled, and LLVM's attempts at more only cost time.
+_LOOPS_AS_WRITTEN = ("-vectorize-loops=false", "-disable-loop-unrolling")
 # Once it is internal, a kernel that is inlined into its entry is not compiled a second time.
 _PROGRAM_OPT = (
     "-passes=internalize,default<O2>",
     "-internalize-public-api-list=kina_body_*",
-    "-vectorize-loops=false",
     "-vectorize-slp=false",
-    "-disable-loop-unrolling",
+    *_LOOPS_AS_WRITTEN,
 )
-_SUPPORT_OPT = ("-O3",)
+_SUPPORT_OPT = ("-O3", "-interleave-loops=false", *_LOOPS_AS_WRITTEN)
 # `on` fuses only where the IR asks for it, never a separate product and sum.
 _LLC = ("-O2", "-relocation-model=pic", "-fp-contract=on")
 _CC = (
@@ -74,7 +74,7 @@ class CObject(NamedTuple):
 
 
 class MlirObject(NamedTuple):
-    """Generated support code, which is the same for every program."""
+    """Generated support code, whose text depends only on its name and the processor."""
 
     name: str
     text: Callable[[], str]
@@ -165,7 +165,10 @@ class NativeBuild:
     def _support(self, wanted: CObject | MlirObject) -> None:
         if isinstance(wanted, CObject):
             return self._c_support(wanted)
-        recipe = (wanted.text(), wanted.pipeline, _SUPPORT_OPT, wanted.extensions)
+        # Generating the text is slow, and a new release of Kina seldom changes it.
+        source = cache.key_of(cache.compiler_identity(), self._llvm_flags, wanted.name)
+        text = cache.remembered(source, lambda: wanted.text().encode()).decode()
+        recipe = (text, wanted.pipeline, _SUPPORT_OPT, wanted.extensions)
         key = cache.key_of(self._toolchain.identity(), self._llvm_flags, _LLC, recipe)
         self._cached_object(wanted.name, key, lambda: self._compile_mlir(wanted.name, *recipe))
 

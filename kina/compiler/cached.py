@@ -1,12 +1,10 @@
 """`kina.compile`. A build that is found in the cache never imports the compiler proper."""
 
 import hashlib
-import importlib.util
 import json
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache as once
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
 
@@ -30,7 +28,6 @@ T = TypeVar("T")
 Files: TypeAlias = dict[str, str] | None
 """The state of each file that a build read, or None if one changed meanwhile."""
 
-_PACKAGE = Path(__file__).parents[1]
 _DEPENDS_ON_THE_GPU = b"see the entry for the GPU"
 
 
@@ -183,7 +180,7 @@ def _key(request: Request, kind: str) -> str | None:
         return None  # The build will say so, after any error in the program.
     source = request.source
     entry = None if isinstance(source, str) else (source.absolute(), _state(source))
-    compiler = _compiler_identity(), is_checked_build()
+    compiler = cache.compiler_identity(), is_checked_build()
     return cache.key_of(kind, request, entry, compiler, tools, host_identity())
 
 
@@ -212,19 +209,3 @@ def _digest(path: Path) -> str | None:
         return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
     except OSError:
         return None
-
-
-@once
-def _compiler_identity() -> str:
-    files = sorted(
-        Path(folder, name)
-        for folder, _, names in os.walk(_PACKAGE)
-        for name in names
-        if os.path.basename(folder) != "__pycache__"
-    )
-    xdsl = importlib.util.find_spec("xdsl")
-    if xdsl is None or xdsl.origin is None:
-        raise CompileError("error: compiling needs the package xdsl, which is not installed")
-    releases = sorted(path.name for path in Path(xdsl.origin).parents[1].glob("xdsl-*"))
-    ours = [(str(path.relative_to(_PACKAGE)), _digest(path)) for path in files]
-    return cache.key_of(ours, releases, identity_of(xdsl.origin))

@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 from xdsl.dialects import arith, func, scf, vector
 from xdsl.dialects.builtin import (
     AnyFloat,
+    DenseArrayBase,
     FloatAttr,
     IndexType,
     IntegerAttr,
@@ -69,7 +70,7 @@ class Builder:
         return Builder(block.add_op)
 
     def nested(self, block: Block) -> "Builder":
-        """An emitter for a region of the op that this one makes next. They share constants."""
+        """A builder for a region of the op that this one makes next. They share constants."""
         inner = Builder.at_end(block)
         inner.constant = self.constant
         return inner
@@ -107,6 +108,20 @@ class Builder:
 
     def splat(self, scalar: SSAValue, lanes: int) -> SSAValue:
         return self.value("vector.broadcast", [scalar], vector_of(scalar.type, lanes))
+
+    def shuffle(self, left: SSAValue, right: SSAValue, lanes: Sequence[int]) -> SSAValue:
+        """These lanes of the two vectors, counted as if they were one."""
+        type = vector_of(element_type(left.type), len(lanes))
+        mask = DenseArrayBase.from_list(i64, lanes)
+        return self.value("vector.shuffle", [left, right], type, mask=mask)
+
+    def concatenate(self, parts: Sequence[SSAValue]) -> SSAValue:
+        """Joins vectors of one type, whose number is a power of two."""
+        if len(parts) == 1:
+            return parts[0]
+        half = len(parts) // 2
+        left, right = self.concatenate(parts[:half]), self.concatenate(parts[half:])
+        return self.shuffle(left, right, range(2 * cast(int, lanes_of(left.type))))
 
     def _values(self, operands: Sequence[Operand]) -> list[SSAValue]:
         type = next((x.type for x in operands if isinstance(x, SSAValue)), INDEX)

@@ -25,6 +25,8 @@ DIALECTS = (
 MISSING = (
     "arith.remf",
     "func.constant",
+    "llvm.intr.masked.load",
+    "llvm.intr.prefetch",
     "memref.prefetch",
     "vector.from_elements",
     "vector.gather",

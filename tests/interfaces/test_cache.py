@@ -13,6 +13,7 @@ from kit import command, f32, same
 import kina
 from kina.backend import cache
 from kina.compiler import cached
+from kina.targets.cpu import gemm
 
 PROGRAM = 'import "part.kina" as part in let n = 1 in full(F32, [], n * part.k)'
 KEY = cache.key_of("an entry")
@@ -65,11 +66,19 @@ def test_whatever_a_build_depends_on_is_in_its_key(program, builds, monkeypatch)
     built_once(5)
     program.write_text(PROGRAM + " + 1")
     built_once(6)
-    for part in "_compiler_identity", "host_identity":
-        monkeypatch.setattr(cached, part, lambda: "another")
+    for module, part in (cache, "compiler_identity"), (cached, "host_identity"):
+        monkeypatch.setattr(module, part, lambda: "another")
         built_once(6)
     monkeypatch.setenv("CC", "cc -g")
     built_once(6)
+
+
+def test_the_kernels_of_products_are_generated_once(monkeypatch):
+    product = "let f = fn(x: tensor<F32, [{0}, {0}]>) {{ x.matmul(x) }} in"
+    kina.compile_source(product.format(32))
+    monkeypatch.setattr(gemm, "kernels_mlir", lambda *_: pytest.fail("generated again"))
+    ones = np.ones((33, 33), np.float32)
+    same(kina.compile_source(product.format(33)).f(ones), 33 * ones)
 
 
 def test_an_import_is_followed_through_links_and_working_folders(program, tmp_path, monkeypatch):

@@ -6,7 +6,6 @@ from typing import NamedTuple, cast
 from xdsl.dialects import memref, vector
 from xdsl.dialects.builtin import (
     DYNAMIC_INDEX,
-    DenseArrayBase,
     DenseIntOrFPElementsAttr,
     IntegerAttr,
     IntegerType,
@@ -135,8 +134,7 @@ class Lanes(NamedTuple):
                 width + at - start if 0 <= at - start < width else lane
                 for lane, at in enumerate(wanted)
             ]
-            mask = DenseArrayBase.from_list(i64, order)
-            found = e.value("vector.shuffle", [found, part], type, mask=mask)
+            found = e.shuffle(found, part, order)
         return found
 
     def load_backwards(self, table: SSAValue, indices: Sequence[SSAValue]) -> SSAValue:
@@ -144,8 +142,7 @@ class Lanes(NamedTuple):
         backwards = list(reversed(range(self.width)))
         first = [self.e.add(vector.ExtractOp(i, backwards[:1], INDEX)).result for i in indices]
         row = self.load(Memory(table, list(range(len(first)))), first)
-        order = DenseArrayBase.from_list(i64, backwards)
-        return self.e.value("vector.shuffle", [row, row], row.type, mask=order)
+        return self.e.shuffle(row, row, backwards)
 
     def store(self, value: SSAValue, memory: Memory, at: Sequence[SSAValue]) -> None:
         if memory.stride(len(at) - 1) != 1:

@@ -8,9 +8,10 @@ which cuts the product into calls of the loops that `gemm_kernels.h` declares, o
 from collections.abc import Iterable
 
 from kina.backend.native import CObject
+from kina.codegen.printing import to_text
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.gemm import dots, packing, scratch, tiles
-from kina.targets.cpu.gemm.emitter import Emitter
+from kina.targets.cpu.gemm.notation import KernelBuilder
 from kina.targets.cpu.gemm.tiling import PAIRED, Tiling
 
 TO_LLVM = (
@@ -35,11 +36,11 @@ def kernel_variants(kinds: Iterable[str]) -> list[str]:
 
 
 def kernels_mlir(target: Processor, variant: str) -> str:
-    emitter = Emitter(Tiling(variant, target))
-    tiles.emit(emitter)
-    dots.emit(emitter)
-    packing.emit(emitter)
-    return emitter.text()
+    e = KernelBuilder(Tiling(variant, target))
+    tiles.emit(e)
+    dots.emit(e)
+    packing.emit(e)
+    return to_text(e.module)
 
 
 def c_objects(target: Processor, kinds: Iterable[str]) -> list[CObject]:
@@ -63,7 +64,7 @@ def _variant_flags(tiling: Tiling) -> tuple[str, ...]:
     flags = [f"-DKINA_GEMM_ELEMENT={tiling.variant}"]
     flags += [f"-DKINA_GEMM_READS_{half.upper()}" for half in tiling.halves]
     if tiling.variant in PAIRED:
-        flags.append(f"-DKINA_GEMM_UNPAIRED=kina_gemm_{tiling.element}")
+        flags.append(f"-DKINA_GEMM_UNPAIRED=kina_gemm_{PAIRED[tiling.variant]}")
     return tuple(flags)
 
 
@@ -84,6 +85,6 @@ def c_defines(target: Processor) -> dict[str, int]:
         "KINA_GEMM_TILE_ROWS": tiling.rows,
         "KINA_GEMM_TILE_VECTORS": tiling.vectors,
         "KINA_GEMM_TILE_UNROLL": tiles.UNROLL,
-        "KINA_GEMM_SLIVER_PITCH": tiling.sliver_pitch,
+        "KINA_GEMM_SLIVER_PITCH": tiling.micro_panel_pitch,
         "KINA_GEMM_DOT_GROUP": dots.GROUP,
     }

@@ -1,6 +1,14 @@
 """The dot products of one vector with many, for a matrix that is read once along its rows."""
 
-from kina.targets.cpu.gemm.emitter import INTEGER, POINTER, Emitter, Value
+from collections.abc import Sequence
+
+from xdsl.dialects.builtin import f16, f32, i8, i16, i64
+from xdsl.ir import SSAValue
+
+from kina.codegen import bf16
+from kina.codegen.symbols import POINTER
+from kina.targets.cpu.gemm.arithmetic import add, multiply_add, zeros
+from kina.targets.cpu.gemm.notation import Integer, KernelBuilder, Pointer
 
 GROUP = 4
 """How many rows are read side by side. Memory is fastest with several streams in flight."""
@@ -8,58 +16,54 @@ GROUP = 4
 _PREFETCH_BYTES = 1024
 """By itself the processor has too few reads in flight, most of all while it widens them."""
 
+_SIGNATURE = POINTER, POINTER, i64, i64, i64, POINTER
 
-def emit(e: Emitter) -> None:
+
+def emit(e: KernelBuilder) -> None:
     for half in None, *e.tiling.halves:
-        with e.function(
-            f"dots_{half}" if half else "dots",
-            x=POINTER,
-            rows=POINTER,
-            stride=INTEGER,
-            count=INTEGER,
-            depth=INTEGER,
-            sums=POINTER,
-        ) as (x, matrix, stride, count, depth, sums):
+        name, stored = (f"dots_{half}", i16) if half else ("dots", e.tiling.element)
+        with e.function(name, _SIGNATURE) as ((x, matrix, sums), (stride, count, depth)):
             # A short group repeats its last row.
             starts = ((count - 1).at_most(row) * stride for row in range(GROUP))
-            rows = [e.address(matrix, start, "i8") for start in starts]
-            e.store(_sum_each(e, _multiply_lanes(e, x, rows, depth, half)), sums)
+            rows = [(matrix.to(i8) + start).to(stored) for start in starts]
+            sums.store(_sum_each(e, _multiply_lanes(e, x, rows, depth, half)))
 
 
-def _load(e: Emitter, row: Value, k: Value, mask: Value | None, half: str | None = None) -> Value:
-    stored = "i16" if half else e.tiling.element
-    address = e.address(row, k, stored)
-    vector = e.load_masked(address, mask, stored) if mask else e.load(address, element=stored)
-    return e.widen(vector, half) if half else vector
+def _load(e: KernelBuilder, at: Pointer, mask: SSAValue | None, half: str | None) -> SSAValue:
+    vector = at.load_masked(mask) if mask else at.load(e.tiling.lanes)
+    if half == "f16":
+        return e.convert("extf", e.convert("bitcast", vector, f16), f32)
+    return bf16.widen(e, vector) if half else vector
 
 
 def _multiply_lanes(
-    e: Emitter, x: Value, rows: list[Value], depth: Value, half: str | None
-) -> list[Value]:
+    e: KernelBuilder, x: Pointer, rows: list[Pointer], depth: Integer, half: str | None
+) -> Sequence[SSAValue]:
     """For each row, a vector whose lanes add up to its dot product with `x`."""
 
-    def add_products(k: Value, sums: list[Value], mask: Value | None = None) -> list[Value]:
+    def add_products(
+        k: Integer, sums: Sequence[SSAValue], mask: SSAValue | None = None
+    ) -> list[SSAValue]:
         for row in rows if mask is None else ():
-            address = e.address(row, k, "i16" if half else e.tiling.element)
-            e.prefetch(e.address(address, _PREFETCH_BYTES, "i8"), level=1)
-        factor, pairs = _load(e, x, k, mask), zip(rows, sums, strict=True)
-        return [e.multiply_add(factor, _load(e, row, k, mask, half), total) for row, total in pairs]
+            ((row + k).to(i8) + _PREFETCH_BYTES).prefetch(level=1)
+        factor, pairs = _load(e, x + k, mask, None), zip(rows, sums, strict=True)
+        return [multiply_add(e, factor, _load(e, row + k, mask, half), old) for row, old in pairs]
 
-    def add_rest(k: Value, sums: list[Value]) -> list[Value]:
-        return add_products(k, sums, e.mask(depth - k))
+    def add_rest(k: Integer, sums: Sequence[SSAValue]) -> list[SSAValue]:
+        return add_products(k, sums, (depth - k).mask(lanes))
 
     lanes = e.tiling.lanes
     whole = depth.rounded_down(lanes)
-    sums = e.fold(add_products, [e.zeros()] * len(rows), 0, whole, lanes)
+    sums = e.fold(add_products, zeros(e, len(rows)), 0, whole, lanes)
     return e.fold(add_rest, sums, whole, depth, lanes)
 
 
-def _sum_each(e: Emitter, vectors: list[Value]) -> Value:
+def _sum_each(e: KernelBuilder, vectors: Sequence[SSAValue]) -> SSAValue:
     """The sum of each vector's lanes. Neighbours are added until one lane is left of each."""
 
-    def add_neighbours(left: Value, right: Value, lanes: int) -> Value:
+    def add_neighbours(left: SSAValue, right: SSAValue, lanes: int) -> SSAValue:
         even, odd = (e.shuffle(left, right, range(first, lanes, 2)) for first in (0, 1))
-        return e.add(even, odd)
+        return add(e, even, odd)
 
     width = e.tiling.lanes
     while len(vectors) * width > GROUP:

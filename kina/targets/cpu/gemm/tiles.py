@@ -1,9 +1,15 @@
-"""The micro-kernels: a tile of C, held in registers, gains a sliver of A times a panel of B."""
+"""The micro-kernels, which add a micro-panel of A times one of B to a tile of C, in registers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
-from kina.targets.cpu.gemm.emitter import INTEGER, POINTER, Emitter, Integer, Value
+from xdsl.dialects import llvm
+from xdsl.dialects.builtin import i64
+from xdsl.ir import SSAValue
+
+from kina.codegen.symbols import POINTER
+from kina.targets.cpu.gemm.arithmetic import add, multiply_add, zeros
+from kina.targets.cpu.gemm.notation import Integer, KernelBuilder, Operand, Pointer
 
 UNROLL = 4
 """The steps along k in one iteration of a full tile's loop."""
@@ -12,63 +18,66 @@ _PREFETCH_STEPS = 8
 """How far ahead operands are brought from the second-level cache to the first."""
 
 
+def _integer_at(words: Pointer, index: Operand) -> Integer:
+    return Integer(words.e, (words.to(i64) + index).load())
+
+
 @dataclass(frozen=True)
 class _Tile:
-    """The members of `tile` in `gemm_kernels.h`, in order."""
+    """The members of `tile` in `gemm_kernels.h`, in order. Each has eight bytes."""
 
-    a: Value
-    b: Value
-    c: Value
-    wanted: Value
-    a_row_offsets: Value
-    c_line_offsets: Value
-    a_column_stride: Value
-    b_row_stride: Value
-    c_row_stride: Value
-    wanted_stride: Value
-    depth: Value
-    accumulate: Value
+    a: Pointer
+    b: Pointer
+    c: Pointer
+    wanted: Pointer
+    a_row_offsets: Pointer
+    c_line_offsets: Pointer
+    a_column_stride: Integer
+    b_row_stride: Integer
+    c_row_stride: Integer
+    wanted_stride: Integer
+    depth: Integer
+    accumulate: Integer
 
     @staticmethod
-    def read(e: Emitter, struct: Value) -> "_Tile":
-        pointers = 6
-        types = [POINTER] * pointers + [INTEGER] * (len(fields(_Tile)) - pointers)
-        return _Tile(*(e.word(struct, index, type) for index, type in enumerate(types)))
+    def read(struct: Pointer) -> "_Tile":
+        e, words = struct.e, struct.to(POINTER)
+        pointers = (Pointer(e, (words + n).load(), e.tiling.element) for n in range(6))
+        integers = (_integer_at(words, n) for n in range(6, 12))
+        return _Tile(*pointers, *integers)  # pyright: ignore[reportArgumentType]
 
-    def row_offsets(self, e: Emitter, rows: int) -> list[Value]:
+    def row_offsets(self, rows: int) -> list[Integer]:
         # Given a stride in place of offsets, LLVM would work out the rows again on every iteration.
-        return [e.word(self.a_row_offsets, row, INTEGER) for row in range(rows)]
+        return [_integer_at(self.a_row_offsets, row) for row in range(rows)]
 
 
-def emit(e: Emitter) -> None:
+def emit(e: KernelBuilder) -> None:
     tiling = e.tiling
-    with e.function("tile_along_rows", tile=POINTER) as (struct,):
-        tile = replace(_Tile.read(e, struct), a_column_stride=e.integer(1))
-        _multiply_full(e, tile, tile.row_offsets(e, tiling.rows), prefetch_a=False)
-    with e.function("tile_along_columns", tile=POINTER) as (struct,):
-        _multiply_full(e, _Tile.read(e, struct), range(tiling.rows), prefetch_a=True)
+    with e.function("tile_along_rows", [POINTER]) as ((struct,), _):
+        tile = replace(_Tile.read(struct), a_column_stride=e.integer(1))
+        _multiply_full(e, tile, tile.row_offsets(tiling.rows), prefetch_a=False)
+    with e.function("tile_along_columns", [POINTER]) as ((struct,), _):
+        _multiply_full(e, _Tile.read(struct), range(tiling.rows), prefetch_a=True)
 
     # A kernel for each smaller size, so that edges waste no work.
     heights, widths = range(tiling.rows, 0, -1), range(tiling.vectors, 0, -1)
-    for rows in heights:
-        for vectors in widths:
-            with e.function(f"tile_{rows}x{vectors}", tile=POINTER) as (struct,):
-                _multiply_any(e, _Tile.read(e, struct), rows, vectors)
-    with e.function("tile", tile=POINTER, rows=INTEGER, vectors=INTEGER) as (struct, height, width):
-        for rows in heights:
-            for vectors in widths:
-                with e.when(height, "eq", rows), e.when(width, "eq", vectors):
-                    e.call(f"tile_{rows}x{vectors}", struct)
+    sizes = [(rows, vectors) for rows in heights for vectors in widths]
+    for rows, vectors in sizes:
+        with e.function(f"tile_{rows}x{vectors}", [POINTER]) as ((struct,), _):
+            _multiply_any(e, _Tile.read(struct), rows, vectors)
+    with e.function("tile", [POINTER, i64, i64]) as ((struct,), (height, width)):
+        for rows, vectors in sizes:
+            with e.if_(height, "eq", rows), e.if_(width, "eq", vectors):
+                e.add(llvm.CallOp(e.symbol(f"tile_{rows}x{vectors}"), struct.value))
 
-    with e.function("tiles_across", tile=POINTER, rows=INTEGER, columns=INTEGER) as parameters:
-        struct, height, columns = parameters
+    with e.function("tiles_across", [POINTER, i64, i64]) as ((struct,), (height, columns)):
         for rows in heights:
-            with e.when(height, "eq", rows):
-                _multiply_across(e, _Tile.read(e, struct), rows, columns)
+            with e.if_(height, "eq", rows):
+                _multiply_across(e, _Tile.read(struct), rows, columns)
 
 
 def _multiply_full(
-    e: Emitter, tile: _Tile, row_offsets: Sequence[Integer], *, prefetch_a: bool
+    e: KernelBuilder, tile: _Tile, row_offsets: Sequence[Operand], *, prefetch_a: bool
 ) -> None:
     """Nearly all the work is done here. Known strides and unrolling leave few scalar ops."""
     tiling = e.tiling
@@ -77,69 +86,70 @@ def _multiply_full(
     # The hardware keeps up with a narrower panel, where a prefetch only takes the slot of a load.
     prefetch_b = tiling.columns > tiling.line_elements
 
-    def iteration(first: Value, carried: list[Value]) -> list[Value]:
-        wanted, *sums = carried
-        e.prefetch(wanted, level=2)
-        e.prefetch(tile.c + e.word(tile.c_line_offsets, first // UNROLL, INTEGER), level=2)
+    def iteration(first: Integer, carried: Sequence[SSAValue]) -> list[SSAValue]:
+        wanted, sums = Pointer(e, carried[0], tiling.element), carried[1:]
+        wanted.prefetch(level=2)
+        (tile.c + _integer_at(tile.c_line_offsets, first // UNROLL)).prefetch(level=2)
         for offset in range(UNROLL):
             k = first + offset
             ahead = k + _PREFETCH_STEPS
             if prefetch_b:
                 _prefetch_row(e, tile.b + ahead * tiling.columns)
             if prefetch_a:
-                e.prefetch(tile.a + ahead * tile.a_column_stride + row_offsets[-1], level=1)
+                (tile.a + ahead * tile.a_column_stride + row_offsets[-1]).prefetch(level=1)
             sums = step(k, sums)
-        return [wanted + tile.wanted_stride, *sums]
+        return [(wanted + tile.wanted_stride).value, *sums]
 
     whole = tile.depth.rounded_down(UNROLL)
-    zeros = [e.zeros()] * (tiling.rows * tiling.vectors)
-    _, *sums = e.fold(iteration, [tile.wanted, *zeros], 0, whole, UNROLL)
+    initial = [tile.wanted.value, *zeros(e, tiling.rows * tiling.vectors)]
+    _, *sums = e.fold(iteration, initial, 0, whole, UNROLL)
     _write_back(e, tile, e.fold(step, sums, whole, tile.depth), tiling.vectors)
 
 
-def _multiply_any(e: Emitter, tile: _Tile, rows: int, vectors: int) -> None:
-    step = _outer_product(e, tile, tile.row_offsets(e, rows), vectors)
-    _write_back(e, tile, e.fold(step, [e.zeros()] * (rows * vectors), 0, tile.depth), vectors)
+def _multiply_any(e: KernelBuilder, tile: _Tile, rows: int, vectors: int) -> None:
+    step = _outer_product(e, tile, tile.row_offsets(rows), vectors)
+    _write_back(e, tile, e.fold(step, zeros(e, rows * vectors), 0, tile.depth), vectors)
 
 
-def _multiply_across(e: Emitter, first: _Tile, rows: int, columns: Value) -> None:
-    with e.loop(0, columns, e.tiling.columns) as column:
+def _multiply_across(e: KernelBuilder, first: _Tile, rows: int, columns: Integer) -> None:
+    with e.for_(0, columns, e.tiling.columns) as column:
         tile = replace(first, b=first.b + column, c=first.c + column)
         _multiply_any(e, tile, rows, e.tiling.vectors)
 
 
-def _prefetch_row(e: Emitter, row: Value) -> None:
+def _prefetch_row(e: KernelBuilder, row: Pointer) -> None:
     for offset in range(0, e.tiling.columns, e.tiling.line_elements):
-        e.prefetch(row + offset, level=1)
+        (row + offset).prefetch(level=1)
 
 
 def _outer_product(
-    e: Emitter, tile: _Tile, row_offsets: Sequence[Integer], vectors: int
-) -> Callable[[Value, list[Value]], list[Value]]:
+    e: KernelBuilder, tile: _Tile, row_offsets: Sequence[Operand], vectors: int
+) -> Callable[[Integer, Sequence[SSAValue]], Sequence[SSAValue]]:
     """The step that adds column k of A times row k of B to the sums."""
-    a_rows = [tile.a + offset for offset in row_offsets]
+    a_rows, lanes = [tile.a + offset for offset in row_offsets], e.tiling.lanes
 
-    def step(k: Value, sums: list[Value]) -> list[Value]:
+    def step(k: Integer, sums: Sequence[SSAValue]) -> list[SSAValue]:
         b_row, a_column = tile.b + k * tile.b_row_stride, k * tile.a_column_stride
-        b_vectors = [e.load(b_row + vector * e.tiling.lanes) for vector in range(vectors)]
-        updated: list[Value] = []
+        b_vectors = [(b_row + vector * lanes).load(lanes) for vector in range(vectors)]
+        updated: list[SSAValue] = []
         for a_row in a_rows:
-            a = e.broadcast(e.load_element(a_row + a_column))
+            a = e.splat((a_row + a_column).load(), lanes)
             for b in b_vectors:
-                updated.append(e.multiply_add(a, b, sums[len(updated)]))
+                updated.append(multiply_add(e, a, b, sums[len(updated)]))
         return updated
 
     return step
 
 
-def _write_back(e: Emitter, tile: _Tile, sums: list[Value], vectors: int) -> None:
+def _write_back(e: KernelBuilder, tile: _Tile, sums: Sequence[SSAValue], vectors: int) -> None:
+    lanes = e.tiling.lanes
     rows = [tile.c + tile.c_row_stride * row for row in range(len(sums) // vectors)]
-    addresses = [row + vector * e.tiling.lanes for row in rows for vector in range(vectors)]
-    with e.when(tile.accumulate, "eq", 0):
+    addresses = [row + vector * lanes for row in rows for vector in range(vectors)]
+    with e.if_(tile.accumulate, "eq", 0):
         for total, address in zip(sums, addresses, strict=True):
-            e.store(total, address)
-    with e.when(tile.accumulate, "ne", 0):
+            address.store(total)
+    with e.if_(tile.accumulate, "ne", 0):
         # Loads go first: one that follows a store 4 KB away would wait for it.
-        totals = [e.add(e.load(at), part) for part, at in zip(sums, addresses, strict=True)]
+        totals = [add(e, at.load(lanes), part) for part, at in zip(sums, addresses, strict=True)]
         for total, address in zip(totals, addresses, strict=True):
-            e.store(total, address)
+            address.store(total)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+from xdsl.dialects.builtin import f32, f64, i32
+from xdsl.ir import Attribute
+
 from kina.sizes import CACHE_LINE_BYTES
 from kina.targets.cpu.description import Processor
 
@@ -24,12 +27,12 @@ class Tiling:
         return self.target.vector_registers * 3 // 4 // self.rows
 
     @property
-    def element(self) -> str:
-        return PAIRED.get(self.variant, self.variant)
+    def element(self) -> Attribute:
+        return {"f32": f32, "f64": f64, "i32": i32}[PAIRED.get(self.variant, self.variant)]
 
     @property
     def element_bytes(self) -> int:
-        return 8 if self.element == "f64" else 4
+        return 8 if self.element == f64 else 4
 
     @property
     def halves(self) -> list[str]:
@@ -49,6 +52,6 @@ class Tiling:
         return self.vectors * self.lanes
 
     @property
-    def sliver_pitch(self) -> int:
+    def micro_panel_pitch(self) -> int:
         """The room for a tile's rows in packed A: a power of two, so that one move fills it."""
         return 1 << (self.rows - 1).bit_length()
