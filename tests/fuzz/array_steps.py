@@ -47,7 +47,7 @@ def flip(s):
 def cumsum(s):
     x, axis = _with_axis(s, NUMBERS)
     if axis is not None:
-        s.let(f"cumsum({x}, {axis})", x)
+        s.let(f"cumsum({x}, {axis})", x.but(x.total_dtype))
 
 
 def sort(s):
@@ -105,7 +105,7 @@ def other_reduction(s):
     x, axis = _with_axis(s, ("Bool",) if name in ("any", "all") else NUMBERS)
     if axis is not None:
         shape = (*x.shape[:axis], *x.shape[axis + 1 :])
-        s.let(f"{name}({x}, {axis})", x.but("I32" if name == "argmin" else None, shape))
+        s.let(f"{name}({x}, {axis})", x.but("I32" if name == "argmin" else x.total_dtype, shape))
 
 
 def einsum(s):

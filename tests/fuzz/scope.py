@@ -46,6 +46,11 @@ class Value(NamedTuple):
     def rank(self):
         return len(self.shape)
 
+    @property
+    def total_dtype(self):
+        """That of its sums and products."""
+        return "I32" if self.dtype in ("I8", "U8") else self.dtype
+
     def but(self, dtype=None, shape=None):
         return Value(self.name, dtype or self.dtype, self.shape if shape is None else tuple(shape))
 
@@ -197,7 +202,7 @@ class Scope:
 
     def number(self, dtype):
         if dtype in FLOATS:
-            return self.pick(["2", "1", "0", "0.5", "-1", "3", "-0.0", "0.1"])
+            return self.pick(["2", "1", "0", "0.5", "-1", "3", "-0.0", "0.1", "1e-6", "70000"])
         return self.pick(["2", "1", "0", "3", "33", "7" if dtype.startswith("U") else "-1"])
 
     def index(self, shape, limit):

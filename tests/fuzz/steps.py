@@ -184,8 +184,8 @@ def reduce(s):
     axes = sorted({s.pick(range(x.rank)[::-1]) for _ in range(count)})
     shape = [1 if a in axes else size for a, size in enumerate(x.shape) if keep or a not in axes]
     text = f"{name}({x}, {axes[0] if count == 1 else axes}, keepdims = {str(keep).lower()})"
-    y = s.let(text, x.but("I32" if name == "argmax" else None, shape))
-    if keep and name != "argmax" and s.chance(2):
+    y = s.let(text, x.but({"argmax": "I32", "sum": x.total_dtype}.get(name), shape))
+    if keep and y.dtype == x.dtype and s.chance(2):
         s.let(f"{x} - {y}.broadcast({list(x.shape)})", x)
 
 

@@ -80,6 +80,10 @@ def to_integer(dtype):
     return lambda x: np.vectorize(saturate, [dtype])(x) if x.dtype.kind == "f" else x.astype(dtype)
 
 
+def total_dtype(x):
+    return np.int32 if x.itemsize == 1 else x.dtype
+
+
 def scattered(table, i, updates):
     table = table.copy()
     np.add.at(table, i, updates)
@@ -205,7 +209,7 @@ OPS = {
     "dilated_windows": op(
         "windows(x, 1, 2, 1, 3)", lambda x: sliding(x, 2, 1, 3), SOME, x=Sample((2, 8))
     ),
-    "cumsum": op("cumsum(x, 1)", lambda x: x.cumsum(1, x.dtype), NUMERIC),
+    "cumsum": op("cumsum(x, 1)", lambda x: x.cumsum(1, total_dtype(x)), NUMERIC),
     "sort": op("sort(x)", np.sort, NUMERIC),
     "argsort": op(
         "argsort(x, 0, descending = true)",
@@ -244,13 +248,13 @@ OPS = {
         i=Sample((2, 6, 4), below=3),
     ),
     # Reduce and contract
-    "sum": op("sum(x, [0, 2])", lambda x: x.sum((0, 2), x.dtype), NUMERIC, x=CUBE),
+    "sum": op("sum(x, [0, 2])", lambda x: x.sum((0, 2), total_dtype(x)), NUMERIC, x=CUBE),
     "mean": op("mean(x, 1, keepdims = true)", lambda x: x.mean(1, keepdims=True), FLOATS, 2),
     "max": op("max(x, 1)", lambda x: x.max(1), NUMERIC, x=CUBE),
     "min": op("min(x)", np.min, NUMERIC),
     "argmax": op("argmax(x, 0)", lambda x: x.argmax(0).astype(np.int32), NUMERIC, **FIXED),
     "argmin": op("argmin(x, 1)", lambda x: x.argmin(1).astype(np.int32), NUMERIC, **FIXED),
-    "prod": op("prod(x, 1)", lambda x: x.prod(1, x.dtype), ("BF16", "F32", "I8"), 4),
+    "prod": op("prod(x, 1)", lambda x: x.prod(1, total_dtype(x)), ("BF16", "F32", "I8"), 4),
     "any": op("any(x, 0)", lambda x: x.any(0), ("Bool",)),
     "all": op("all(x, 0)", lambda x: x.all(0), ("Bool",)),
     "einsum": op(

@@ -2,6 +2,7 @@
 
 import math
 import struct
+import sys
 from collections.abc import Sequence
 from enum import Enum
 from functools import cache
@@ -58,6 +59,14 @@ class DType(Enum):
         """The values of an integer dtype or of Bool."""
         count = 1 << self.value.bitwidth
         return range(count) if self.is_unsigned else range(-count // 2, count // 2)
+
+    @property
+    def normal_range(self) -> tuple[float, float]:
+        """The least and the greatest magnitude that a floating dtype holds with all its digits."""
+        if self is DType.F64:
+            return sys.float_info.min, sys.float_info.max
+        digits, least_exponent, overflow = _FORMATS[self]
+        return 2.0 ** (least_exponent - 1), overflow * (1 - 2.0**-digits)
 
     def round(self, number: float) -> float:
         """The value of a floating dtype that is nearest to `number`, ties to even."""

@@ -15,7 +15,7 @@ from kina.frontend.typed import Var
 
 
 def cumsum(site: Site, x: Arg, axis: Arg) -> Value:
-    var = site.tensor(x, NUMERIC)
+    var = compose.promoted(site, site.tensor(x, NUMERIC))
     return site.emit(k.CumsumOp, var.type, [var], expect.axis(axis, x, var.type.rank))
 
 

@@ -26,6 +26,11 @@ def widened(site: Site, x: Var) -> Var:
     return converted(site, x, DType.F32) if x.type.dtype.is_half else x
 
 
+def promoted(site: Site, x: Var) -> Var:
+    """`x` in the dtype of its sums and products: bytes would wrap at once, so they give I32."""
+    return converted(site, x, DType.I32) if x.type.dtype in (DType.I8, DType.U8) else x
+
+
 def reshaped(site: Site, x: Var, shape: Sequence[int]) -> Var:
     result = x.type.with_shape(shape)
     return x if result == x.type else site.emit(k.ReshapeOp, result, [x], result.shape)

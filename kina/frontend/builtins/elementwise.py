@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from kina.dialects import kina as k
 from kina.dialects.kina import DType
 from kina.dialects.kina.types import BOOL, NUMERIC
-from kina.frontend.builtins.compose import applied, converted
+from kina.frontend.builtins.compose import applied, converted, widened
 from kina.frontend.builtins.folding import Op, fold
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code, Failure
@@ -52,8 +52,20 @@ def elementwise(site: Site, op: Op, *args: Arg) -> Value:
     beside = next(fitting, None)
     for arg in tensors:
         site.tensor(arg, op.DTYPES, beside)
-    operands = _agreeing(site, args, tensors)
-    return site.emit(op, op.result_for(operands[0].type), operands)
+    first = expect.tensor(tensors[0])
+    if any(_needs_f32(arg.value, first.type.dtype) for arg in args):
+        wide = Arg(widened(site, first), tensors[0].span)
+        operands = _agreeing(site, [wide if arg is tensors[0] else arg for arg in args], [wide])
+        return converted(site, applied(site, op, *operands), op.result_for(first.type).dtype)
+    return applied(site, op, *_agreeing(site, args, tensors))
+
+
+def _needs_f32(value: Value, dtype: DType) -> bool:
+    """Whether `value` is a number that would overflow a half type, or lose digits in it."""
+    if not dtype.is_half or not v.is_number(value) or value == 0 or not math.isfinite(value):
+        return False
+    least, greatest = dtype.normal_range
+    return not least <= abs(value) <= greatest
 
 
 def _agreeing(site: Site, args: Sequence[Arg], tensors: Sequence[Arg]) -> list[Var]:

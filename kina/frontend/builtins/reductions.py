@@ -9,8 +9,10 @@ from kina.dialects.kina.types import BOOL, FLOATS, MULTIPLIABLE, NUMERIC
 from kina.frontend.builtins.compose import (
     applied,
     converted,
+    promoted,
     reduced,
     reshaped,
+    selected,
     sliced,
     transposed,
     widened,
@@ -62,6 +64,8 @@ def _reduction(op: type[k.ReduceOp]) -> Callable[..., Value]:
         var, axes = site.tensor(x, NUMERIC), axes_of(x, axis)
         if not op.TAKES_EMPTY:
             _require_elements(site, x, axes)
+        if op is k.SumOp:
+            var = promoted(site, var)
         return _kept(site, reduced(site, op, var, axes), var, axes, keepdims)
 
     return run
@@ -78,8 +82,11 @@ def mean(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = Non
 
 
 def prod(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = None) -> Value:
-    """A tree of multiplications, whose derivatives divide by nothing and so are right at zeros."""
-    var, axes = site.tensor(x, NUMERIC), axes_of(x, axis)
+    """A tree of multiplications, whose derivatives divide by nothing and so are right at zeros.
+
+    Neighbours are paired, so each partial product is that of a run of the factors.
+    """
+    var, axes = promoted(site, site.tensor(x, NUMERIC)), axes_of(x, axis)
     shape, count = _without(var.type.shape, axes), math.prod(var.type.shape[i] for i in axes)
     if count == 0:
         return _kept(site, site.full(var.type.with_shape(shape), 1), var, axes, keepdims)
@@ -91,9 +98,9 @@ def prod(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = Non
         if count % 2:
             unpaired.append(sliced(site, factors, along, count - 1, 1))
         count //= 2
-        halves = (sliced(site, factors, along, start, count) for start in (0, count))
-        factors = applied(site, k.MulOp, *halves)
-    for factor in unpaired:
+        pairs = (selected(site, factors, along, range(first, 2 * count, 2)) for first in (0, 1))
+        factors = applied(site, k.MulOp, *pairs)
+    for factor in reversed(unpaired):
         factors = applied(site, k.MulOp, factors, factor)
     result = converted(site, reshaped(site, factors, shape), var.type.dtype)
     return _kept(site, result, var, axes, keepdims)
