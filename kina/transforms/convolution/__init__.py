@@ -24,11 +24,10 @@ from kina.transforms.convolution.labels import (
     summed_product,
 )
 from kina.transforms.convolution.match import Overlap, Side, TransposedConvolution, match
-from kina.transforms.decompose.phases import Phases, phases
+from kina.transforms.decompose.phases import MOST_GROUPS, Phases, phases
 from kina.transforms.simplify import SimplifyPass
 from kina.transforms.terms import Term, Terms
 
-_MOST_PRODUCTS = 64
 _MOST_WORK = 4
 """The new products also multiply the zeros around the cotangent: up to this many times the work."""
 
@@ -43,9 +42,11 @@ class _Axis(NamedTuple):
     """How many zeros go before the first window."""
 
     @staticmethod
-    def of(overlap: Overlap) -> "_Axis":
+    def of(overlap: Overlap) -> "_Axis | None":
         length = overlap.positions.size
         groups = phases(overlap.first, length, overlap.taps.size, overlap.stride, overlap.dilation)
+        if groups is None:
+            return None
         margin = max([0, *(-group.windows[0] for group in groups if group.taps)])
         return _Axis(overlap, groups, Label(ceil_div(length, overlap.stride)), margin)
 
@@ -56,7 +57,7 @@ def _is_worthwhile(axes: Sequence[_Axis]) -> bool:
     return (
         windows > math.prod(axis.overlap.positions.size for axis in axes)
         and work <= _MOST_WORK * windows
-        and math.prod(len(axis.groups) for axis in axes) <= _MOST_PRODUCTS
+        and math.prod(len(axis.groups) for axis in axes) <= MOST_GROUPS
     )
 
 
@@ -132,8 +133,8 @@ def _rewrite(product: k.MatmulOp | k.MulOp) -> bool:
     """Gives whether it did. The old ops are left unused."""
     if not product.type.size or not (found := match(product)):
         return False
-    axes = [_Axis.of(overlap) for overlap in found.overlaps]
-    if not _is_worthwhile(axes):
+    axes = [axis for overlap in found.overlaps if (axis := _Axis.of(overlap))]
+    if len(axes) < len(found.overlaps) or not _is_worthwhile(axes):
         return False
     found.last.result.replace_all_uses_with(_Rewriter(found, axes).result().value)
     return True

@@ -18,7 +18,7 @@ _MOST_SLICES = 8
 def overlap_add(op: k.OverlapAddOp, x: Term) -> Term:
     axis, stride, length = op.axis.data, op.stride.data, op.type.shape[op.axis.data]
     groups = phases(0, length, x.type.shape[axis + 1], stride, op.dilation.data)
-    if sum(len(group.taps) for group in groups) > _MOST_SLICES:
+    if groups is None or sum(len(group.taps) for group in groups) > _MOST_SLICES:
         return _by_lookup(op, x)
     parts = [_by_slices(x, axis, group, ceil_div(length, stride)) for group in groups]
     return x.emit.concat(parts, axis + 1).merge_axes(axis).slice(axis, 0, length)

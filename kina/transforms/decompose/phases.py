@@ -5,8 +5,10 @@ called a phase, are reached by the same taps, and each phase is a convolution wi
 """
 
 import math
-from collections import defaultdict
+from itertools import pairwise
 from typing import NamedTuple
+
+MOST_GROUPS = 64
 
 
 class Phases(NamedTuple):
@@ -20,27 +22,29 @@ class Phases(NamedTuple):
     """The window that each of those taps reads for the phase's first position, last tap first."""
 
 
-def phases(first: int, length: int, size: int, stride: int, dilation: int) -> list[Phases]:
-    """For the `length` positions from `first`, and a filter of `size` taps."""
-    reaching = defaultdict[int, list[int]](list)
-    for tap in range(size):
-        reaching[(tap * dilation - first) % stride].append(tap)
+def phases(first: int, length: int, size: int, stride: int, dilation: int) -> list[Phases] | None:
+    """For the `length` positions from `first`, and a filter of `size` taps.
+
+    None if the taps fall into more than `MOST_GROUPS` groups.
+    """
     common = math.gcd(stride, dilation)
-    found: list[Phases] = []
-    count, done = min(stride, length), 0
-    for phase, own in sorted(item for item in reaching.items() if item[0] < count):
-        if phase > done:
-            found.append(Phases(phase - done, range(0), range(0)))
-        taps = range(own[0], own[-1] + 1, stride // common)
-        least, most = ((first + phase - own[end] * dilation) // stride for end in (-1, 0))
-        windows = range(least, most + 1, dilation // common)
-        if found and _continues(found[-1], taps, windows):
-            found[-1] = found[-1]._replace(width=found[-1].width + 1)
-        else:
-            found.append(Phases(1, taps, windows))
-        done = phase + 1
-    return [*found, Phases(count - done, range(0), range(0))] if done < count else found
+    period = stride // common  # taps this far apart share a phase
+    if dilation == 1:
+        edges = [-first % stride, (size - first) % stride]
+    elif min(size, period) <= MOST_GROUPS:
+        reached = [(tap * dilation - first) % stride for tap in range(min(size, period))]
+        edges = [*reached, *(phase + 1 for phase in reached)]
+    else:
+        return None
 
+    def group(start: int, stop: int) -> Phases:
+        position = first + start
+        taps = range(position // common * pow(dilation // common, -1, period) % period, size, period)
+        if position % common or not taps:
+            return Phases(stop - start, range(0), range(0))
+        least, most = ((position - taps[end] * dilation) // stride for end in (-1, 0))
+        return Phases(stop - start, taps, range(least, most + 1, dilation // common))
 
-def _continues(before: Phases, taps: range, windows: range) -> bool:
-    return windows == before.windows and taps[0] == before.taps[0] + before.width
+    count = min(stride, length)
+    edges = sorted({0, count, *(edge for edge in edges if edge < count)})
+    return [group(start, stop) for start, stop in pairwise(edges)]
