@@ -132,7 +132,7 @@ def load_with_files(request: Request) -> tuple[Library, Files]:
 def load_outline(request: Request) -> tuple[Outline, Files]:
     """Checks a program, and builds nothing."""
     text, files = _remembered(
-        request._replace(exports=()), "outline", lambda c: json.dumps(c.check().outline).encode()
+        request._replace(exports=()), "outline", lambda c: json.dumps(c.outline()).encode()
     )
     outline = {
         name: Declaration([Parameter(*each) for each in parameters], is_fully_annotated)

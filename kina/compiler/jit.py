@@ -160,8 +160,8 @@ class JitLibrary(Exports[JitFunction]):
 
 
 def require_unchanged(request: Request, before: Files, now: Files, maker: str) -> None:
-    """Builds that are used together must come from the same text."""
-    if now is None or now != before:
+    """Builds that are used together must come from the same text. Each reads only some files."""
+    if before is None or now is None or any(now[f] != before[f] for f in now.keys() & before):
         raise CompileError(
             f"{request.name}: error: it or an import has changed since `{maker}` read it, so this "
             f"build would not agree with the earlier ones; call `{maker}` again"

@@ -19,6 +19,7 @@ from kina.dialects.kina import Placement
 from kina.errors import CompileError, KinaError
 from kina.runtime.library import Library
 from kina.signature import Export
+from kina.specialisation import Outline
 from kina.transforms.errors import TransformError
 from kina.transforms.pullback import replace_by_pullback
 
@@ -76,6 +77,12 @@ class Compilation:
                 replace_by_pullback(self._emitted.module, wrt, seeded, order)
             self._emitted.module.verify()
         return self._emitted
+
+    def outline(self) -> Outline:
+        """It stands for every later build, so it depends on every file that one could import."""
+        outline = self.check().outline
+        self.routes = frontend.possible_imports(self._entry()) | self.routes
+        return outline
 
     def exports(self) -> list[Export]:
         return read_exports(self.check().module)

@@ -11,6 +11,7 @@ from kina.frontend.diagnostics.report import ProgramError, reporting
 from kina.frontend.elaborate.context import Observer
 from kina.frontend.elaborate.program import elaborate_program
 from kina.frontend.emit import emit
+from kina.frontend.imports import possible_imports
 from kina.frontend.source import Source, Span
 from kina.frontend.syntax import lexer
 from kina.frontend.syntax import tree as syntax
@@ -26,6 +27,7 @@ __all__ = [
     "Span",
     "emit_module",
     "parse",
+    "possible_imports",
     "to_sexp",
     "tokenize",
 ]

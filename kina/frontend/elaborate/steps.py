@@ -11,6 +11,7 @@ from kina.frontend.elaborate import annotations, calls, names
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.context import Context, Specialisation
 from kina.frontend.elaborate.values import Arg, Binding, Scope, Value
+from kina.frontend.imports import route_of
 from kina.frontend.library import LIBRARY, module_names
 from kina.frontend.source import Source, Span, read_source
 from kina.frontend.stack import recursive
@@ -103,9 +104,8 @@ def _locate(step: s.Import) -> tuple[Path, str]:
             raise Failure.at(step.name.span, Code.UNKNOWN_MODULE, message, help)
         return LIBRARY / f"{name}.kina", f"<{name}>"
     importer = step.span.source
-    folder = importer.path.parent if importer.path else Path()
     name = os.path.normpath(os.path.join(os.path.dirname(importer.name), step.path))
-    return folder / step.path, name
+    return route_of(importer, step.path), name
 
 
 def identity(path: Path) -> Path:
