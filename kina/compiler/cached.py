@@ -5,6 +5,7 @@ import json
 import numbers
 import os
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
 
@@ -181,7 +182,8 @@ def _key(request: Request, kind: str) -> str | None:
     source = request.source
     entry = None if isinstance(source, str) else (source.absolute(), _state(source))
     compiler = cache.compiler_identity(), is_checked_build()
-    return cache.key_of(kind, request, entry, compiler, tools, host_identity())
+    with suppress(ValueError):  # an integer too long to print, which the frontend will refuse
+        return cache.key_of(kind, request, entry, compiler, tools, host_identity())
 
 
 def _key_for_this_gpu(key: str, request: Request) -> str:

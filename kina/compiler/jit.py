@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from kina.compiler.cached import Files, load_outline, load_with_files, new_request, path_of
 from kina.compiler.request import Request
 from kina.errors import ArgumentError, CompileError
-from kina.runtime.argument_keys import OMITTED, Key, KeyOf, argument_of, key_of
+from kina.runtime.argument_keys import OMITTED, TOO_DEEP, Key, KeyOf, argument_of, key_of
 from kina.runtime.function import Function, LoadedCode, in_order
 from kina.runtime.library import Exports, Library, profile
 from kina.specialisation import Call, Parameter
@@ -62,12 +62,15 @@ class Specialiser(Generic[Built]):
         if named or len(arguments) != len(parameters):
             omitted = {p.name: _DEFAULT for p in parameters[len(arguments) :] if p.has_default}
             arguments = in_order([p.name for p in parameters], arguments, omitted | named)
-        return tuple(
-            [
-                OMITTED if value is _DEFAULT else key_of(value, name, has_type, leaves)
-                for value, (name, has_type, _) in zip(arguments, parameters, strict=True)
-            ]
-        )
+        try:
+            return tuple(
+                [
+                    OMITTED if value is _DEFAULT else key_of(value, name, has_type, leaves)
+                    for value, (name, has_type, _) in zip(arguments, parameters, strict=True)
+                ]
+            )
+        except RecursionError:
+            raise ArgumentError(TOO_DEEP) from None
 
     def call_of(self, keys: tuple[Key, ...]) -> Call:
         given = [

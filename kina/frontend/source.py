@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from kina.frontend import limits
+from kina import limits
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
 from kina.frontend.diagnostics.report import reporting
 

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 
+from kina import limits
 from kina.errors import ArgumentError
 from kina.runtime.arrays import KINA_NAMES, as_array, describe
 from kina.runtime.cuda.arrays import memory_of
@@ -17,6 +18,8 @@ KeyOf: TypeAlias = Callable[[Any, str, bool, list[Any]], Key]
 
 OMITTED: Key = ("omitted",)
 """The key of an argument that is left to its default."""
+
+TOO_DEEP = f"an argument holds itself, or is nested more than {limits.VALUE_DEPTH} deep"
 
 
 def tensor_key(dtype: str, shape: tuple[int, ...], placement: str) -> Key:
@@ -83,8 +86,10 @@ def _is_dtype(value: object) -> bool:
     return issubclass(value, np.generic) if isinstance(value, type) else isinstance(value, np.dtype)
 
 
-def argument_of(key: Key, path: str) -> Argument:
+def argument_of(key: Key, path: str, depth: int = 0) -> Argument:
     """The argument that has this key. What Kina has no value for is refused only here."""
+    if depth > limits.VALUE_DEPTH:
+        raise ArgumentError(TOO_DEEP)
     kind, *details = key
     match kind if isinstance(kind, str) else "array":
         case "array":
@@ -95,18 +100,21 @@ def argument_of(key: Key, path: str) -> Argument:
             return Scalar()
         case "dtype":
             return DTypeName(details[0])
+        case "int" if details[0].bit_length() > limits.INTEGER_BITS:
+            raise ArgumentError(f"`{path}` has more than {limits.INTEGER_BITS} bits: pass a float")
         case "float":
             return float(details[0])
         case "dict":
             fields, *keys = details
             if not all(isinstance(field, str) for field in fields):
                 raise ArgumentError(f"the keys of `{path}` must be strings")
-            return {f: argument_of(k, f"{path}.{f}") for f, k in zip(fields, keys, strict=True)}
+            pairs = zip(fields, keys, strict=True)
+            return {field: argument_of(part, f"{path}.{field}", depth + 1) for field, part in pairs}
         case "tuple" if len(details) < 2:
             message = f"`{path}` is a tuple of {len(details)}, and Kina's have two or more"
             raise ArgumentError(f"{message}; for a shape or a list of axes, pass a list")
         case "tuple" | "list":
-            parts = [argument_of(part, f"{path}.{number}") for number, part in enumerate(details)]
+            parts = [argument_of(part, f"{path}.{n}", depth + 1) for n, part in enumerate(details)]
             return parts if kind == "list" else tuple(parts)
         case _:
             return details[0]

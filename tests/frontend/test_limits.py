@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from kit import ROOT
 
-from kina.frontend import Source, emit_module, limits, to_sexp
+from kina import limits
+from kina.frontend import Source, emit_module, to_sexp
 
 X = "let x = tensor<F32, []> in "
 COUNTDOWN = "let f = fn(f, n) { if n == 0 then x else OPEN f(f, n - 1) CLOSE } in f(f, DEPTH)"

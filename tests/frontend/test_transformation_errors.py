@@ -12,7 +12,19 @@ def reverse_rule(rule):
     return f"handle custom_jvp(sin, fn(x, y, dx) {{ {rule} }})(x) with reverseMode"
 
 
+def sorted_triples(n):
+    row = "sum(sort(v * (p * q).broadcast(shape(v))))"
+    return f"let v = tensor<F32, [{n}]> in map(fn(p) {{ map(fn(q) {{ {row} }}, v)[0] }}, v)"
+
+
 CASES = [
+    (sorted_triples(10_000_000), "K907", "[10000000, 10000000, 10000000]", "`scan`"),
+    (sorted_triples(10_000), "K907", "4,000,000,000,000 bytes", "`scan`"),
+    (
+        "let v = tensor<F32, [1000000]> in "
+        "handle (fn(v) { fold(fn(v, _) { sin(v) }, v, v) })(v) with reverseMode",
+        *("K907", "`checkpoint`"),
+    ),
     ("map(sin, a)", "K410", "`map` needs a leading axis"),
     ("map(fn(r) { 1 }, x)", "K305", "what `map` stacks"),
     ("map(fn(p, q) { p * q }, (x, x))", "K309", "`map` calls it as `f(x)`", "`(a, b)`"),

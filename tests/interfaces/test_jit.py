@@ -86,6 +86,13 @@ def test_compile_time_values_beside_tensors(m):
     same(m.mix({"add": False, "by": 2}, (a, b), [3], np.dtype("int32")), i32([7, 8, 9]))
 
 
+def nested(depth):
+    tree = X
+    for _ in range(depth):
+        tree = tree, 1
+    return tree
+
+
 @pytest.mark.parametrize(
     "call, kind, message",
     [
@@ -98,6 +105,13 @@ def test_compile_time_values_beside_tensors(m):
         (lambda m: m.total(X, axes=1), kina.ArgumentError, "`axes` is not a parameter"),
         (lambda m: m.total({"w": X.astype("i2")}), kina.ArgumentError, "`p.w` has the dtype int16"),
         (lambda m: m.total({1: X}), kina.ArgumentError, "keys of `p` must be strings"),
+        (
+            lambda m: m.total(X, [-(10**5000)]),
+            kina.ArgumentError,
+            "`axis.0` has more than 512 bits",
+        ),
+        (lambda m: m.total(nested(300)), kina.ArgumentError, "more than 64 deep"),
+        (lambda m: m.total(nested(5000)), kina.ArgumentError, "more than 64 deep"),
         (lambda m: m.total((X,)), kina.ArgumentError, "tuple of 1"),
         (lambda m: m.total(print), kina.ArgumentError, "`p` holds a value of type builtin"),
     ],
@@ -122,6 +136,25 @@ def test_a_changed_file_is_not_mixed_with_earlier_builds(tmp_path):
     (tmp_path / "a.kina").write_text("let f = fn(x) { x + 2 } in")
     with pytest.raises(kina.CompileError, match="has changed"):
         m.f(X)
+
+
+def test_a_function_may_import_in_its_body(tmp_path):
+    (tmp_path / "a.kina").write_text("""import nn in
+        let f = fn(key, x) { import "b.kina" as b in b.scale(nn.dropout(key, x, 0.5)) } in
+        let unused = fn(x) { import "missing.kina" as m in import "a.kina" as a in x } in""")
+    (tmp_path / "b.kina").write_text('let scale = fn(x) { import "c.kina" as c in x * c.by } in')
+    (tmp_path / "c.kina").write_text("let by = 3 in")
+    m, key = kina.jit(tmp_path / "a.kina"), np.uint32([1, 2])
+    assert set(m.f(key, np.ones(99, np.float32))) == {0, 6}
+    (tmp_path / "c.kina").write_text("let by = 4 in")
+    with pytest.raises(kina.CompileError, match="has changed"):
+        m.f(key, np.ones(9, np.float32))
+    assert set(kina.jit(tmp_path / "a.kina").f(key, np.ones(9, np.float32))) == {0, 8}
+
+
+def test_a_huge_define_names_its_limit():
+    with pytest.raises(kina.CompileError, match="more than 512 bits"):
+        kina.compile_source("let n = 1 in", defines={"n": 10**5000})
 
 
 def test_a_cached_call_imports_no_compiler(m, path):

@@ -6,7 +6,7 @@ import sys
 import pytest
 from kit import ROOT
 
-BASE = {"errors", "files", "settings", "signature", "sizes", "specialisation"}
+BASE = {"errors", "files", "limits", "settings", "signature", "sizes", "specialisation"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, BASE),
     "dialects": BASE | {"xdsl"},

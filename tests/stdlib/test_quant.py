@@ -32,6 +32,18 @@ def test_rows_of_any_length(name):
         assert error(y, x[key] @ restored[1].T) < 0.01
 
 
+def test_long_rows_that_32_does_not_divide():
+    blocks = {30522: (5087, 10174), 50257: (1733, 50258), 100003: (100003, 100004), 5000: (40, 40)}
+    w = {f"n{n}": normal(2, n, dtype=np.float32) for n in blocks}
+    each = "fn(q) { (q.codes, quant.restore(q)) }"
+    body = f"tree_map(fn(w) {{ (({each})(quant.int8(w)), ({each})(quant.int4(w))) }}, w)"
+    results = run(body, QUANT, w=w)
+    for n, sizes in blocks.items():
+        (bytes, restored8), (nibbles, restored4) = results[f"n{n}"]
+        assert (bytes.shape[-1], 2 * nibbles.shape[-1]) == sizes
+        assert error(restored8, w[f"n{n}"]) < 0.012 and error(restored4, w[f"n{n}"]) < 0.18
+
+
 @pytest.mark.parametrize("name", FORMATS)
 def test_weights_of_any_magnitude(name):
     w = normal(6, 128, dtype=np.float32) * np.float32([[1e-30], [1e30], [0], [1], [1], [1]])

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from kina import limits
 from kina.dialects import kina as k
 from kina.dialects.kina.types import BOOL, INTEGERS
-from kina.frontend import limits
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect

@@ -1,6 +1,6 @@
 """Built-ins that work at compile time only."""
 
-from kina.frontend import limits
+from kina import limits
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect

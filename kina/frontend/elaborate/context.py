@@ -10,8 +10,9 @@ from typing import NamedTuple, Protocol
 
 from xdsl.ir import Operation
 
+from kina import limits
 from kina.dialects.kina import Placement, Tensor
-from kina.frontend import limits, typed
+from kina.frontend import typed
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.block import Block, Line, inlined_size

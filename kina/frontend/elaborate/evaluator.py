@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import TypeVar
 
+from kina import limits
 from kina.dialects.kina import Placement
-from kina.frontend import limits, typed
+from kina.frontend import typed
 from kina.frontend.builtins import subscripts
 from kina.frontend.builtins.elementwise import BINARY_OPERATORS, UNARY_OPERATORS, elementwise
 from kina.frontend.builtins.site import Site

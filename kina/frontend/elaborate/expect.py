@@ -1,8 +1,8 @@
 """Reads a value as the kind that its place needs, or says why it is not."""
 
+from kina import limits
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Placement, Shape, Tensor
-from kina.frontend import limits
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.context import Context, require_within_limits

@@ -5,9 +5,10 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import NamedTuple
 
+from kina import limits
 from kina.dialects.kina import Placement
 from kina.dialects.kina.module import Signature, Tree
-from kina.frontend import limits, typed
+from kina.frontend import typed
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label, listing, suggestion
 from kina.frontend.elaborate import annotations, calls, instances, steps
 from kina.frontend.elaborate import values as v

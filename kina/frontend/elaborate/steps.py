@@ -5,7 +5,7 @@ from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
 
-from kina.frontend import limits
+from kina import limits
 from kina.frontend.diagnostics import Code, Failure, listing, suggestion
 from kina.frontend.elaborate import annotations, calls, names
 from kina.frontend.elaborate import values as v

@@ -6,8 +6,8 @@ from enum import Enum
 from itertools import chain
 from typing import NamedTuple, Self, TypeGuard
 
+from kina import limits
 from kina.dialects.kina import DType, Placement
-from kina.frontend import limits
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.source import Span
 from kina.frontend.syntax import tree as syntax

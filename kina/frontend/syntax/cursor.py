@@ -3,7 +3,7 @@
 from collections.abc import Generator, Sequence
 from contextlib import contextmanager
 
-from kina.frontend import limits
+from kina import limits
 from kina.frontend.diagnostics import Code, Failure, Label
 from kina.frontend.source import Span
 from kina.frontend.syntax import tree as syntax

@@ -5,8 +5,8 @@ import re
 import unicodedata
 from typing import NamedTuple
 
+from kina import limits
 from kina.dialects.kina import DType, Placement
-from kina.frontend import limits
 from kina.frontend.diagnostics import Code, Failure, suggestion
 from kina.frontend.source import Source, Span
 

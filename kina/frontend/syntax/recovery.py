@@ -7,7 +7,7 @@ fails, which silences the errors of whatever uses it.
 
 from typing import NamedTuple
 
-from kina.frontend import limits
+from kina import limits
 from kina.frontend.diagnostics import Diagnostic, Failure
 from kina.frontend.source import Source, Span
 from kina.frontend.syntax import tree as s

@@ -34,6 +34,7 @@ from kina.transforms.destructure import EraseDestructure
 from kina.transforms.editing import apply_patterns, inline_region
 from kina.transforms.inline import CallGraph, InlineCall
 from kina.transforms.simplify.dead_code import remove_dead_code
+from kina.transforms.size_limits import require_computable
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ def _expand_transformations(function: FuncOp, graph: CallGraph) -> None:
             expand_map(op, _results_with_nonlinear_rules(op))
     if found:
         remove_dead_code(function)
+        require_computable(function)
 
 
 def _results_with_nonlinear_rules(op: k.MapOp) -> list[SSAValue]:

@@ -39,7 +39,8 @@ def phases(first: int, length: int, size: int, stride: int, dilation: int) -> li
 
     def group(start: int, stop: int) -> Phases:
         position = first + start
-        taps = range(position // common * pow(dilation // common, -1, period) % period, size, period)
+        first_tap = position // common * pow(dilation // common, -1, period) % period
+        taps = range(first_tap, size, period)
         if position % common or not taps:
             return Phases(stop - start, range(0), range(0))
         least, most = ((position - taps[end] * dilation) // stride for end in (-1, 0))

@@ -15,6 +15,7 @@ from kina.sizes import CACHE_LINE_BYTES, ceil_div
 from kina.transforms.plan.memory.hazards import Schedule, accesses
 from kina.transforms.plan.memory.sharing import find_sharing
 from kina.transforms.plan.rewriting import planned_functions
+from kina.transforms.size_limits import require_storable
 
 ARENA_ATTRIBUTE = "plan.arena_bytes"
 DEVICE_ARENA_ATTRIBUTE = "plan.device_arena_bytes"
@@ -89,7 +90,8 @@ def _lay_out(allocs: list[plan.AllocOp], schedule: Schedule) -> int:
     events: list[tuple[int, bool, int, int]] = []  # releases sort before the takes at their time
     for number, alloc in enumerate(allocs):
         life = schedule.lifetime(accesses(alloc.buffer), cast(Block, alloc.parent))
-        size = padded(plan.size_of(alloc.buffer) * plan.itemsize(alloc.buffer))
+        require_storable(alloc, size := plan.size_of(alloc.buffer) * plan.itemsize(alloc.buffer))
+        size = padded(size)
         events += [(life.start, True, -size, number), (life.stop, False, -size, number)]
     arena, offsets = _Arena(), dict[int, int]()
     for _, takes, negated_size, number in sorted(events):

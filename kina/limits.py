@@ -33,5 +33,8 @@ RANK = 16
 TENSOR_BYTES = 2**40
 """The size of one tensor. An axis of size 0 counts as one of size 1."""
 
+MAPPED_BYTES = 2**50
+"""The size of a tensor with the axes that `map` adds, if the tensor is never stored."""
+
 ERRORS = 20
 """The errors reported by one build."""
