@@ -10,7 +10,7 @@ import numpy as np
 from xdsl.dialects.builtin import ModuleOp
 
 from kina.backend.exports import read_exports
-from kina.dialects.context import new_context
+from kina.dialects.parsing import new_context
 from kina.errors import RunError
 from kina.interpreter import evaluate
 from kina.interpreter.nan_trap import NanTrap

@@ -25,6 +25,8 @@ def with_source(error: TransformError, files: Sequence[Source]) -> CompileError:
             if isinstance(at, FileLineColLoc) and at.filename.data in sources
         )
 
+    if not labels(*error.places):  # IR may give the positions of a source that is not at hand
+        return error
     asked = labels((error.handler, "this derivative is being worked out"))
     diagnostic = Diagnostic(
         Code(error.code), error.message, labels(*error.places), error.help, calls=asked

@@ -15,7 +15,6 @@ from kina.dialects.kina import Placement, ScoredOp, Tensor
 from kina.targets.cpu.costs import CpuCosts
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.pipeline import cpu_target
-from kina.targets.cpu.select import SelectKernelsPass
 from kina.targets.cuda.costs import CudaCosts
 from kina.targets.cuda.description import DEFAULT_ARCHITECTURE
 from kina.transforms.ad import ReverseADPass
@@ -160,15 +159,6 @@ class FusePass(ModulePass):
         fuse(op, _COSTS)
 
 
-class PlanBuffersPass(ModulePass):
-    """Run kina-select-kernels, and then kina-plan-arena."""
-
-    name = "kina-plan-buffers"
-
-    def apply(self, ctx: Context, op: ModuleOp) -> None:
-        _run(op, [SelectKernelsPass(), PlanArenaPass()])
-
-
 class ConvertPlanToCallsPass(ModulePass):
     """Lower planned functions to calls into the support code of their targets."""
 
@@ -183,6 +173,6 @@ def all_passes() -> list[type[ModulePass]]:
     targets = _all_targets()
     finish = (type(each) for target in targets.values() for each in target.finish)
     planning = map(type, plan_passes(targets))
-    last = MapsToScansPass, PlanBuffersPass, ConvertPlanToCallsPass, *finish
+    last = MapsToScansPass, ConvertPlanToCallsPass, *finish
     first = *_FLATTEN, RecogniseAttentionPass, ReverseADPass, DecomposeAttentionPass
     return list(dict.fromkeys((*first, *planning, *last)))

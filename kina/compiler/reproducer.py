@@ -35,7 +35,7 @@ def _save(
         repr(request._replace(source=sources[0][0]) if sources else request),
     ]
     for index, (name, text) in enumerate(sources):
-        copy = f"source{index}{'.sexp' if name.lower().endswith('.sexp') else '.kina'}"
+        copy = f"source{index}{Path(name).suffix or '.kina'}"
         (folder / copy).write_text(text, "utf-8", "backslashreplace")
         report.append(f"{copy} is {name}")
     report += ["", "".join(traceback.format_exception(error))]

@@ -64,13 +64,7 @@ class Compilation:
     def check(self) -> frontend.Emitted:
         if self._emitted is None:
             entry = self._entry()
-            self._emitted = frontend.emit_module(
-                entry,
-                defines=self._request.defines,
-                exports=self._request.exports,
-                placement=Placement(f"@{self._request.placement}"),
-                call=self._request.call,
-            )
+            self._emitted = self._read_ir() if entry.is_ir else self._elaborate()
             self.files += [source for source in self._emitted.files if source != entry]
             self.routes = self._emitted.routes
             for order, (wrt, seeded) in enumerate(self._request.pullbacks):
@@ -81,8 +75,23 @@ class Compilation:
     def outline(self) -> Outline:
         """It stands for every later build, so it depends on every file that one could import."""
         outline = self.check().outline
-        self.routes = frontend.possible_imports(self._entry()) | self.routes
+        if not self._entry().is_ir:
+            self.routes = frontend.possible_imports(self._entry()) | self.routes
         return outline
+
+    def _elaborate(self) -> frontend.Emitted:
+        return frontend.emit_module(
+            self._entry(),
+            defines=self._request.defines,
+            exports=self._request.exports,
+            placement=Placement(f"@{self._request.placement}"),
+            call=self._request.call,
+        )
+
+    def _read_ir(self) -> frontend.Emitted:
+        from kina.compiler.ir_input import read_ir
+
+        return read_ir(self._entry(), self._request)
 
     def exports(self) -> list[Export]:
         return read_exports(self.check().module)

@@ -40,6 +40,10 @@ class Source:
     def is_sexp(self) -> bool:
         return self.name.lower().endswith(".sexp")
 
+    @property
+    def is_ir(self) -> bool:
+        return self.name.lower().endswith(".mlir")
+
     @cached_property
     def line_starts(self) -> list[int]:
         """The offset of each line. The first begins after a byte-order mark."""

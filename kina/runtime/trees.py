@@ -8,6 +8,23 @@ from kina.runtime.arrays import describe
 from kina.signature import TensorType, Type, spell
 
 
+def _walk(tree: Any, path: str) -> Iterator[tuple[str, Any, Sequence[Any] | None]]:
+    """Each node before its children, with its path, and its keys unless it is a leaf."""
+    if isinstance(tree, Mapping):
+        keys = list(cast(Mapping[Any, Any], tree))
+    else:
+        keys = range(len(cast(Any, tree))) if isinstance(tree, tuple | list) else None
+    yield path, tree, keys
+    for key in keys or ():
+        yield from _walk(tree[key], f"{path}.{key}" if path else str(key))
+
+
+class Structure:
+    def __init__(self, tree: Any, path: str = "") -> None:
+        self._nodes = list(_walk(tree, path))
+        self.leaves = [node for _, node, keys in self._nodes if keys is None]
+
+
 def flatten(value: Any, tree: Type, path: str, found: list[Any]) -> None:
     """Appends the leaves of `value`, which must have the structure of `tree`, to `found`."""
     if isinstance(tree, TensorType):

@@ -1,163 +1,141 @@
-"""`kina-opt`: reads IR, runs passes on it, and prints it."""
+"""`kina-opt`: xDSL's driver, with MLIR's spelling of pipelines and of expected errors."""
 
 import argparse
 import inspect
 import io
-import re
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Generator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
-from xdsl.context import Context
-from xdsl.dialects.builtin import IntegerAttr, ModuleOp
-from xdsl.parser import Parser
-from xdsl.passes import ModulePass, PassPipeline
-from xdsl.printer import Printer
-from xdsl.utils.exceptions import DiagnosticException, ParseError
+from xdsl.dialects.builtin import ModuleOp
+from xdsl.universe import Universe
+from xdsl.utils.exceptions import DiagnosticException
+from xdsl.xdsl_opt_main import xDSLOptMain
 
+import kina
 from kina.compiler.pipeline import all_passes
-from kina.dialects.context import new_context
-from kina.dialects.kina.module import FORMAT_VERSION, VERSION_ATTRIBUTE
-from kina.errors import KinaError
+from kina.dialects import upstream
+from kina.dialects.parsing import locating_errors, parse_module
+from kina.errors import CompileError, KinaError
 from kina.files import write_all_atomically
 from kina.tools.command import run_command
-
-SEPARATOR = "// -----"
-_PASSES = all_passes()
+from kina.tools.expected_errors import check_expected_errors
+from kina.tools.pipelines import Step, parse_pipeline, with_flags_as_pipelines
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _argument_parser().parse_args(arguments)
-    return run_command("kina-opt", lambda: _run(options))
+    words = sys.argv[1:] if arguments is None else arguments
+    return run_command("kina-opt", lambda: KinaOpt(words).run())
 
 
-def _argument_parser() -> argparse.ArgumentParser:
-    width = max(len(each.name) for each in _PASSES)
-    passes = [f"  {each.name:{width}}  {_summary(each)}" for each in _PASSES]
-    parser = argparse.ArgumentParser(
-        prog="kina-opt",
-        description="Run Kina's passes on IR, such as the output of `kinac --emit kina`.",
-        epilog="\n".join(["passes:", *passes]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    add = parser.add_argument
-    add("input", nargs="?", default="-", help="a file of IR (default: standard input)")
-    add("-o", dest="output", metavar="FILE", help="where to write (default: standard output)")
-    add("-p", "--pass-pipeline", default="", metavar="PASSES", help="a,b or builtin.module(a,b)")
-    for flag, purpose in {
-        "--split-input-file": f"treat each part between `{SEPARATOR}` lines alone",
-        "--verify-diagnostics": "print an error in the IR as the output, and go on",
-        "--print-ir-after-all": "print the IR after each pass, to standard error",
-        "--time-passes": "print the time of each pass, to standard error",
-        "--print-op-generic": "print ops in the generic form",
-        "--print-debuginfo": "print the source location of each op",
-    }.items():
-        add(flag, action="store_true", help=purpose)
-    return parser
+class _Output(io.StringIO):
+    def close(self) -> None:
+        """The driver closes its output, which is read after that."""
 
 
-def _summary(module_pass: type[ModulePass]) -> str:
-    return " ".join((inspect.getdoc(module_pass) or "").partition("\n\n")[0].split())
+class KinaOpt(xDSLOptMain):
+    version_format = f"kina-opt {kina.__version__}, on xDSL {{xdsl_version}}"
+
+    def __init__(self, words: Sequence[str]) -> None:
+        try:
+            passes = Universe.get_multiverse().all_passes
+        except Exception as error:
+            raise KinaError(f"cannot load a plugin of xDSL: {_with_origin(error)}") from None
+        description = "Run passes on IR, such as the output of `kinac --emit kina`."
+        super().__init__(description, with_flags_as_pipelines(words, passes))
+        for name in upstream.MISSING:
+            self.ctx.load_op(upstream.stand_in(name))
+        self._text, self._output, self._errors = "", _Output(), list[CompileError]()
+
+    def register_all_arguments(self, arg_parser: argparse.ArgumentParser) -> None:
+        super().register_all_arguments(arg_parser)
+        add = arg_parser.add_argument
+        add("--pass-pipeline", action="append", default=[], help="as -p; --NAME runs one pass")
+        add("--print-ir-after-all", action="store_true", dest="print_between_passes")
+        summaries = {
+            each.name: (inspect.getdoc(each) or "").split("\n")[0] for each in all_passes()
+        }
+        listing = [f"  {name:29} {summary}" for name, summary in summaries.items()]
+        arg_parser.prog, arg_parser.epilog = "kina-opt", "\n".join(["Kina's passes:", *listing])
+        arg_parser.formatter_class = argparse.RawDescriptionHelpFormatter
+
+    def setup_pipeline(self) -> None:
+        if self.args.passes and self.args.pass_pipeline:
+            raise KinaError("-p does not go with --pass-pipeline, or with a pass as a flag")
+        spellings = self.args.pass_pipeline or [self.args.passes]
+        self._steps = parse_pipeline(",".join(spellings), self.available_passes)
+
+    def run(self) -> None:
+        super().run()
+        if self.args.verify_diagnostics:
+            check_expected_errors(self._text, self.get_input_name(), self._errors)
+        if self.args.output_file not in (None, "-"):
+            write_all_atomically({Path(self.args.output_file): self._output.getvalue().encode()})
+
+    def get_input_name(self) -> str:
+        return "<stdin>" if self.args.input_file in (None, "-") else self.args.input_file
+
+    def get_input_stream(self) -> tuple[IO[bytes], str]:
+        name = self.get_input_name()
+        data = sys.stdin.buffer.read() if name == "<stdin>" else Path(name).read_bytes()
+        try:
+            self._text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig").read()
+        except UnicodeDecodeError:
+            raise KinaError(f"{name} is not UTF-8 text") from None
+        return io.BytesIO(self._text.encode()), "mlir"
+
+    def prepare_output(self) -> IO[str]:
+        return sys.stdout if self.args.output_file in (None, "-") else self._output
+
+    def parse_chunk(self, chunk: IO[bytes], file_extension: str, start_offset: int = 0) -> ModuleOp:
+        with self._reporting("parsing"):
+            text = "\n" * start_offset + chunk.read().decode()
+            module = parse_module(self.ctx, text, self.get_input_name())
+            self._verify(module)
+            return module
+
+    def apply_passes(self, prog: ModuleOp) -> None:
+        for step in self._steps:
+            with self._reporting(step.module_pass.name):
+                self._apply(step, prog)
+
+    def _apply(self, step: Step, module: ModuleOp) -> None:
+        name, start = step.module_pass.name, time.perf_counter()
+        step.apply(self.ctx, module)
+        if self.args.time_passes:
+            print(f"{time.perf_counter() - start:9.4f} s  {name}", file=sys.stderr)
+        if self.args.print_between_passes:
+            print(f"// IR after {name}\n{self.output_resulting_program(module)}", file=sys.stderr)
+        self._verify(module)
+
+    def _verify(self, module: ModuleOp) -> None:
+        if not self.args.disable_verify:
+            module.verify()
+
+    @contextmanager
+    def _reporting(self, stage: str) -> Generator[None]:
+        """With `--verify-diagnostics`, the driver prints an error and goes on to the next part."""
+        try:
+            with locating_errors():
+                yield
+        except CompileError as error:
+            if not (self.args.verify_diagnostics or self.args.parsing_diagnostics):
+                raise
+            self._errors.append(error)
+            raise DiagnosticException(str(error)) from None
+        except KinaError:
+            raise
+        except Exception as error:
+            raise KinaError(
+                f"{stage} failed on this IR with {_with_origin(error)}\n"
+                "help: a pass of Kina's may need those that `kina-opt --help` lists before it"
+            ) from None
 
 
-def _run(options: argparse.Namespace) -> None:
-    passes = _parse_pipeline(options.pass_pipeline)
-    name = "<stdin>" if options.input == "-" else options.input
-    data = sys.stdin.buffer.read() if options.input == "-" else Path(name).read_bytes()
-    try:
-        text = re.sub("\r\n?", "\n", data.decode("utf-8-sig"))
-    except UnicodeDecodeError:
-        raise KinaError(f"{name} is not UTF-8 text") from None
-    parts = _split(text) if options.split_input_file else [text]
-    output = f"{SEPARATOR}\n".join(_transform(part, name, passes, options) for part in parts)
-    if options.output in (None, "-"):
-        sys.stdout.write(output)
-    else:
-        write_all_atomically({Path(options.output): output.encode()})
-
-
-def _parse_pipeline(spelling: str) -> tuple[ModulePass, ...]:
-    anchored = re.fullmatch(r"\s*builtin\.module\s*\((.*)\)\s*", spelling, re.DOTALL)
-    names = re.sub(r"\s*,\s*", ",", anchored[1] if anchored else spelling).strip()
-    available: dict[str, Callable[[], type[ModulePass]]] = {
-        each.name: lambda each=each: each for each in _PASSES
-    }
-    try:
-        return PassPipeline.parse_spec(available, names).passes
-    except Exception as error:  # xDSL reports a bad pipeline with several unrelated classes.
-        raise KinaError(f"bad pass pipeline: {error}\n`kina-opt --help` lists the passes") from None
-
-
-def _split(text: str) -> Iterator[str]:
-    """The parts of `text`, each after enough blank lines to keep its line numbers."""
-    lines = 0
-    for part in re.split(rf"^{SEPARATOR}[ \t]*$", text, flags=re.MULTILINE):
-        yield "\n" * lines + part
-        lines += part.count("\n")
-
-
-def _transform(
-    text: str, name: str, passes: Sequence[ModulePass], options: argparse.Namespace
-) -> str:
-    context = new_context()
-    try:
-        if not re.search(r"^[ \t]*(?!//)\S", text, flags=re.MULTILINE):
-            raise KinaError(f"{name} has no IR")
-        module = Parser(context, text, name).parse_module()
-        _check_version(module)
-        module.verify()
-        for module_pass in passes:
-            _apply(module_pass, context, module, options)
-    except (ParseError, DiagnosticException, KinaError) as error:
-        message = "\n".join([str(error), *getattr(error, "__notes__", [])]).rstrip()
-        if options.verify_diagnostics:
-            return message + "\n"
-        raise KinaError(message) from None
-    return _print(module, options)
-
-
-def _check_version(module: ModuleOp) -> None:
-    version = module.attributes.get(VERSION_ATTRIBUTE)
-    if version is None:
-        return
-    if not isinstance(version, IntegerAttr):
-        raise KinaError(f"`{VERSION_ATTRIBUTE}` must be an integer")
-    if version.value.data > FORMAT_VERSION:
-        raise KinaError(
-            f"this IR is of version {version.value.data} of the kina dialect, and this Kina reads "
-            f"up to version {FORMAT_VERSION}: upgrade Kina"
-        )
-
-
-def _apply(
-    module_pass: ModulePass, context: Context, module: ModuleOp, options: argparse.Namespace
-) -> None:
-    start = time.perf_counter()
-    try:
-        module_pass.apply(context, module)
-    except (DiagnosticException, KinaError):
-        raise
-    except Exception as error:
-        raise KinaError(
-            f"{module_pass.name} failed on this IR with {type(error).__name__}: {error}\n"
-            "help: it may need passes that `kina-opt --help` lists before it. "
-            "If those have run, this is a fault of Kina"
-        ) from None
-    if options.time_passes:
-        print(f"{time.perf_counter() - start:9.4f} s  {module_pass.name}", file=sys.stderr)
-    if options.print_ir_after_all:
-        print(f"// IR after {module_pass.name}\n{_print(module, options)}", file=sys.stderr)
-    module.verify()
-
-
-def _print(module: ModuleOp, options: argparse.Namespace) -> str:
-    stream = io.StringIO()
-    printer = Printer(
-        stream,
-        print_generic_format=options.print_op_generic,
-        print_debuginfo=options.print_debuginfo,
-    )
-    printer.print_op(module)
-    return stream.getvalue() + "\n"
+def _with_origin(error: Exception) -> str:
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {error}, at {origin.filename}:{origin.lineno}"

@@ -61,7 +61,7 @@ def _argument_parser() -> argparse.ArgumentParser:
         nargs="*",
         type=Path,
         metavar="file",
-        help="a .kina or .sexp file, or - for standard input",
+        help="a .kina, .sexp or .mlir file, or - for standard input",
     )
     add("-e", dest="expression", metavar="SOURCE", help="the program itself, in place of a file")
     add("--format", action="store_true", help="format the files; with --check, change none")
@@ -136,7 +136,7 @@ def _check_usage(parser: argparse.ArgumentParser, options: argparse.Namespace) -
     builds = not (has_action or options.check or options.format)
     has_text = options.expression is not None
     faults = {
-        "name a .kina or .sexp file": not (options.file or has_text or options.doctor),
+        "name a .kina, .sexp or .mlir file": not (options.file or has_text or options.doctor),
         "-e takes the place of a file, and does not go with --format": has_text
         and (options.file or options.format),
         "only --format takes several files": len(options.files) > 1 and not options.format,
@@ -148,6 +148,10 @@ def _check_usage(parser: argparse.ArgumentParser, options: argparse.Namespace) -
         "--check writes no file, so it takes no -o": options.check and output,
         "-MF needs -o, and does not go with --run": options.dependencies
         and (options.run or not output),
+        "--format and --emit sexp take source, and not IR": (
+            options.format or options.emit == "sexp"
+        )
+        and any(file.suffix.lower() == ".mlir" for file in options.files),
         "--trap-nan needs --interpret": options.trap_nan and not options.interpret,
         "--interpret builds nothing to --profile": options.profile and options.interpret,
         "with --run, -o names a .npy, .npz or .safetensors file": options.run

@@ -18,7 +18,7 @@ from fuzz.programs import Program, programs
 from kina import interpreter
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
-from kina.dialects.context import new_context
+from kina.dialects.parsing import new_context
 from kina.runtime.native import NativeLibrary
 from kina.transforms.ad import ReverseADPass
 from kina.transforms.destructure import DestructurePass

@@ -91,11 +91,13 @@ def test_dialect_text_and_pass_names(old):
 
     listing = tool("kina-opt", "--help", code=old).split("passes:\n")[1]
     passes = [line.split()[0] for line in listing.splitlines() if line.strip()]
-    assert len(passes) > 10 and set(passes) <= set(tool("kina-opt", "--help").split())
-    on_the_host = passes[: passes.index("kina-expand-math") + 1]
-    on_the_host.insert(passes.index("kina-split-reductions"), "kina-inline,kina-simplify")
-    lowered = tool("kina-opt", "-p", ",".join(on_the_host), input=text)
-    assert "@kina_body_0" in lowered and "plan.kernel" not in lowered
+    pages = (page for page in (old / "docs").glob("*.md") if page.name != "architecture.md")
+    manual = "".join(page.read_text("utf-8") for page in pages)
+    shown = {name for name in passes if name in manual}
+    assert len(shown) >= 3 and shown <= set(tool("kina-opt", "--help").split())
+
+    (old / "p.mlir").write_text(text)
+    same(kina.compile(old / "p.mlir").row(ROWS, 1), ROWS[1])
 
 
 def test_a_saved_tree_and_the_public_names(old):

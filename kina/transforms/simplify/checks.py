@@ -10,7 +10,7 @@ from kina.dialects import kina as k
 from kina.transforms.editing import FREE_OPS, VIEWS, copy_op, insert_operands, may_print
 
 
-def _is_below(index: SSAValue, limit: int) -> bool:
+def is_below(index: SSAValue, limit: int) -> bool:
     """Whether every element of `index` is known to be in `[0, limit)`."""
     values = k.Tensor.of(index).dtype.integers
     if k.Tensor.of(index).size == 0 or (values.start == 0 and values.stop <= limit):
@@ -34,7 +34,7 @@ def _is_below(index: SSAValue, limit: int) -> bool:
 class DropProvenCheck(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: k.CheckIndexOp, rewriter: PatternRewriter, /) -> None:
-        if _is_below(op.index, op.limit.data):
+        if is_below(op.index, op.limit.data):
             rewriter.replace(op, [], [op.index])
 
 

@@ -3,7 +3,7 @@
 
 builtin.module attributes {kina.version = 2 : i64} {}
 // CHECK: version 2 of the kina dialect{{.*}}upgrade Kina
-// FIRST: kina-opt: error: this IR is of version 2
+// FIRST: diagnostics.mlir:4:1: error: this IR is of version 2
 
 // -----
 

@@ -6,7 +6,7 @@
 // RUN: not kina-opt %s -p kina-inlined 2>&1 | filecheck %s --check-prefix=UNKNOWN
 // RUN: not kina-opt %s.missing 2>&1 | filecheck %s --check-prefix=MISSING
 // RUN: not kina-opt < /dev/null 2>&1 | filecheck %s --check-prefix=EMPTY
-// RUN: not kina-opt %s -p kina-plan-buffers 2>&1 | filecheck %s --check-prefix=EARLY
+// RUN: not kina-opt %s -p kina-select-kernels 2>&1 | filecheck %s --check-prefix=EARLY
 
 func.func private @same(%x: tensor<2xf32>) -> tensor<2xf32> {
   func.return %x : tensor<2xf32>
@@ -25,5 +25,5 @@ func.func @f(%x: tensor<2xf32>) -> tensor<2xf32> {
 // HELP:       kina-reverse-ad {{.+}}
 // UNKNOWN:    kina-opt: error: bad pass pipeline: {{.*}}kina-inlined
 // MISSING:    kina-opt: error: {{.*}}.missing: No such file
-// EMPTY:      kina-opt: error: <stdin> has no IR
-// EARLY:      kina-opt: error: {{.*}} is not a plan: run kina-bufferize first
+// EMPTY:      <stdin>:1:1: error: there is no IR
+// EARLY:      error: {{.*}} is not a plan: run kina-bufferize first

@@ -1,6 +1,6 @@
 // RUN: kina-opt %s -p kina-select-kernels | filecheck %s --check-prefix=SELECTED
-// RUN: kina-opt %s -p kina-plan-buffers,kina-outline-kernels | filecheck %s --check-prefix=OUTLINED
-// RUN: kina-opt %s -p kina-plan-buffers,kina-outline-kernels,convert-plan-to-calls | filecheck %s --check-prefix=CALLS
+// RUN: kina-opt %s -p kina-select-kernels,kina-plan-arena,kina-outline-kernels | filecheck %s --check-prefix=OUTLINED
+// RUN: kina-opt %s -p kina-select-kernels,kina-plan-arena,kina-outline-kernels,convert-plan-to-calls | filecheck %s --check-prefix=CALLS
 // RUN: not kina-opt %s -p kina-plan-arena,convert-plan-to-calls 2>&1 | filecheck %s --check-prefix=EARLY
 
 func.func @f(%i: memref<9xi64>, %u: memref<36xf32>, %t: memref<20xf32>) attributes {plan.parameters = 2} {
