@@ -5,7 +5,6 @@ place in the array of base addresses that the call is given.
 """
 
 import itertools
-import struct
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, cast
@@ -18,9 +17,10 @@ from xdsl.utils.exceptions import DiagnosticException
 
 from kina.codegen.bodies import CompiledBody, Step
 from kina.codegen.interrupts import add_polls
-from kina.codegen.print_calls import describe_elements
+from kina.codegen.print_calls import print_table
 from kina.codegen.steps import describe, is_step
 from kina.codegen.symbols import POINTER, Symbols, element_address, load
+from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import IntsAttr, Placement
@@ -32,11 +32,12 @@ from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRI
 from kina.transforms.plan.rewriting import erase, planned_functions, steps_in
 
 
-class Place(NamedTuple):
-    """`offset` bytes from the address in a slot."""
+class ProfiledStep(NamedTuple):
+    """The table of `backend/support/profile.c`."""
 
-    slot: int
-    offset: int = 0
+    number: int
+    operations: int
+    bytes: int
 
 
 class Frame:
@@ -96,7 +97,7 @@ class Frame:
         self.symbols.call(e, name, self.call, self.slots, *operands)
 
     def print(self, e: Builder, op: plan.PrintOp) -> None:
-        table = self.symbols.table(e, [*self.place(e, op.source), *describe_elements(op)])
+        table = self.symbols.table(e, print_table(op, self.place(e, op.source)))
         self.run(e, "kina_print", table, self.symbols.text(e, op.label.data))
 
     def check_index(self, e: Builder, op: plan.CheckIndexOp, index: SSAValue) -> None:
@@ -145,10 +146,10 @@ def _owner(op: Operation) -> Placement:
 
 
 def _record(frame: Frame, e: Builder, step: Step, number: int) -> None:
-    """Has a profiled library count the time since `kina_profile_start`. See `profile.c`."""
-    numbers = struct.pack("<3q", number, step.operations, step.traffic)
-    text = f"{frame.function.sym_name.data}  {step}\0".encode(errors="replace")
-    frame.symbols.call(e, "kina_profile_stop", frame.symbols.data(e, numbers + text))
+    """Has a profiled library count the time since `kina_profile_start`."""
+    table = frame.symbols.table(e, ProfiledStep(number, step.operations, step.traffic))
+    text = frame.symbols.text(e, f"{frame.function.sym_name.data}  {step}")
+    frame.symbols.call(e, "kina_profile_stop", table, text)
 
 
 def _lower_ops(

@@ -1,19 +1,34 @@
 """What `backend/support/print.c` is told about a `plan.print`."""
 
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.kina import DType
 
-_SIGNED, _UNSIGNED, _FLOAT, _BRAIN_FLOAT, _BOOLEAN = range(5)
+
+class Kind(IntEnum):
+    SIGNED, UNSIGNED, FLOAT, BRAIN_FLOAT, BOOLEAN = range(5)
 
 
-def _kind(dtype: DType) -> int:
+class PrintTable(NamedTuple):
+    start: Place
+    kind: Kind
+    itemsize: int
+    sizes: Sequence[int]
+    strides: Sequence[int]
+
+
+def _kind(dtype: DType) -> Kind:
     if dtype.is_float:
-        return _BRAIN_FLOAT if dtype is DType.BF16 else _FLOAT
-    return _BOOLEAN if dtype is DType.Bool else _UNSIGNED if dtype.is_unsigned else _SIGNED
+        return Kind.BRAIN_FLOAT if dtype is DType.BF16 else Kind.FLOAT
+    if dtype is DType.Bool:
+        return Kind.BOOLEAN
+    return Kind.UNSIGNED if dtype.is_unsigned else Kind.SIGNED
 
 
-def describe_elements(op: plan.PrintOp) -> list[int]:
-    """What follows the place of the data in a `print_table`."""
-    view, itemsize = op.source, plan.itemsize(op.source.buffer)
-    strides = (stride * itemsize for stride in view.strides)
-    return [_kind(DType[op.dtype.data]), itemsize, len(view.shape), *view.shape, *strides]
+def print_table(op: plan.PrintOp, start: Place) -> PrintTable:
+    view, kind = op.source, _kind(DType[op.dtype.data])
+    return PrintTable(start, kind, plan.itemsize(view.buffer), view.shape, view.strides)

@@ -4,7 +4,7 @@ A table is declared once, as a `NamedTuple`. Each field is an `int`, a `bool`, a
 table, or a `Sequence` of one of those. `c_header` declares the same tables in C, as `tables.h`:
 
     class Operand(NamedTuple):          typedef struct {
-        element: Element                  int64_t element;  // such as ELEMENT_F32
+        dtype: Dtype                      int64_t dtype;  // such as DTYPE_F32
         start: Place                      place start;
         strides: Sequence[int]            LIST(int64_t) strides;
                                         } operand;
@@ -15,7 +15,7 @@ There a list is read as `x->strides.count` and `ITEMS(x->strides)[axis]`.
 import re
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import Any, get_args, get_type_hints
+from typing import Any, NamedTuple, get_args, get_type_hints
 
 Table = Sequence[Any]
 
@@ -28,6 +28,13 @@ _PREAMBLE = """\
 #define LIST(item) struct { int64_t count; union { int64_t distance; const item *type; }; }
 #define ITEMS(list) ((__typeof__((list).type))((const char *)&(list) + (list).distance))
 """
+
+
+class Place(NamedTuple):
+    """`offset` bytes from the address in a slot."""
+
+    slot: int
+    offset: int = 0
 
 
 def flatten(table: Table) -> list[int]:

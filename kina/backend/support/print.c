@@ -1,19 +1,12 @@
-// `print`. The tables come from `kina/codegen/print_calls.py`, and `kina/interpreter/printing.py`
-// writes the same text.
+// `print`. `kina/interpreter/printing.py` writes the same text.
 #include <math.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "support.h"
+#include "tables.h"
 
 enum { SHOWN = 8, SHOWN_AT_EACH_END = 3 };
-enum { SIGNED, UNSIGNED, FLOAT, BRAIN_FLOAT, BOOLEAN };
-
-// After the sizes come the strides, in bytes.
-typedef struct {
-  int64_t slot, offset, kind, itemsize, rank;
-  int64_t sizes[];
-} print_table;
 
 typedef struct {
   const print_table *table;
@@ -27,12 +20,13 @@ typedef struct {
 // Element `position` in row-major order, extended to 64 bits.
 static int64_t bits_at(const line *to, int64_t position) {
   const print_table *table = to->table;
+  const int64_t *sizes = ITEMS(table->sizes), *strides = ITEMS(table->strides);
   const char *address = to->data;
-  for (int64_t axis = table->rank - 1; axis >= 0; position /= table->sizes[axis--])
-    address += position % table->sizes[axis] * table->sizes[table->rank + axis];
+  for (int64_t axis = table->sizes.count - 1; axis >= 0; position /= sizes[axis--])
+    address += position % sizes[axis] * strides[axis] * table->itemsize;
   uint64_t bits = 0;
   memcpy(&bits, address, table->itemsize);
-  const int spare = table->kind == SIGNED ? 64 - 8 * table->itemsize : 0;
+  const int spare = table->kind == KIND_SIGNED ? 64 - 8 * table->itemsize : 0;
   return (int64_t)(bits << spare) >> spare;
 }
 
@@ -46,9 +40,10 @@ static double from_half(int64_t bits) {
 
 static double number_at(const line *to, int64_t position) {
   const int64_t bits = bits_at(to, position), kind = to->table->kind;
-  if (kind != FLOAT && kind != BRAIN_FLOAT) return bits;
-  if (kind == FLOAT && to->table->itemsize == 2) return from_half(bits);
-  union { int64_t bits; double wide; float single; } number = {kind == FLOAT ? bits : bits << 16};
+  if (kind != KIND_FLOAT && kind != KIND_BRAIN_FLOAT) return bits;
+  if (kind == KIND_FLOAT && to->table->itemsize == 2) return from_half(bits);
+  const int shift = kind == KIND_FLOAT ? 0 : 16;
+  union { int64_t bits; double wide; float single; } number = {bits << shift};
   return to->table->itemsize == 8 ? number.wide : number.single;
 }
 
@@ -59,9 +54,12 @@ static void append_elements(line *to, int64_t start, int64_t stop) {
   const int64_t kind = to->table->kind;
   for (int64_t position = start; position < stop; position++) {
     if (position > start) APPEND(to, ", ");
-    if (kind == BOOLEAN) APPEND(to, "%s", bits_at(to, position) ? "true" : "false");
-    else if (kind == SIGNED || kind == UNSIGNED) APPEND(to, "%lld", (long long)bits_at(to, position));
-    else APPEND(to, "%g", plain(number_at(to, position)));
+    if (kind == KIND_BOOLEAN)
+      APPEND(to, "%s", bits_at(to, position) ? "true" : "false");
+    else if (kind == KIND_SIGNED || kind == KIND_UNSIGNED)
+      APPEND(to, "%lld", (long long)bits_at(to, position));
+    else
+      APPEND(to, "%g", plain(number_at(to, position)));
   }
 }
 
@@ -80,10 +78,10 @@ static void append_summary(line *to, int64_t size) {
 
 void kina_print(const kina_call *call, char **slots, const print_table *table, const char *label) {
   (void)call;
-  line to = {table, slots[table->slot] + table->offset, ""};
+  line to = {table, slots[table->start.slot] + table->start.offset, ""};
   int64_t size = 1;
-  for (int64_t axis = 0; axis < table->rank; axis++) size *= table->sizes[axis];
-  if (table->rank) APPEND(&to, "[");
+  for (int64_t axis = 0; axis < table->sizes.count; axis++) size *= ITEMS(table->sizes)[axis];
+  if (table->sizes.count) APPEND(&to, "[");
   append_elements(&to, 0, size <= SHOWN ? size : SHOWN_AT_EACH_END);
   if (size > SHOWN) {
     APPEND(&to, ", ..., ");
@@ -91,5 +89,5 @@ void kina_print(const kina_call *call, char **slots, const print_table *table, c
     APPEND(&to, "] (");
     append_summary(&to, size);
   }
-  fprintf(stderr, "%s = %s%s\n", label, to.text, size > SHOWN ? ")" : table->rank ? "]" : "");
+  fprintf(stderr, "%s = %s%s\n", label, to.text, size > SHOWN ? ")" : table->sizes.count ? "]" : "");
 }

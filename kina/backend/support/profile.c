@@ -7,14 +7,11 @@
 #include <string.h>
 #include <time.h>
 
-// A constant of the compiled body, from `kina/targets/cpu/calls.py`.
-typedef struct {
-  int64_t number, operations, bytes;
-  char text[];
-} step;
+#include "tables.h"
 
 typedef struct {
-  const step *step;
+  const profiled_step *step;
+  const char *text;
   int64_t runs;
   double seconds;
 } tally;
@@ -44,12 +41,12 @@ static int make_room(int64_t number) {
   return 1;
 }
 
-void kina_profile_stop(const step *finished) {
+void kina_profile_stop(const profiled_step *finished, const char *text) {
   const double seconds = now() - started;
   pthread_mutex_lock(&lock);
   if (make_room(finished->number)) {
     tally *entry = &tallies[finished->number];
-    *entry = (tally){finished, entry->runs + 1, entry->seconds + seconds};
+    *entry = (tally){finished, text, entry->runs + 1, entry->seconds + seconds};
   }
   pthread_mutex_unlock(&lock);
 }
@@ -70,7 +67,7 @@ static void write_report(FILE *out) {
     const double rate = t->runs / t->seconds / 1e9;
     fprintf(out, "%5.1f%% %10.3f %9lld %10.1f %8.1f %7.1f  %s\n", 100 * t->seconds / total,
             1e3 * t->seconds, (long long)t->runs, 1e6 * t->seconds / t->runs,
-            t->step->operations * rate, t->step->bytes * rate, t->step->text);
+            t->step->operations * rate, t->step->bytes * rate, t->text);
   }
   fprintf(out, "%6s %10.3f\n", "total", 1e3 * total);
 }

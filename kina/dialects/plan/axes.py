@@ -4,7 +4,7 @@ from xdsl.dialects.builtin import UnitAttr, i32
 from xdsl.irdl import irdl_op_definition, opt_prop_def
 
 from kina.dialects.kina.base import require, require_types
-from kina.dialects.plan.access import AccessOp, var_view_def, view_def
+from kina.dialects.plan.access import AccessOp, view_def
 from kina.dialects.plan.buffers import element_of
 
 
@@ -25,15 +25,11 @@ class CumsumOp(AccessOp):
 
 @irdl_op_definition
 class ArgsortOp(AccessOp):
-    """Writes the first positions of a stable sort of `keys`, which are floats or signed.
-
-    A target may give it `work`, as memory to sort in.
-    """
+    """Writes the first positions of a stable sort of `keys`, which are floats or signed."""
 
     name = "plan.argsort"
     keys = view_def()
     order = view_def(written=True)
-    work = var_view_def(written=True)
     descending = opt_prop_def(UnitAttr)
 
     def verify_views(self) -> None:

@@ -5,13 +5,14 @@ from xdsl.dialects.builtin import IntegerType
 from xdsl.ir import Operation, SSAValue
 
 from kina.codegen.bodies import CompiledBody
-from kina.codegen.host_calls import Calls, Frame, Place, unknown
+from kina.codegen.host_calls import Calls, Frame, unknown
 from kina.codegen.symbols import load
+from kina.codegen.tables import Place, Table
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import View
 from kina.targets.cpu.attention.table import call_attention, kernel_of
-from kina.targets.cpu.axes.calls import axis_call
+from kina.targets.cpu.axes.calls import argsort_table, cumsum_table
 from kina.targets.cpu.checked import CheckedArena
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import as_memref, entry, operand_types
@@ -69,17 +70,22 @@ class CpuCalls(Calls):
                 self._product(e, op)
             case plan.KernelOp() if op.product:
                 self._product(e, op.product, *op.nests)
-            case plan.CumsumOp() | plan.ArgsortOp():
-                name, tasks, table = axis_call(frame, e, op)
-                self._support.add(name)
-                self._is_parallel |= tasks > 1
-                frame.run(e, f"kina_{name}", frame.symbols.table(e, table))
+            case plan.CumsumOp():
+                self._run(e, "cumsum", cumsum_table(frame, e, op))
+            case plan.ArgsortOp():
+                self._run(e, "argsort", argsort_table(frame, e, op))
             case plan.ScoredOp():
                 self._attention(e, op)
             case plan.KernelOp() if isinstance(launch := op.body.block.last_op, plan.LaunchOp):
                 self._kernel(e, op, launch)
             case _:
                 raise unknown(op)
+
+    def _run(self, e: Builder, source: str, table: Table, *functions: SSAValue) -> None:
+        """Calls the kernel of a C file of its own, which decides how many threads to use."""
+        self._support.add(source)
+        self._is_parallel = True
+        self.frame.run(e, f"kina_{source}", self.frame.symbols.table(e, table), *functions)
 
     def _element(self, e: Builder, view: View) -> SSAValue:
         return load(e, self.frame.address(e, view), plan.element_of(view.buffer))

@@ -3,7 +3,8 @@
 from xdsl.dialects.builtin import i64
 from xdsl.ir import Operation, SSAValue
 
-from kina.codegen.host_calls import Frame, Place
+from kina.codegen.host_calls import Frame
+from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 

@@ -7,14 +7,26 @@ from xdsl.dialects.builtin import ModuleOp
 
 from kina.backend.native import CObject, Machine, MlirObject
 from kina.backend.toolchain import Toolchain
+from kina.codegen.host_calls import ProfiledStep
+from kina.codegen.print_calls import PrintTable
 from kina.codegen.tables import c_header
 from kina.dialects import kina as k
 from kina.targets.cpu import gemm, processors
+from kina.targets.cpu.axes.calls import ArgsortTable, CumsumTable
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.gemm.calls import WalkTable
 from kina.targets.cpu.tables import CopyTable, LaunchTable, Slot
 
-TABLES = (Slot, LaunchTable, CopyTable, WalkTable)
+TABLES = (
+    Slot,
+    LaunchTable,
+    CopyTable,
+    WalkTable,
+    CumsumTable,
+    ArgsortTable,
+    PrintTable,
+    ProfiledStep,
+)
 """What the support code finds in `tables.h`."""
 
 

@@ -12,7 +12,6 @@ from kina.dialects.builder import INDEX, Builder
 from kina.dialects.kina import Placement
 from kina.dialects.plan import NestOp
 from kina.targets.cpu.attention.select import SumGradientsInF32
-from kina.targets.cpu.axes.select import SelectSort
 from kina.targets.cpu.gemm.select import SelectProduct
 from kina.transforms.plan.rewriting import insert_before, rewrite_steps
 from kina.transforms.to_linalg.scalars import add
@@ -45,9 +44,9 @@ class ScatterRowByRow(RewritePattern):
 
 
 class SelectKernelsPass(ModulePass):
-    """Restate the host's contractions, scatters and sorts as what the CPU has code for."""
+    """Restate the host's contractions, scatters and attention as what the CPU has code for."""
 
     name = "kina-select-kernels"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_steps(op, [SelectProduct(), ScatterRowByRow(), SelectSort(), SumGradientsInF32()])
+        rewrite_steps(op, [SelectProduct(), ScatterRowByRow(), SumGradientsInF32()])

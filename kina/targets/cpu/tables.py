@@ -1,12 +1,22 @@
-"""The tables of `support/launch.c`."""
+"""The tables of `support/launch.c`, and what the CPU's other tables share."""
 
 from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from kina.codegen.host_calls import Place
+from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.plan import View
+
+
+class Dtype(IntEnum):
+    """The types of element that C reads or writes."""
+
+    F32, F16, BF16, F64, I32, I64 = range(6)
+
+    @staticmethod
+    def of(view: View) -> "Dtype":
+        return Dtype[str(plan.element_of(view.buffer)).upper()]
 
 
 class Slot(IntEnum):

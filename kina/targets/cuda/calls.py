@@ -7,9 +7,10 @@ from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from kina.codegen.bodies import CompiledBody, Step
-from kina.codegen.host_calls import Calls, Frame, Place, unknown
+from kina.codegen.host_calls import Calls, Frame, unknown
 from kina.codegen.steps import describe
 from kina.codegen.symbols import element_address, load
+from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import Placement

@@ -1,10 +1,10 @@
 // RUN: kina-opt %s -p kina-expand-device-axes | filecheck %s --check-prefix DEVICE
-// RUN: kina-opt %s -p convert-kina-to-linalg,kina-bufferize,kina-select-kernels | filecheck %s
+// RUN: kina-opt %s -p convert-kina-to-linalg,kina-bufferize | filecheck %s
 
-// The CPU's kernels see three axes, and a sort gets memory for its candidates.
+// The CPU's kernels see three axes.
 // CHECK-LABEL: @host(
 // CHECK:         plan.cumsum source(%x[2, 1000, 1]) sums({{.*}}reverse
-// CHECK:         plan.argsort keys(%{{.*}}[2, 1000, 1]) order(%{{.*}}[2, 5, 1]) work(%{{.*}}[1, 52, 4])
+// CHECK:         plan.argsort keys(%{{.*}}[2, 1000, 1]) order(%{{.*}}[2, 5, 1])
 // DEVICE-LABEL: @host(
 // DEVICE:         kina.cumsum
 // DEVICE:         kina.argsort

@@ -1,4 +1,4 @@
-// The first `count` positions of a stable sort of each row. Elements become unsigned keys in the
+// The first `kept` positions of a stable sort of each row. Elements become unsigned keys in the
 // wanted order, so that one sort serves every type and both directions.
 #include <string.h>
 
@@ -12,19 +12,10 @@ enum {
 };
 
 typedef struct {
-  uint64_t key;
-  int32_t position;
-} item;
-
-// `capacity` is `length`, or else more than `count`. Each task has twice that many items of `work`.
-typedef struct {
-  int64_t element, tasks, outer, length, inner, count, descending, capacity;
-  axis_view keys, order, work;
-} argsort_table;
-
-typedef struct {
   const argsort_table *table;
   char **slots;
+  sort_blocking blocking;
+  kina_part scratch[SORT_PARTS];
 } argsort_job;
 
 // Flipping every bit of a negative float, and the sign of any other, orders them as integers.
@@ -53,11 +44,11 @@ INLINE void read_keys(const argsort_job *job, int64_t first, int64_t step, int64
                       uint64_t *restrict keys) {
   const void *x = start_of(&job->table->keys, job->slots);
   uint64_t flip = job->table->descending ? UINT64_MAX : 0;
-  switch (job->table->element) {
-    case F32: READ_KEYS(float, key_of_f32); break;
-    case F64: READ_KEYS(double, key_of_f64); break;
-    case I32: READ_KEYS(uint32_t, key_of_i32); break;
-    case I64: READ_KEYS(uint64_t, key_of_i64); break;
+  switch (job->table->dtype) {
+    case DTYPE_F32: READ_KEYS(float, key_of_f32); break;
+    case DTYPE_F64: READ_KEYS(double, key_of_f64); break;
+    case DTYPE_I32: READ_KEYS(uint32_t, key_of_i32); break;
+    case DTYPE_I64: READ_KEYS(uint64_t, key_of_i64); break;
   }
 }
 
@@ -92,21 +83,23 @@ static void radix_sort(item *items, item *spare, int64_t n, int64_t count) {
 }
 
 // Leaves the least `count` of the `n` items first, in order.
-static void keep_least(const argsort_table *t, item *items, int64_t n) {
-  if (t->count <= MOST_INSERTED)
-    insert_least(items, n, t->count);
+static void keep_least(item *items, item *spare, int64_t n, int64_t count) {
+  if (count <= MOST_INSERTED)
+    insert_least(items, n, count);
   else
-    radix_sort(items, items + t->capacity, n, t->count);
+    radix_sort(items, spare, n, count);
 }
 
-// Candidates gather until there is no more room, and then all but the least `count` are dropped.
+// Candidates gather until there is no more room, and then all but the least `kept` are dropped.
 // The largest of those bounds all later candidates, so a top-k looks at most elements only once.
-static void sort_row(const argsort_job *job, int64_t outer, int64_t inner, item *items) {
+static void sort_row(const argsort_job *job, int64_t outer, int64_t inner, int thread) {
+  item *items = kina_part_of(job->scratch[CANDIDATES], thread);
+  item *spare = kina_part_of(job->scratch[SPARE_CANDIDATES], thread);
   const argsort_table t = *job->table;
   int64_t n = 0, is_bounded = 0;
   uint64_t bound = 0, keys[BLOCK];
-  for (int64_t start = 0; start < t.length; start += BLOCK) {
-    int64_t size = min(BLOCK, t.length - start);
+  for (int64_t start = 0; start < t.sizes.length; start += BLOCK) {
+    int64_t size = min(BLOCK, t.sizes.length - start);
     int64_t first = outer * t.keys.outer + start * t.keys.step + inner * t.keys.inner;
     if (t.keys.step == 1)
       read_keys(job, first, 1, size, keys);
@@ -119,28 +112,33 @@ static void sort_row(const argsort_job *job, int64_t outer, int64_t inner, item 
     }
     for (int64_t i = 0; i < size; i++) {
       if (is_bounded && keys[i] >= bound) continue;
-      if (n == t.capacity) {
-        keep_least(&t, items, n);
-        n = t.count, bound = items[n - 1].key, is_bounded = 1;
+      if (n == job->blocking.capacity) {
+        keep_least(items, spare, n, t.kept);
+        n = t.kept, bound = items[n - 1].key, is_bounded = 1;
       }
       items[n++] = (item){keys[i], (int32_t)(start + i)};
     }
   }
-  keep_least(&t, items, n);
+  keep_least(items, spare, n, t.kept);
   int32_t *order = start_of(&t.order, job->slots);
   order += outer * t.order.outer + inner * t.order.inner;
-  for (int64_t i = 0; i < t.count; i++) order[i * t.order.step] = items[i].position;
+  for (int64_t i = 0; i < t.kept; i++) order[i * t.order.step] = items[i].position;
 }
 
 static void sort_rows(void *context, int64_t task, int thread) {
   const argsort_job *job = context;
-  const argsort_table *t = job->table;
-  item *items = (item *)start_of(&t->work, job->slots) + 2 * t->capacity * task;
-  int64_t rows = t->outer * t->inner;
-  for (int64_t row = rows * task / t->tasks; row < rows * (task + 1) / t->tasks; row++)
-    sort_row(job, row / t->inner, row % t->inner, items);
+  const axis_sizes sizes = job->table->sizes;
+  const int64_t first = task * job->blocking.tasks.size;
+  const int64_t stop = min(first + job->blocking.tasks.size, sizes.outer * sizes.inner);
+  for (int64_t row = first; row < stop; row++)
+    sort_row(job, row / sizes.inner, row % sizes.inner, thread);
 }
 
-void kina_argsort(const kina_call *call, char **slots, const argsort_table *table) {
-  kina_parallel(call, sort_rows, &(argsort_job){table, slots}, table->tasks);
+void kina_argsort(kina_call *call, char **slots, const argsort_table *table) {
+  const int all_threads = call->threads;
+  argsort_job job = {table, slots, block_sort(table->sizes, table->kept, all_threads)};
+  call->threads = job.blocking.threads;
+  kina_divide_scratch(call, SORT_PARTS, job.blocking.scratch_bytes, job.scratch);
+  kina_parallel(call, sort_rows, &job, job.blocking.tasks.count);
+  call->threads = all_threads;
 }

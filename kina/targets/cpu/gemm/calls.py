@@ -7,8 +7,9 @@ from xdsl.dialects import llvm
 from xdsl.dialects.builtin import FunctionType, SymbolRefAttr, UnrealizedConversionCastOp, f32, i32
 from xdsl.ir import SSAValue
 
-from kina.codegen.host_calls import Frame, Place, unknown
+from kina.codegen.host_calls import Frame, unknown
 from kina.codegen.symbols import POINTER
+from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import ContractOp, NestOp, View

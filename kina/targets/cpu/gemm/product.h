@@ -4,6 +4,7 @@
 
 #include <stdbool.h>
 
+#include "arithmetic.h"
 #include "support.h"
 
 // A *side* is A or B, seen as lines along k: its `index` counts the rows of A or the columns of B.
@@ -74,40 +75,6 @@ typedef struct {
 typedef void kina_byte_gemm(const kina_call *call, const kina_product *product,
                             const kina_scaled_bytes *a, const kina_scaled_bytes *b);
 kina_byte_gemm kina_gemm_bytes;
-
-static inline int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
-static inline int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
-
-// A 64-bit division takes as long as a small tile on some processors.
-static inline int64_t divide(int64_t a, int64_t b) {
-  return (a | b) >> 32 ? a / b : (uint32_t)a / (uint32_t)b;
-}
-static inline int64_t divide_up(int64_t a, int64_t b) { return divide(a + b - 1, b); }
-static inline int64_t round_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }
-
-// Takes the next digit off a mixed-radix number.
-static inline int64_t take_digit(int64_t *number, int64_t radix) {
-  if (radix == 1) return 0;
-  int64_t rest = divide(*number, radix), digit = *number - rest * radix;
-  *number = rest;
-  return digit;
-}
-
-// A size, cut into `count` pieces of `size`, of which the last may be short.
-typedef struct {
-  int64_t size, count;
-} cut;
-
-static inline cut cut_into(int64_t total, int64_t pieces, int64_t unit) {
-  if (pieces <= 1) return (cut){total, 1};
-  int64_t size = round_up(divide_up(total, pieces), unit);
-  return (cut){size, divide_up(total, size)};
-}
-
-// Even pieces of at most `limit`, rounded down to whole units.
-static inline cut cut_to_fit(int64_t total, int64_t limit, int64_t unit) {
-  return cut_into(total, total <= limit ? 1 : divide_up(total, limit - limit % unit), unit);
-}
 
 static inline int64_t batch_count(const kina_product *product) {
   int64_t count = 1;

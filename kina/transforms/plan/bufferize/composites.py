@@ -70,7 +70,7 @@ def _cumsum(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequen
 
 def _argsort(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequence[View]:
     keys, order, result = _along_axis(buffers, call, composite)
-    buffers.emit(plan.ArgsortOp.on(keys, order, [])).properties |= composite.flags("descending")
+    buffers.emit(plan.ArgsortOp.on(keys, order)).properties |= composite.flags("descending")
     return [result]
 
 
