@@ -31,7 +31,7 @@ CASES = [
     ("K202", "x.«nn».relu()", "`nn.f(x)`"),
     ("K105", "let «while» = 1 in x", "reserved"),
     ("K105", "x + «if» true then x else x", "parentheses"),
-    ("K105", "let f = fn(n: «I32») { n } in x", "tensor<I32, []>"),
+    ("K305", "let f = fn(n: «I32») { n } in x", "tensor<I32, []>"),
     ("K105", "let y = «tensor<F32>» in y", "list of sizes"),
     ("K105", "let f«(»a) = a in x", "fn(x)"),
     ("K105", "x «x»", "end of the file"),

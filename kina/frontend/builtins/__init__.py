@@ -1,5 +1,6 @@
 """The built-in functions. Each module here has one group of them, in a table at its end."""
 
+from kina.dialects.kina import DType
 from kina.frontend.builtins import (
     axes,
     constructors,
@@ -16,7 +17,6 @@ from kina.frontend.builtins import (
 )
 from kina.frontend.builtins.site import builtin
 from kina.frontend.elaborate.values import NONE, Value
-from kina.frontend.syntax.lexer import BYTES
 
 _GROUPS = (
     queries,
@@ -35,5 +35,5 @@ _GROUPS = (
 
 BUILTINS = {name: builtin(name, run) for group in _GROUPS for name, run in group.TABLE.items()}
 
-PREDEFINED: dict[str, Value] = {**BUILTINS, "none": NONE, **{dtype.name: dtype for dtype in BYTES}}
+PREDEFINED: dict[str, Value] = {**BUILTINS, "none": NONE, **DType.__members__}
 """The names that have a value until a program defines them itself."""

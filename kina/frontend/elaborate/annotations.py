@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from kina.dialects.kina import DType
 from kina.frontend.diagnostics import Code, Failure, counted
 from kina.frontend.elaborate import expect, names
 from kina.frontend.elaborate import values as v
@@ -45,6 +46,8 @@ def alias_value(ctx: Context, node: s.Alias, scope: Scope) -> Value:
 
 def _alias(ctx: Context, node: s.NamedType, scope: Scope) -> v.Type | v.GenericAlias:
     alias = ctx.argument(node.alias, scope)
+    if isinstance(alias.value, DType):
+        raise wrong_kind(alias, "a type", f"a scalar is a `tensor<{alias.value.name}, []>`")
     if not isinstance(alias.value, v.Type | v.GenericAlias):
         raise wrong_kind(alias, "a type", "name a type with `type Name = ... in`")
     count = len(alias.value.node.generics) if isinstance(alias.value, v.GenericAlias) else 0

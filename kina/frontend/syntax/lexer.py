@@ -6,7 +6,7 @@ import unicodedata
 from typing import NamedTuple
 
 from kina import limits
-from kina.dialects.kina import DType, Placement
+from kina.dialects.kina import Placement
 from kina.frontend.diagnostics import Code, Failure, suggestion
 from kina.frontend.source import Source, Span
 
@@ -15,17 +15,13 @@ KEYWORDS = frozenset(
     | {"while", "with", "_"}
 )
 
-Constant = bool | int | float | str | DType | Placement
-
-BYTES = (DType.I8, DType.U8)
-"""Their names are not reserved, since a program may use them as its own."""
+Constant = bool | int | float | str | Placement
 
 CONSTANTS: dict[str, Constant] = {
     "true": True,
     "false": False,
     "inf": math.inf,
     "nan": math.nan,
-    **{dtype.name: dtype for dtype in DType if dtype not in BYTES},
     **{placement.value: placement for placement in Placement},
 }
 

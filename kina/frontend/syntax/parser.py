@@ -9,7 +9,7 @@ from kina.frontend.source import Source, Span
 from kina.frontend.stack import recursive
 from kina.frontend.syntax import tree as s
 from kina.frontend.syntax.cursor import Cursor, require_several
-from kina.frontend.syntax.lexer import CONSTANTS, Token, literal_value, tokenize
+from kina.frontend.syntax.lexer import Token, literal_value, tokenize
 from kina.frontend.syntax.sexp_reader import read_sexp
 
 T = TypeVar("T")
@@ -156,8 +156,7 @@ class Parser(Cursor):
                 s.require_distinct((field.name for field in fields), "record type")
                 return s.RecordType(self.since(start), fields)
             if kind != "name":
-                dtype = self.token.text if self.token.text in CONSTANTS else "F32"
-                help = f"a scalar is a `tensor<{dtype}, []>`; compile-time values have no type"
+                help = "a scalar is a `tensor<F32, []>`; compile-time values have no type"
                 if kind == "[":
                     help = "a list has no type: write a tuple, as in `(Layer, Layer)`"
                 raise self.unexpected("a type", help)
