@@ -16,3 +16,8 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def seeded():
     kit.normal.rng = np.random.default_rng(0)
+
+
+@pytest.fixture
+def checked_build(monkeypatch):
+    monkeypatch.setenv("KINA_CHECKED", "1")

@@ -10,11 +10,7 @@ from kina.signature import ELEMENTS, SIGNATURES_SYMBOL, TensorType, write_signat
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(ELEMENTS)}
 
 
-def table_source(
-    interface: CInterface,
-    bodies: Sequence[CompiledBody],
-    product_scratch: int,
-) -> str:
+def table_source(interface: CInterface, bodies: Sequence[CompiledBody]) -> str:
     exports, symbols = interface.exports, interface.symbols
     lines = ['#include "entry.h"']
     rows: list[str] = []
@@ -24,7 +20,6 @@ def table_source(
         lines += _leaves(index, parameters + results, body)
         lines.append(f"kina_body kina_table_body_{index} __asm__({_string(body.symbol)});")
         lines += _public_function(index, symbol, len(parameters) + len(results))
-        scratch = body.scratch_bytes + (product_scratch if body.product_types else 0)
         fields = {
             "body": f"kina_table_body_{index}",
             "parameter_count": len(parameters),
@@ -32,7 +27,7 @@ def table_source(
             "leaves": f"kina_table_leaves_{index}",
             "slot_count": body.slot_count,
             "arena_bytes": body.arena_bytes,
-            "scratch_bytes": scratch,
+            "scratch_bytes": body.scratch_bytes,
             "is_parallel": int(body.is_parallel),
         }
         if body.device_arena_bytes is not None:

@@ -35,7 +35,7 @@ class CompiledBody(NamedTuple):
     Any other overlap of a result with a parameter needs a copy of the parameter first.
     """
     scratch_bytes: int = 0
-    """What its kernels need for each thread, besides the scratch of a matrix product."""
+    """The most that the temporaries of one of its kernels take, for each thread."""
     product_types: frozenset[str] = frozenset()
     """The kinds of GEMM that it calls, such as `f32` and `bytes`."""
     support: frozenset[str] = frozenset()

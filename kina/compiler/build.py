@@ -108,8 +108,8 @@ class Build:
         names = (op.get_attr_or_prop("sym_name") for op in module.ops)
         scope = global_scope(name.data for name in names if isinstance(name, StringAttr))
         interface = CInterface(exports, prefix, scope)
-        table, scratch = self._folder / "table.c", self._machine.defines["KINA_GEMM_SCRATCH"]
-        table.write_text(table_source(interface, bodies, scratch), "utf-8")
+        table = self._folder / "table.c"
+        table.write_text(table_source(interface, bodies), "utf-8")
         objects.append(native.start_generated("table", lambda: table))
         public = interface.public + (for_python if kind == "shared" else [])
         binary = native.link(kind, to_text(module), TO_LLVM, objects, public)

@@ -37,7 +37,7 @@ class Case(NamedTuple):
     body: str
     arguments: dict[str, np.ndarray]
     expected: Callable[[], np.ndarray]
-    kind: str
+    kind: str | None = None
     """The GEMM that an AVX-512 build calls."""
 
     def source(self, name):

@@ -16,8 +16,7 @@ BODY = "let y = x.matmul(w) in let z = y.matmul(w) in (y + z.matmul(w)) * 2"
 
 
 @pytest.fixture
-def arguments(monkeypatch):
-    monkeypatch.setenv("KINA_CHECKED", "1")
+def arguments(checked_build):
     return {"x": normal(37, 21).round(), "w": normal(21, 21).round()}
 
 

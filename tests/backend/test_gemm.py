@@ -5,27 +5,31 @@ import itertools
 import math
 import mmap
 import platform
+import random
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import POINTER, c_int, c_int64, c_void_p
+from dataclasses import astuple
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+from backend.random_contractions import any_size
 from kit import command
 
-from kina.backend.native import NativeBuild
+from kina.backend.native import INCLUDES, CObject, NativeBuild
 from kina.backend.toolchain import find_toolchain
+from kina.signature import Status
 from kina.targets.cpu import gemm, processors
+from kina.targets.cpu.description import Processor
 from kina.targets.cpu.objects import machine_of, support_objects
 
-CPUS = ["native"] + ["x86-64-v2", "x86-64-v3"] * (platform.machine() == "x86_64")
+AVX512_TILES = "the tiles of AVX-512"
+CPUS = ["native", AVX512_TILES] + ["x86-64-v2", "x86-64-v3"] * (platform.machine() == "x86_64")
 DTYPES = {"f32": np.float32, "f64": np.float64}
 MOST_THREADS = 5
 
 Epilogue = ctypes.CFUNCTYPE(None, c_void_p, POINTER(c_int64))
-
-
-class Call(ctypes.Structure):
-    _fields_ = (("threads", c_int), ("scratch", c_void_p), ("scratch_bytes", c_int64))
 
 
 class Matrix(ctypes.Structure):
@@ -85,18 +89,17 @@ DENSE = list(itertools.product(["rows", "columns"], repeat=2))
 
 
 class Multiplier:
-    def __init__(self, function, dtype, scratch_bytes):
-        self.function, self.dtype = function, dtype
+    def __init__(self, library, element):
+        self.run = partial(library.run_gemm, library[f"kina_gemm_{element}"])
+        self.dtype, self.is_checked = DTYPES[element], True
         self.rng = np.random.default_rng(0)
         self.rooms = {name: Fenced() for name in "abc"}
-        self.scratch = Fenced().array([MOST_THREADS, scratch_bytes], np.uint8)
-        self.scratch[:] = 0xFF  # NaN, should any of it reach a result
 
     def operand(self, name, layout, batch, rows, columns, *, whole=True):
         def new(*shape):
             array = self.rooms[name].array((*batch, *shape), self.dtype)
-            values = self.rng.uniform(-4, 4, array.shape)
-            array[...] = values.round() if whole else values
+            draw = partial(self.rng.integers, dtype=np.int8) if whole else self.rng.uniform
+            array[...] = draw(-4, 5, array.shape)
             return array
 
         return np.broadcast_to(LAYOUTS[layout](new, rows, columns), (*batch, rows, columns))
@@ -110,35 +113,49 @@ class Multiplier:
         product = Product(m, n, k, len(batch), integers(batch), *map(matrix, (a, b, c)))
         if epilogue:
             product.epilogue = Epilogue(lambda _, block: epilogue(c, *block[1:5]))
-        call = Call(threads, self.scratch.ctypes.data, self.scratch.strides[0])
-        self.function(ctypes.byref(call), ctypes.byref(product))
+        status = self.run(ctypes.byref(product), threads, self.is_checked)
+        assert Status(status) is Status.OK, (m, k, n, a.strides, b.strides, threads)
         assert np.isnan(room[..., :padding]).all()
         return c.copy()
 
-    def check(self, m, k, n, layouts=DENSE, batch=()):
+    def check(self, m, k, n, layouts=DENSE, batch=(), threads=2):
         """Sums of small whole numbers are exact in any order."""
         for (left, right), padding in zip(layouts, itertools.cycle([0, 1, 0])):
             a, b = self.operand("a", left, batch, m, k), self.operand("b", right, batch, k, n)
-            got = self.multiply(a, b, padding=padding)
+            got = self.multiply(a, b, threads, padding)
             assert np.array_equal(got, a.copy() @ b.copy()), (m, k, n, left, right, padding)
+
+
+class WithWideVectors(Processor):
+    """It runs anywhere, since LLVM splits the vectors that it has no registers for."""
+
+    vector_bytes, vector_registers = 64, 32
+
+
+def multiplier(cpu, element, folder):
+    toolchain = find_toolchain()
+    host = processors.find_processor("native", toolchain)
+    processor = processors.find_processor("native" if cpu == AVX512_TILES else cpu, toolchain)
+    if not processor.features <= host.features:
+        pytest.skip(f"this processor cannot run {cpu}")
+    machine = machine_of(processor, toolchain)
+    if cpu == AVX512_TILES:
+        processor = WithWideVectors(*astuple(processor))
+        machine = machine._replace(defines=gemm.c_defines(processor))
+    entry = (CObject.of(name, is_baseline=True) for name in ("entry", "workspace"))
+    with ThreadPoolExecutor() as executor:
+        build = NativeBuild(toolchain, machine, folder, executor)
+        names = build.start([*support_objects(processor, [element]), *entry, CObject.of("checked")])
+    sources = Path(__file__).with_name("c") / "run_gemm.c", *(f"{name}.o" for name in names)
+    # Without libm, so that a call of `fmaf` fails the link.
+    flags = "-shared", "-fPIC", "-pthread", "-Wl,-z,defs", "-DKINA_OK=0", "-I.", *INCLUDES
+    command("cc", *flags, *sources, "-o", "gemm.so", cwd=folder)
+    return Multiplier(ctypes.CDLL(str(folder / "gemm.so")), element)
 
 
 @pytest.fixture(scope="module", params=itertools.product(CPUS, DTYPES), ids="-".join)
 def product(request, tmp_path_factory):
-    cpu, element = request.param
-    folder = tmp_path_factory.mktemp("gemm")
-    toolchain = find_toolchain()
-    processor, host = (processors.find_processor(name, toolchain) for name in (cpu, "native"))
-    if not processor.features <= host.features:
-        pytest.skip(f"this processor cannot run {cpu}")
-    with ThreadPoolExecutor() as executor:
-        build = NativeBuild(toolchain, machine_of(processor, toolchain), folder, executor)
-        build.start(support_objects(processor, [element]))
-    objects = f"gemm_{element}.o", f"kernels_{element}.o", "pool.o"
-    # Without libm, so that a call of `fmaf` fails the link.
-    command("cc", "-shared", "-pthread", "-Wl,-z,defs", *objects, "-o", "gemm.so", cwd=folder)
-    function = ctypes.CDLL(str(folder / "gemm.so"))[f"kina_gemm_{element}"]
-    return Multiplier(function, DTYPES[element], gemm.c_defines(processor)["KINA_GEMM_SCRATCH"])
+    return multiplier(*request.param, tmp_path_factory.mktemp("gemm"))
 
 
 # Each way of multiplying: scalars, dots, in place, streamed, packed, and each in parts of k.
@@ -155,6 +172,20 @@ METHODS = [
     (30, 2100, 70),
     (130, 520, 530),
 ]
+
+
+@pytest.mark.parametrize("is_checked", [True, False])
+def test_random_sizes(product, is_checked, monkeypatch):
+    monkeypatch.setattr(product, "is_checked", is_checked)
+    rng = random.Random(is_checked)
+    for _ in range(300):
+        m, k, n = (any_size(rng) for _ in range(3))
+        product.check(m, k, n, [rng.choice(DENSE)], threads=rng.choice([1, 2, 3, MOST_THREADS]))
+
+
+def test_a_last_panel_that_is_mostly_padding_fits_the_scratch(product):
+    for m, k, n in (256, 300, 200), (512, 384, 130), (768, 400, 150), (114, 969, 131):
+        product.check(m, k, n, threads=1)
 
 
 def test_every_size_of_tile(product):

@@ -18,7 +18,6 @@ from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import ProductCall
 from kina.targets.cpu.tables import CopyTable, LaunchOperand, LaunchTable, Slot
-from kina.transforms.plan.memory.arena import padded
 from kina.transforms.plan.rewriting import enclosing_loops
 
 _PARALLEL_COPY_BYTES = 1 << 17
@@ -121,17 +120,17 @@ class CpuCalls(Calls):
     def _kernel(self, e: Builder, kernel: plan.KernelOp, launch: plan.LaunchOp) -> None:
         if _is_tiny(kernel, launch) and any(enclosing_loops(kernel)):
             return self._call_directly(e, launch)
-        frame, used = self.frame, 0
-        for alloc in kernel.temporaries:
-            used += padded(plan.size_of(alloc.buffer) * plan.itemsize(alloc.buffer))
-            frame.places[alloc.buffer] = Place(Slot.SCRATCH, -used)  # back from the scratch's end
-        self._scratch_bytes = max(self._scratch_bytes, used)
+        frame, temporaries = self.frame, [alloc.buffer for alloc in kernel.temporaries]
+        for number, buffer in enumerate(temporaries):
+            frame.places[buffer] = Place(Slot.TEMPORARY - number)
+        sizes = [plan.size_of(buffer) * plan.itemsize(buffer) for buffer in temporaries]
+        self._scratch_bytes = max(self._scratch_bytes, sum(sizes))
         self._is_parallel |= launch.tasks.data > 1
 
         views = launch.arguments
         grid = views[0].shape
         operands = [LaunchOperand.of(self._place(e, view), view, len(grid)) for view in views]
-        table = LaunchTable(grid, operands, launch.tile.data, launch.tasks.data)
+        table = LaunchTable(grid, operands, launch.tile.data, launch.tasks.data, sizes)
         function = entry(frame.symbols, e, launch.kernel.string_value())
         frame.run(e, "kina_launch", frame.symbols.table(e, table), function)
 

@@ -22,9 +22,9 @@ class Dtype(IntEnum):
 class Slot(IntEnum):
     """Those that are not in the array of slots."""
 
-    SCRATCH = -1
-    """An offset counts from the end of the thread's scratch."""
-    NULL = -2
+    NULL = -1
+    TEMPORARY = -2
+    """A kernel's first temporary. Its others count down from here."""
 
 
 class LaunchOperand(NamedTuple):
@@ -44,6 +44,7 @@ class LaunchTable(NamedTuple):
     tile: int = 1
     """How much of the grid's last axis one call of the kernel covers."""
     tasks: int = 1
+    temporary_bytes: Sequence[int] = ()
 
 
 class CopyTable(NamedTuple):

@@ -72,12 +72,9 @@ def c_defines(target: Processor) -> dict[str, int]:
     """What the support code must know of the kernels, whatever their variant."""
     tiling = Tiling("f32", target)
     return {
-        "KINA_GEMM_SCRATCH": scratch.BYTES,
         "KINA_GEMM_PIECE_BYTES": scratch.PIECE_BYTES,
         "KINA_GEMM_PIECE_LINES": scratch.PIECE_LINES,
         "KINA_GEMM_STREAMED_LINES": scratch.STREAMED_LINES,
-        "KINA_GEMM_PIECE_BUFFER": scratch.PIECE_BUFFER,
-        "KINA_GEMM_STRIP_BUFFER": scratch.STRIP_BUFFER,
         "KINA_GEMM_STRIP_ROWS": scratch.STRIP_ROWS,
         "KINA_GEMM_SUMS_PITCH": scratch.SUMS_PITCH,
         "KINA_GEMM_VECTOR_BYTES": target.vector_bytes,

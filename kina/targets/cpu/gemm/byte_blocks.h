@@ -66,22 +66,23 @@ typedef struct {
   floats scales[BYTE_TILE_VECTORS];
 } panel_block;
 
-typedef union {
-  struct {
-    dot_step steps[MAX_DOT_ROWS][MAX_DOT_BLOCKS * BLOCK / VECTOR_BYTES];
-    row_block row[MAX_DOT_BLOCKS];
-    uint16_t scales[DOT_COLUMNS][MAX_DOT_BLOCKS];
-  } dots;
-  struct {
-    panel_block panel[MAX_TILE_BLOCKS];
-    float transposed[TRANSPOSED_WORDS][TILE_COLUMNS];
-    row_block rows[MAX_BLOCK_ROWS * MAX_TILE_BLOCKS];  // by tile, block and row
-  } tiles;
+// A thread's scratch. `byte_blocking.h` gives each part its size.
+enum { ROW_BLOCKS, DOT_STEPS, DOT_SCALES, PANEL_BLOCKS, TRANSPOSED, BYTE_SCRATCH_PARTS };
+
+typedef struct {
+  row_block *rows;  // by tile, block and row; or for dot products, one row
+  dot_step *steps;  // by row
+  uint16_t *scales;  // by column of a group
+  panel_block *panel;
+  float (*transposed)[TILE_COLUMNS];
 } byte_workspace;
-_Static_assert(sizeof(byte_workspace) <= KINA_GEMM_SCRATCH, "the scratch is too small");
 
 INLINE bool has_nibbles(const byte_side *side) { return side->format->nibble_distance > 0; }
 INLINE int64_t block_bytes(const byte_side *side) { return has_nibbles(side) ? HALF_BLOCK : BLOCK; }
+
+INLINE int64_t steps_in_row(const byte_slab *slab) {
+  return divide_up(slab->blocks * block_bytes(&slab->b), VECTOR_BYTES);
+}
 
 INLINE const uint8_t *codes_at(const byte_side *side, int64_t index, int64_t block) {
   return side->codes + index * side->code_stride + (side->first_block + block) * block_bytes(side);
@@ -133,13 +134,13 @@ static void read_row(const byte_slab *slab, int64_t row, row_block *blocks, int6
 // Few rows: each column of B is read once, along k.
 
 // The last vector of a column ends where the column does, and may overlap the one before it.
-static void prepare_steps(const byte_slab *slab, int64_t row, byte_workspace *space) {
-  row_block *blocks = space->dots.row;
+static void prepare_steps(const byte_slab *slab, int64_t row, const byte_workspace *space) {
+  row_block *blocks = space->rows;
   read_row(slab, row, blocks, 1);
   const bool nibbles = has_nibbles(&slab->b);
   const int64_t length = slab->blocks * block_bytes(&slab->b);
   const bytes ones = (bytes){0} + 1;
-  dot_step *step = space->dots.steps[row];
+  dot_step *const steps = space->steps + row * steps_in_row(slab), *step = steps;
   for (int64_t start = 0; start < length; start += VECTOR_BYTES, step++) {
     int64_t first = min(start, length - VECTOR_BYTES);
     *step = (dot_step){0};
@@ -152,7 +153,7 @@ static void prepare_steps(const byte_slab *slab, int64_t row, byte_workspace *sp
       EACH(lane, 4) ((float *)&step->scale)[at / 4 + lane] = block->scale;
     }
   }
-  for (dot_step *each = space->dots.steps[row]; each < step; each++) {
+  for (dot_step *each = steps; each < step; each++) {
     ints sums = add_dot(add_dot((ints){0}, ones, each->low), ones, each->high);
     each->correction = finish_dot(sums, 1, (ints){0}) * -zero_of(&slab->b);
   }
@@ -193,10 +194,11 @@ INLINE void dots(const column_group *group, const dot_step *x, int64_t length, u
 }
 
 // The columns of a group lie far apart, so that memory sees a few long streams.
-INLINE void multiply_dots_of(const byte_slab *slab, byte_workspace *space, bool nibbles,
+INLINE void multiply_dots_of(const byte_slab *slab, const byte_workspace *space, bool nibbles,
                              kina_storage scale_type) {
   const byte_side b = slab->b;
   const int64_t groups = divide_up(slab->n, DOT_COLUMNS), length = slab->blocks * block_bytes(&b);
+  const int64_t steps = steps_in_row(slab);
   const bool has_dense_scales = b.scale_step == 1 && b.format->blocks_per_scale == 1;
   const uint8_t flip = flip_of(&b), *codes = codes_at(&b, 0, 0);
   const uint16_t *scales = scale_at(&b, 0, 0);
@@ -206,13 +208,14 @@ INLINE void multiply_dots_of(const byte_slab *slab, byte_workspace *space, bool 
       int64_t column = min(first + i * groups, slab->n - 1);
       __builtin_prefetch(scales + column * b.scale_stride + SCALES_AHEAD);
       group.codes[i] = codes + column * b.code_stride;
-      group.scales[i] = has_dense_scales ? scales + column * b.scale_stride : space->dots.scales[i];
+      uint16_t *gathered = space->scales + i * slab->blocks;
+      group.scales[i] = has_dense_scales ? scales + column * b.scale_stride : gathered;
       for (int64_t block = 0; !has_dense_scales && block < slab->blocks; block++)
-        space->dots.scales[i][block] = *scale_at(&b, column, block);
+        gathered[block] = *scale_at(&b, column, block);
     }
     for (int64_t row = 0; row < slab->m; row++) {
       float totals[DOT_COLUMNS], *c = slab->c + row * slab->c_stride;
-      dots(&group, space->dots.steps[row], length, flip, nibbles, scale_type, totals);
+      dots(&group, space->steps + row * steps, length, flip, nibbles, scale_type, totals);
       EACH(i, DOT_COLUMNS) {
         int64_t column = first + i * groups;
         if (column < slab->n) c[column] = slab->accumulate ? c[column] + totals[i] : totals[i];
@@ -221,7 +224,7 @@ INLINE void multiply_dots_of(const byte_slab *slab, byte_workspace *space, bool 
   }
 }
 
-static void multiply_byte_dots(const byte_slab *slab, bool is_prepared, byte_workspace *space) {
+static void multiply_byte_dots(const byte_slab *slab, bool is_prepared, const byte_workspace *space) {
   for (int64_t row = 0; !is_prepared && row < slab->m; row++) prepare_steps(slab, row, space);
   bool is_f16 = slab->b.format->scales.storage == KINA_F16;
   if (has_nibbles(&slab->b))
@@ -247,19 +250,19 @@ INLINE void unpack_word(bytes codes, uint64_t word, int vector, bool nibbles, pa
         WHOLE_BYTES ? codes : plane ? high_nibbles(codes) : low_nibbles(codes);
 }
 
-static void pack_panel(const byte_slab *slab, int64_t column, int64_t width, byte_workspace *space) {
+static void pack_panel(const byte_slab *slab, int64_t column, int64_t width, const byte_workspace *space) {
   const byte_side b = slab->b;
-  panel_block *panel = space->tiles.panel;
+  panel_block *panel = space->panel;
   const int64_t blocks = slab->blocks, words = blocks * block_bytes(&b) / 4;
   const uint8_t flip = flip_of(&b);
   const bool nibbles = has_nibbles(&b);
   for (int64_t first = 0; first < words; first += TRANSPOSED_WORDS) {
     int64_t count = min(TRANSPOSED_WORDS, words - first);
     kina_pack_transposed_f32((const float *)codes_at(&b, column, 0) + first, b.code_stride / 4, count,
-                             width, space->tiles.transposed[0], 0);
+                             width, space->transposed[0], 0);
     for (int64_t word = 0; word < count; word++)
       EACH(vector, BYTE_TILE_VECTORS) {
-        bytes codes = load_bytes(&space->tiles.transposed[word][vector * LANES]) ^ flip;
+        bytes codes = load_bytes(&space->transposed[word][vector * LANES]) ^ flip;
         unpack_word(codes, first + word, vector, nibbles, panel);
       }
   }
@@ -313,10 +316,10 @@ static void prefetch_column(const byte_slab *slab, int64_t column) {
   __builtin_prefetch(scale_at(&slab->b, column, slab->blocks - 1), 0, 2);
 }
 
-static void multiply_byte_tiles(const byte_slab *slab, bool is_prepared, byte_workspace *space) {
+static void multiply_byte_tiles(const byte_slab *slab, bool is_prepared, const byte_workspace *space) {
   const int64_t tiles = divide_up(slab->m, BYTE_TILE_ROWS), blocks = slab->blocks;
   const int64_t tile_size = blocks * BYTE_TILE_ROWS, fetched = divide_up(PANEL_COLUMNS, tiles);
-  row_block *rows = space->tiles.rows;
+  row_block *rows = space->rows;
   // A short last tile repeats its last row.
   for (int64_t row = 0; !is_prepared && row < tiles * BYTE_TILE_ROWS; row++)
     read_row(slab, min(row, slab->m - 1),
@@ -330,7 +333,7 @@ static void multiply_byte_tiles(const byte_slab *slab, bool is_prepared, byte_wo
       for (int64_t i = tile * fetched; i < min((tile + 1) * fetched, PANEL_COLUMNS); i++)
         prefetch_column(slab, column + PANEL_COLUMNS + i);
       byte_tile sums[2];  // the second is only there to be read past
-      multiply_tile(rows + tile * tile_size, space->tiles.panel, blocks, planes, sums[0]);
+      multiply_tile(rows + tile * tile_size, space->panel, blocks, planes, sums[0]);
       int64_t row = tile * BYTE_TILE_ROWS;
       kina_write_rows_f32((float *)sums, PANEL_COLUMNS, slab->c + row * slab->c_stride + column,
                           slab->c_stride, min(BYTE_TILE_ROWS, slab->m - row), width,

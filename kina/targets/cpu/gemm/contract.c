@@ -69,10 +69,9 @@ static void run_epilogue(void *context, const kina_finished *block) {
            (range){block->column, block->columns}, block->sums);
 }
 
-static inline walk walk_of(const kina_call *call, char **slots, const walk_table *table,
-                           kernel_function *kernel) {
+static inline walk walk_of(char **slots, const walk_table *table, kernel_function *kernel) {
   if (!table) return (walk){0};
-  launch job = {call, slots, &table->launch, kernel};
+  launch job = {slots, &table->launch, kernel};
   return (walk){{evaluate, table->is_along_k, table->pitch}, table, job};
 }
 
@@ -100,12 +99,12 @@ static inline kina_product read_product(char **slots, const product_table *table
 }
 
 // A table and its kernel are NULL where there is nothing to compute.
-void kina_contract(const kina_call *call, char **slots, const product_table *table, kina_gemm *gemm,
+void kina_contract(kina_call *call, char **slots, const product_table *table, kina_gemm *gemm,
                    const walk_table *epilogue_table, kernel_function *epilogue_kernel,
                    const walk_table *a_table, kernel_function *a_kernel, const walk_table *b_table,
                    kernel_function *b_kernel) {
-  walk epilogue = walk_of(call, slots, epilogue_table, epilogue_kernel);
-  walk a = walk_of(call, slots, a_table, a_kernel), b = walk_of(call, slots, b_table, b_kernel);
+  walk epilogue = walk_of(slots, epilogue_table, epilogue_kernel);
+  walk a = walk_of(slots, a_table, a_kernel), b = walk_of(slots, b_table, b_kernel);
   const int64_t *next;
   kina_product product = read_product(slots, table, &epilogue, &next);
   product.a = read_matrix(slots, table->batch_rank, &next);
@@ -115,10 +114,10 @@ void kina_contract(const kina_call *call, char **slots, const product_table *tab
   gemm(call, &product);
 }
 
-void kina_contract_bytes(const kina_call *call, char **slots, const product_table *table,
+void kina_contract_bytes(kina_call *call, char **slots, const product_table *table,
                          kina_byte_gemm *gemm, const walk_table *epilogue_table,
                          kernel_function *epilogue_kernel) {
-  walk epilogue = walk_of(call, slots, epilogue_table, epilogue_kernel);
+  walk epilogue = walk_of(slots, epilogue_table, epilogue_kernel);
   const int64_t *next;
   kina_product product = read_product(slots, table, &epilogue, &next);
   kina_scaled_bytes sides[2];

@@ -42,26 +42,24 @@ typedef struct {
   int64_t m, n, k;
 } block;
 
-// What a thread keeps in its scratch.
-typedef struct {
-  element panels[PANELS_BYTES / ELEMENT_BYTES + MAX_BLOCK_COLUMNS / TILE_COLUMNS * PANEL_PADDING];
-  union {  // a piece is never so crowded that it has to be packed
-    element slivers[STRIP_ROWS / TILE_ROWS * (MAX_TILE_DEPTH * SLIVER_PITCH + PANEL_PADDING)];
-    _Alignas(LINE_BYTES) element piece_of_a[KINA_GEMM_STRIP_BUFFER / ELEMENT_BYTES];
-  };
-  _Alignas(LINE_BYTES) element piece_of_b[KINA_GEMM_PIECE_BUFFER / ELEMENT_BYTES];
-  _Alignas(LINE_BYTES) element sums[MAX_BLOCK_ROWS * SUMS_PITCH];  // that are stored nowhere else
-  element ragged_tile[TILE_ROWS * TILE_COLUMNS + LANES];
-  int64_t c_line_offsets[MAX_TILE_DEPTH / TILE_UNROLL];
-  element gathered[MAX_DOT_DEPTH];
-} workspace;
-
 // The slab of B that is in a workspace's panels. Blocks that share it pack it once.
 typedef struct {
   _Alignas(LINE_BYTES) const void *data;
   int64_t k, n;
   int64_t batch, column, start;  // where it is in a side that has no address
 } packed_slab;
+
+// A thread's scratch. `gemm_blocking.h` gives each part its size.
+enum { B_PANELS, A_PANELS, A_CHUNK, B_CHUNK, SUMS, EDGE_TILE, C_LINE_OFFSETS, PARTIALS, SCRATCH_PARTS };
+
+typedef struct {
+  element *a_panels, *b_panels;
+  element *a_chunk, *b_chunk;  // evaluated or gathered
+  element *sums;               // that are stored nowhere else
+  element *edge_tile;
+  int64_t *c_line_offsets;
+  packed_slab *held;
+} workspace;
 
 static inline bool is_same_slab(const packed_slab *a, const packed_slab *b) {
   return a->data == b->data && a->k == b->k && a->n == b->n && a->batch == b->batch &&
@@ -123,10 +121,10 @@ static void run_dots(dots_kernel *kernel, const block *slab, const char *b, int6
   }
 }
 
-static void multiply_dots(const block *slab, bool accumulate, workspace *space) {
+static void multiply_dots(const block *slab, bool accumulate, const workspace *space) {
   block dense = *slab;
   if (slab->a.column_stride != 1) {
-    dense.a = (view){space->gathered, slab->k, 1};
+    dense.a = (view){space->a_chunk, slab->k, 1};
     for (int64_t row = 0; row < slab->m; row++)
       for (int64_t k = 0; k < slab->k; k++) *at(dense.a, row, k) = *at(slab->a, row, k);
   }
@@ -176,19 +174,21 @@ typedef struct {
   int64_t step;
 } panels;
 
-static inline panels empty_panels(int64_t k, workspace *space) {
-  return (panels){{space->panels, TILE_COLUMNS, 1}, k * TILE_COLUMNS + PANEL_PADDING};
+static inline int64_t panel_step(int64_t depth, int64_t width) { return depth * width + PANEL_PADDING; }
+
+static inline panels empty_panels(int64_t k, const workspace *space) {
+  return (panels){{space->b_panels, TILE_COLUMNS, 1}, panel_step(k, TILE_COLUMNS)};
 }
 
-static panels pack_b(view b, int64_t k, int64_t n, workspace *space, packed_slab *held) {
+static panels pack_b(view b, int64_t k, int64_t n, const workspace *space) {
   panels packed = empty_panels(k, space);
   packed_slab wanted = {.data = b.data, k, n};
-  if (is_same_slab(held, &wanted)) return packed;
-  *held = wanted;
+  if (is_same_slab(space->held, &wanted)) return packed;
+  *space->held = wanted;
   if (b.column_stride == 1)
-    TYPED(kina_pack_panels)(b.data, b.row_stride, k, n, space->panels, packed.step);
+    TYPED(kina_pack_panels)(b.data, b.row_stride, k, n, space->b_panels, packed.step);
   else if (b.row_stride == 1)
-    TYPED(kina_pack_transposed)(b.data, b.column_stride, k, n, space->panels, packed.step);
+    TYPED(kina_pack_transposed)(b.data, b.column_stride, k, n, space->b_panels, packed.step);
   else
     for (int64_t row = 0; row < k; row++)
       for (int64_t column = 0; column < round_up(n, LANES); column++)
@@ -197,13 +197,16 @@ static panels pack_b(view b, int64_t k, int64_t n, workspace *space, packed_slab
   return packed;
 }
 
-// A is read in place, unless its columns would crowd into a few cache sets.
-static panels slivers_of(const block *strip, workspace *space) {
+static inline bool is_crowded(view a) {
+  return a.row_stride == 1 && a.column_stride * ELEMENT_BYTES % CROWDED_BYTES == 0;
+}
+
+// A is read in place, unless its columns would crowd into a few cache sets. A piece's never do.
+static panels slivers_of(const block *strip, const workspace *space) {
   view a = strip->a;
-  bool is_crowded = a.row_stride == 1 && a.column_stride * ELEMENT_BYTES % CROWDED_BYTES == 0;
-  if (!is_crowded || strip->n <= TILE_COLUMNS) return (panels){a, TILE_ROWS * a.row_stride};
-  panels packed = {{space->slivers, 1, SLIVER_PITCH}, strip->k * SLIVER_PITCH + PANEL_PADDING};
-  TYPED(kina_pack_slivers)(a.data, a.column_stride, strip->k, strip->m, space->slivers,
+  if (!is_crowded(a) || strip->n <= TILE_COLUMNS) return (panels){a, TILE_ROWS * a.row_stride};
+  panels packed = {{space->a_panels, 1, SLIVER_PITCH}, panel_step(strip->k, SLIVER_PITCH)};
+  TYPED(kina_pack_slivers)(a.data, a.column_stride, strip->k, strip->m, space->a_panels,
                            packed.step);
   return packed;
 }
@@ -225,11 +228,11 @@ static inline tile first_tile(const block *work, view a, view b, bool accumulate
 }
 
 // Kernels write whole vectors, so a tile that ends inside one goes through a buffer.
-static inline void multiply_edge(tile *operands, int64_t rows, int64_t columns, workspace *space) {
+static inline void multiply_edge(tile *operands, int64_t rows, int64_t columns, const workspace *space) {
   int64_t vectors = divide_up(columns, LANES);
   if (columns % LANES == 0) return TYPED(kina_tile)(operands, rows, vectors);
   tile buffered = *operands;
-  buffered.c = space->ragged_tile;
+  buffered.c = space->edge_tile;
   buffered.c_row_stride = TILE_COLUMNS;
   buffered.accumulate = false;
   TYPED(kina_tile)(&buffered, rows, vectors);
@@ -238,7 +241,7 @@ static inline void multiply_edge(tile *operands, int64_t rows, int64_t columns, 
 }
 
 static void multiply_strip(const block *strip, panels b, bool accumulate, region *next_a,
-                           region *next_b, workspace *space) {
+                           region *next_b, const workspace *space) {
   panels a = slivers_of(strip, space);
   int64_t a_row_offsets[TILE_ROWS];
   tile operands = first_tile(strip, a.first, b.first, accumulate, a_row_offsets);
@@ -282,9 +285,8 @@ static void schedule_c_lines(const block *slab, int64_t *offsets) {
 }
 
 // `next` is the slab that this thread will probably take next, and is empty if there is none.
-static void multiply_packed(const block *slab, const block *next, bool accumulate, workspace *space,
-                            packed_slab *held) {
-  panels b = pack_b(slab->b, slab->k, slab->n, space, held);
+static void multiply_packed(const block *slab, const block *next, bool accumulate, const workspace *space) {
+  panels b = pack_b(slab->b, slab->k, slab->n, space);
   if (slab->m >= TILE_ROWS && slab->n >= TILE_COLUMNS)
     schedule_c_lines(slab, space->c_line_offsets);
   region next_b = region_of_next_b(slab, next), nothing = {0};
@@ -304,8 +306,7 @@ static void multiply_packed(const block *slab, const block *next, bool accumulat
 }
 
 // Reads B in place, but for a ragged last panel, whose vectors would pass the end of its rows.
-static void multiply_in_place(const block *slab, bool accumulate, workspace *space,
-                              packed_slab *held) {
+static void multiply_in_place(const block *slab, bool accumulate, const workspace *space) {
   int64_t a_row_offsets[TILE_ROWS];
   tile operands = first_tile(slab, slab->a, slab->b, accumulate, a_row_offsets);
   int64_t whole = slab->n - slab->n % TILE_COLUMNS;
@@ -314,7 +315,7 @@ static void multiply_in_place(const block *slab, bool accumulate, workspace *spa
   for (int64_t column = 0, columns; column < slab->n; column += columns) {
     columns = column < whole ? min(stretch, whole - column) : slab->n - whole;
     view b = from(slab->b, 0, column);
-    if (columns % LANES != 0) b = pack_b(b, slab->k, columns, space, held).first;
+    if (columns % LANES != 0) b = pack_b(b, slab->k, columns, space).first;
     operands.b = b.data;
     operands.b_row_stride = b.row_stride;
     for (int64_t row = 0; row < slab->m; row += TILE_ROWS) {

@@ -81,20 +81,20 @@ static view piece_of(side source, int64_t count, int64_t depth, element *buffer)
   return piece;
 }
 
-static panels pack_side(side b, int64_t n, int64_t depth, workspace *space, packed_slab *held) {
+static panels pack_side(side b, int64_t n, int64_t depth, const workspace *space) {
   if (!b.matrix->evaluator)
-    return pack_b(transposed(from(b.stored, b.index, b.k)), depth, n, space, held);
+    return pack_b(transposed(from(b.stored, b.index, b.k)), depth, n, space);
   panels packed = empty_panels(depth, space);
   packed_slab wanted = {b.matrix, depth, n, b.batch, b.index, b.k};
-  if (is_same_slab(held, &wanted)) return packed;
-  *held = wanted;
+  if (is_same_slab(space->held, &wanted)) return packed;
+  *space->held = wanted;
   bool along_k = is_along_k(&b);
   int64_t width = along_k ? PIECE_LINES : PIECE_LENGTH;
   int64_t steps = along_k ? PIECE_LENGTH / STEPS_PER_ELEMENT : STREAMED_LINES;
   for (int64_t k = 0; k < depth; k += steps)
     for (int64_t column = 0; column < n; column += width) {
       int64_t count = min(width, n - column), part = min(steps, depth - k);
-      view piece = piece_of(side_from(b, column, k), count, part, space->piece_of_b);
+      view piece = piece_of(side_from(b, column, k), count, part, space->b_chunk);
       element *target = at(packed.first, k, 0) + column / TILE_COLUMNS * packed.step;
       (along_k ? TYPED(kina_pack_transposed) : TYPED(kina_pack_panels))(
           piece.data, b.matrix->evaluator->pitch, part, count, target, packed.step);
@@ -104,27 +104,27 @@ static panels pack_side(side b, int64_t n, int64_t depth, workspace *space, pack
 
 // Here and below, an operand of `slab` counts only if it has no evaluator.
 static void multiply_packed_sides(side a, side b, const block *slab, const block *next,
-                                  bool accumulate, workspace *space, packed_slab *held) {
-  panels packed = pack_side(b, slab->n, slab->k, space, held);
+                                  bool accumulate, const workspace *space) {
+  panels packed = pack_side(b, slab->n, slab->k, space);
   schedule_c_lines(slab, space->c_line_offsets);
   region next_b = b.matrix->evaluator ? (region){0} : region_of_next_b(slab, next), nothing = {0};
   for (int64_t row = 0; row < slab->m; row += STRIP_ROWS) {
     block strip = {.c = from(slab->c, row, 0), min(STRIP_ROWS, slab->m - row), slab->n, slab->k};
-    strip.a = piece_of(side_from(a, row, 0), strip.m, strip.k, space->piece_of_a);
+    strip.a = piece_of(side_from(a, row, 0), strip.m, strip.k, space->a_chunk);
     bool b_is_due = slab->m - row - strip.m < LOOKAHEAD_ROWS;
     multiply_strip(&strip, packed, accumulate, &nothing, b_is_due ? &next_b : &nothing, space);
   }
 }
 
 // The few rows of A, contiguous along k.
-static view dense_rows(side a, int64_t rows, int64_t depth, workspace *space) {
+static view dense_rows(side a, int64_t rows, int64_t depth, const workspace *space) {
   bool along_k = is_along_k(&a);
   if (along_k && (!a.matrix->evaluator || depth <= PIECE_LENGTH))
-    return piece_of(a, rows, depth, space->piece_of_a);
-  view dense = {space->piece_of_a, depth, 1};
+    return piece_of(a, rows, depth, space->a_chunk);
+  view dense = {space->a_chunk, depth, 1};
   for (int64_t k = 0, steps = along_k ? PIECE_LENGTH : PIECE_LINES; k < depth; k += steps) {
     int64_t part = min(steps, depth - k);
-    view piece = piece_of(side_from(a, 0, k), rows, part, space->piece_of_b);
+    view piece = piece_of(side_from(a, 0, k), rows, part, space->b_chunk);
     for (int64_t row = 0; row < rows; row++)
       if (along_k)
         memcpy(at(dense, row, k), at(piece, row, 0), part * ELEMENT_BYTES);
@@ -146,7 +146,7 @@ static dots_kernel *dots_of_halves(kina_storage storage) {
   return NULL;
 }
 
-static void multiply_dots_of_side(side b, const block *slab, bool accumulate, workspace *space) {
+static void multiply_dots_of_side(side b, const block *slab, bool accumulate, const workspace *space) {
   dots_kernel *kernel = dots_of_halves(b.matrix->storage);
   if (kernel) {
     int64_t stride = b.stored.row_stride;
@@ -158,13 +158,13 @@ static void multiply_dots_of_side(side b, const block *slab, bool accumulate, wo
       block part = slab_of(slab, k, PIECE_LENGTH);
       part.c = from(part.c, 0, column);
       part.n = min(DOT_GROUP, slab->n - column);
-      part.b = transposed(piece_of(side_from(b, column, k), part.n, part.k, space->piece_of_b));
+      part.b = transposed(piece_of(side_from(b, column, k), part.n, part.k, space->b_chunk));
       multiply_dots(&part, accumulate || k > 0, space);
     }
 }
 
 // Each slab is summed by itself and then added, so that a long sum does not stall.
-static void multiply_rows_of_side(side b, const block *slab, bool accumulate, workspace *space) {
+static void multiply_rows_of_side(side b, const block *slab, bool accumulate, const workspace *space) {
   block partial = *slab;
   partial.c = (view){space->sums, round_up(slab->n, LANES), 1};
   for (int64_t k = 0; k < slab->k; k += STREAMED_LINES)
@@ -172,8 +172,9 @@ static void multiply_rows_of_side(side b, const block *slab, bool accumulate, wo
       block part = slab_of(&partial, k, STREAMED_LINES);
       part.c = from(part.c, 0, column);
       part.n = min(PIECE_LENGTH, slab->n - column);
-      part.b = transposed(piece_of(side_from(b, column, k), part.n, part.k, space->piece_of_b));
-      multiply_in_place(&part, k > 0, space, &(packed_slab){0});
+      part.b = transposed(piece_of(side_from(b, column, k), part.n, part.k, space->b_chunk));
+      space->held->data = NULL;  // every piece has the same address
+      multiply_in_place(&part, k > 0, space);
     }
   TYPED(kina_write_rows)(partial.c.data, partial.c.row_stride, slab->c.data, slab->c.row_stride,
                          slab->m, slab->n, accumulate);

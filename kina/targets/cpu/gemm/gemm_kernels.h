@@ -78,4 +78,7 @@ pack_kernel TYPED(kina_pack_transposed);
 void TYPED(kina_write_rows)(const element *source, int64_t source_stride, element *target,
                             int64_t target_stride, int64_t rows, int64_t width, int64_t accumulate);
 
+// The elements that such a source needs.
+static inline int64_t readable_rows(int64_t rows, int64_t stride) { return rows * stride + LANES; }
+
 #endif

@@ -54,8 +54,7 @@ typedef struct {
   void *epilogue_context;
 } kina_product;
 
-// These use the first `KINA_GEMM_SCRATCH` bytes of each thread's scratch.
-typedef void kina_gemm(const kina_call *call, const kina_product *product);
+typedef void kina_gemm(kina_call *call, const kina_product *product);
 kina_gemm kina_gemm_f32, kina_gemm_f64, kina_gemm_i32;
 // The same as `f32` and `i32`, for sides that have evaluators and are exact in these narrow types.
 kina_gemm kina_gemm_bf16, kina_gemm_i16;
@@ -72,7 +71,7 @@ typedef struct {
 
 // bytes.c: an `f32` product of such sides, in place of the product's own. Those of A fit in a
 // signed byte, k is at least 128, and the columns of B start a multiple of 4 bytes apart.
-typedef void kina_byte_gemm(const kina_call *call, const kina_product *product,
+typedef void kina_byte_gemm(kina_call *call, const kina_product *product,
                             const kina_scaled_bytes *a, const kina_scaled_bytes *b);
 kina_byte_gemm kina_gemm_bytes;
 

@@ -7,9 +7,6 @@ A side that is not stored as the product reads it is evaluated a *piece* at a ti
 from kina.sizes import CACHE_LINE_BYTES, ceil_div
 from kina.targets.cpu.gemm.tiling import Tiling
 
-BYTES = 5 << 18
-"""All that a product takes of each thread's scratch. It touches only the parts that it needs."""
-
 PIECE_BYTES, PIECE_LINES = 2048, 64
 """The longest line of a piece, and the most lines."""
 
@@ -31,7 +28,3 @@ def pitch(itemsize: int, is_strip: bool) -> int:
     length = STRIP_ROWS * itemsize if is_strip else PIECE_BYTES
     lines = ceil_div(length + 2 * MAX_UNIT * itemsize, CACHE_LINE_BYTES) + 1
     return (lines | 1) * CACHE_LINE_BYTES // itemsize  # an odd count spreads over the cache's sets
-
-
-PIECE_BUFFER = max(PIECE_LINES * pitch(size, False) * size for size in (4, 8))
-STRIP_BUFFER = max(PIECE_BUFFER, *(PIECE_BYTES * pitch(size, True) for size in (4, 8)))

@@ -36,9 +36,11 @@ static void run_task(void *context, int64_t task, int thread) {
   run_tiles(job, point, stop - first, thread);
 }
 
-void kina_launch(const kina_call *call, char **slots, const launch_table *table,
-                 kernel_function *kernel) {
-  launch job = {call, slots, table, kernel};
+void kina_launch(kina_call *call, char **slots, const launch_table *table, kernel_function *kernel) {
+  const int count = table->temporary_bytes.count;
+  kina_part temporaries[count + 1];
+  if (count) kina_divide_scratch(call, count, ITEMS(table->temporary_bytes), temporaries);
+  launch job = {slots, table, kernel, temporaries};
   if (table->tasks > 1) {
     kina_parallel(call, run_task, &job, table->tasks);
     return;
