@@ -166,7 +166,7 @@ class NativeBuild:
         if isinstance(wanted, CObject):
             return self._c_support(wanted)
         # Generating the text is slow, and a new release of Kina seldom changes it.
-        source = cache.key_of(cache.compiler_identity(), self._llvm_flags, wanted.name)
+        source = cache.key_of(cache.compiler_identity(), self._machine, wanted.name)
         text = cache.remembered(source, lambda: wanted.text().encode()).decode()
         recipe = (text, wanted.pipeline, _SUPPORT_OPT, wanted.extensions)
         key = cache.key_of(self._toolchain.identity(), self._llvm_flags, _LLC, recipe)
