@@ -23,7 +23,7 @@ DEVICE_ARENA_ATTRIBUTE = "plan.device_arena_bytes"
 _PAGE = 4096
 
 
-def _padded(size: int) -> int:
+def padded(size: int) -> int:
     """Whole cache lines. Large buffers are staggered, lest they all fall in the same cache sets."""
     return (ceil_div(size, CACHE_LINE_BYTES) + (5 if size >= _PAGE else 0)) * CACHE_LINE_BYTES
 
@@ -91,7 +91,7 @@ def _lay_out(allocs: list[plan.AllocOp], schedule: Schedule) -> int:
     for number, alloc in enumerate(allocs):
         life = schedule.lifetime(accesses(alloc.buffer), cast(Block, alloc.parent))
         require_storable(alloc, size := plan.size_of(alloc.buffer) * plan.itemsize(alloc.buffer))
-        size = _padded(size)
+        size = padded(size)
         events += [(life.start, True, -size, number), (life.stop, False, -size, number)]
     arena, offsets = _Arena(), dict[int, int]()
     for _, takes, negated_size, number in sorted(events):
