@@ -148,6 +148,16 @@ class Term:
     def update_slice(self, axis: int, start: SSAValue, update: "Term") -> "Term":
         return self.emit(k.UpdateSliceOp(self.value, start, update.value, axis))
 
+    def update_slices(self, starts: "Term", updates: "Term") -> "Term":
+        """A loop that puts each of `updates` at its start along the first axis. The last stays."""
+        emit, (count, *shape) = self.emit, updates.type.shape
+        body = emit.new_block([self.type, starts.type.with_shape(()), self.type.with_shape(shape)])
+        old, start, update = map(emit.term, body.args)
+        with emit.at(end := next(iter(body.ops))):
+            end.operands = [old.update_slice(0, start.value, update).value]
+        emit.insert(loop := k.ScanOp([self.value], [starts.value, updates.value], body, count))
+        return emit.term(loop.results[0])
+
     def merge_axes(self, axis: int) -> "Term":
         """`axis` and the next become one."""
         shape = self.type.shape

@@ -42,17 +42,8 @@ def _gather(table: Term, indices: Term) -> Term:
 
 def _set_rows(table: Term, indices: Term, rows: Term) -> Term:
     """`table`, with each of `rows` in the place that `indices` names. The last one stays."""
-    emit, row = table.emit, rows.type.with_shape(rows.type.shape[1:])
-    body = emit.new_block([table.type, indices.type.with_shape(()), row])
-    with emit.at(terminator(body)):
-        old, index, new = map(emit.term, body.args)
-        emit.anchor.operands = [
-            old.update_slice(0, index.value, new.reshape((1, *row.shape))).value
-        ]
-    emit.insert(
-        loop := k.ScanOp([table.value], [indices.value, rows.value], body, rows.type.shape[0])
-    )
-    return emit.term(loop.results[0])
+    count, *row = rows.type.shape
+    return table.update_slices(indices, rows.reshape((count, 1, *row)))
 
 
 class _Updates(NamedTuple):

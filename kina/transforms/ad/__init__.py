@@ -10,6 +10,7 @@
 | `regions`, `loops`, `branches`, `checkpoints` | the rules of the ops with regions |
 | `attention` | the rules of attention and of its gradient |
 | `residuals` | what the forward pass of a loop or a branch saves |
+| `overwrites`, `undo` | saving only what a step overwrites, and writing it back |
 | `custom`, `linearity` | the rules that a program gives, and whether one can be transposed |
 | `activity` | which values need a derivative at all |
 | `cotangents` | sums of cotangents |

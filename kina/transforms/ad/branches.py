@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from xdsl.ir import Block, SSAValue
 
 from kina.dialects import kina as k
 from kina.transforms.ad import residuals
 from kina.transforms.ad.cotangents import Cotangents
+from kina.transforms.ad.overwrites import Overwrites
 from kina.transforms.ad.sweeps import ReverseSweep
-from kina.transforms.editing import block_of, insert_operands, insert_results, terminator
+from kina.transforms.ad.undo import Undo
+from kina.transforms.editing import terminator
 from kina.transforms.terms import Term
 
 
@@ -40,8 +43,6 @@ class _BackwardBranch:
     def __post_init__(self) -> None:
         self.cotangents = self.sweep.new_cotangents()
         self._backward = self.sweep.emit.new_block()
-        # For each value of the forward side that the op already gives, that result.
-        self._results: dict[SSAValue, SSAValue] = {}
 
     def differentiate(self, seeds: Sequence[Term | None]) -> None:
         with self.sweep.emit.at(terminator(self._backward)):
@@ -56,18 +57,11 @@ class _BackwardBranch:
             for value, total in earlier.items():
                 self.cotangents.add(value, total)
             end.operands = [self.cotangents.take_wide(value).value for value in captures]
-        self._results.update(zip(k.yielded(self.forward), self.op.results, strict=True))
-        residuals.connect(self.forward, self._backward, self._results, self._load)
+        overwrites = Overwrites(self.forward)
+        histories = [overwrites.history(value) for value in k.yielded(self.forward)]
+        load = partial(residuals.as_results, self.forward, emit=self.sweep.emit)
+        undo = Undo(self.sweep, self.forward, self._backward, load)
+        for p in undo.worthwhile(histories):
+            undo.restore(histories[p], self.sweep.emit.term(self.op.results[p]))
+        undo.connect()
         return self._backward
-
-    def _load(self, values: Sequence[SSAValue]) -> list[SSAValue]:
-        """Make `values` results of the forward branch. Its other side gives zeros for them."""
-        op, emit = self.op, self.sweep.emit
-        new = [value for value in values if value not in self._results]
-        for block in (region.block for region in op.regions):
-            with emit.at(end := terminator(block)):
-                ends = [v if block_of(v) is block else emit.zeros(v) for v in new]
-            insert_operands(end, len(op.results), ends)
-        added = insert_results(op, len(op.results), (value.type for value in new))
-        self._results.update(zip(new, added, strict=True))
-        return [self._results[value] for value in values]

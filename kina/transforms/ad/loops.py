@@ -8,8 +8,10 @@ from xdsl.ir import SSAValue
 from kina.dialects import kina as k
 from kina.transforms.ad import regions, residuals
 from kina.transforms.ad.cotangents import Cotangents, wide
+from kina.transforms.ad.overwrites import Overwrites
 from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep
-from kina.transforms.editing import insert_operands, insert_results, terminator
+from kina.transforms.ad.undo import Undo
+from kina.transforms.editing import insert_operands, terminator
 from kina.transforms.errors import TransformError
 from kina.transforms.terms import Term
 
@@ -81,7 +83,7 @@ class _BackwardLoop:
 
     It carries the cotangents of the carry and of the captured values, reads those of the stacks,
     and stacks those of the items. Its body is first written as if it could see the values of the
-    forward body. Then `residuals.connect` replaces each by a saved or recomputed copy.
+    forward body. Then each is replaced by a saved, recomputed or restored copy.
     """
 
     def __init__(self, op: k.ScanOp, sweep: ReverseSweep, outer: Cotangents):
@@ -95,9 +97,6 @@ class _BackwardLoop:
         self._carries: list[_Output] = []
         self._rows: list[_Output] = []
         self._products: list[_Product] = []
-        # For each value of the forward body that is already stacked, its stack.
-        rows = [*k.yielded(self._forward)[carried:], *self._forward.args[carried:]]
-        self._stacks = dict(zip(rows, [*op.results[carried:], *op.items], strict=True))
 
     def receive_cotangents(self) -> None:
         """The cotangents of the loop's results become those of what its body yields."""
@@ -143,24 +142,36 @@ class _BackwardLoop:
         op, outputs = self._op, [*self._carries, *self._rows]
         factors = [term.value for left, right, _ in self._products for term in (left, right)]
         terminator(self._backward).operands = [*(output.yielded for output in outputs), *factors]
-        residuals.connect(self._forward, self._backward, self._stacks, self._load)
+        undone = self._connect()
         loop = k.ScanOp(
             self._initial, self._items, self._backward, op.length.data, op.reverse is None
         )
         self._emit.insert(loop)
-        results = map(self._emit.term, loop.results)
+        self._sweep.undone.update(zip(undone, loop.results, strict=False))
+        results = map(self._emit.term, loop.results[len(undone) :])
         for output in outputs:
             self._outer.add(output.receiver, next(results))
         for product in self._products:
             left, right = _as_matrix(next(results)), _as_matrix(next(results))
             self._outer.add(product.receiver, left.transpose() @ right)
 
-    def _carry(self, initial: Term) -> Term:
-        """A new carry of the backward loop."""
-        self._initial.append(initial.value)
-        return self._emit.term(
-            self._backward.insert_arg(initial.value.type, len(self._initial) - 1)
-        )
+    def _connect(self) -> list[SSAValue]:
+        """Gives the last carries that the backward loop undoes, as its own first carries."""
+        op, overwrites = self._op, Overwrites(self._forward)
+        histories = [overwrites.of_carry(op, p) for p in range(op.carried.data)]
+        undo = Undo(self._sweep, self._forward, self._backward, self._load)
+        positions = undo.worthwhile(histories)
+        for at, p in enumerate(positions):
+            first = undo.restore(histories[p], self._carry(self._emit.term(op.results[p]), at))
+            insert_operands(terminator(self._backward), at, [first])
+        undo.connect()
+        return [op.results[p] for p in positions]
+
+    def _carry(self, initial: Term, position: int | None = None) -> Term:
+        """A new carry of the backward loop, by default its last."""
+        position = len(self._initial) if position is None else position
+        self._initial.insert(position, initial.value)
+        return self._emit.term(self._backward.insert_arg(initial.value.type, position))
 
     def _row(self, stack: SSAValue) -> Term:
         """A new item of the backward loop."""
@@ -170,11 +181,8 @@ class _BackwardLoop:
 
     def _load(self, values: Sequence[SSAValue]) -> list[SSAValue]:
         """Have the forward loop stack `values`, and the backward loop read them."""
-        op, new = self._op, [value for value in values if value not in self._stacks]
-        insert_operands(terminator(self._forward), len(op.results), new)
-        types = (k.stacked(value, op.length.data).ir for value in new)
-        self._stacks.update(zip(new, insert_results(op, len(op.results), types), strict=True))
-        return [self._row(self._stacks[value]).value for value in values]
+        stacks = residuals.as_results(self._forward, values, self._emit)
+        return [self._row(stack).value for stack in stacks]
 
 
 def _take_thin_product(cotangents: Cotangents, value: SSAValue) -> _Product | None:

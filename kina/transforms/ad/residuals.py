@@ -5,7 +5,7 @@ a reduction's result, a nested loop's. Views and elementwise work are recomputed
 as that saves no more memory than keeping them would. A widened or dequantised value is never saved.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
@@ -18,8 +18,15 @@ from kina.transforms.editing import (
     block_of,
     bytes_of,
     copy_op,
+    insert_operands,
+    insert_results,
     operands_within,
+    terminator,
 )
+from kina.transforms.terms import Terms
+
+Load = Callable[[Sequence[SSAValue]], Sequence[SSAValue]]
+"""Saves values of the forward block, and gives their copies in the backward one."""
 
 _RECOMPUTABLE = (*CHEAP_OPS, k.ElementwiseOp, k.GatherOp, k.CheckIndexOp)
 _COSTLY = (k.PowOp, k.RemOp)
@@ -34,25 +41,69 @@ _WIDEST_SOURCE = 4
 
 
 def connect(
-    forward: Block,
-    backward: Block,
-    at_hand: Collection[SSAValue],
-    load: Callable[[Sequence[SSAValue]], Sequence[SSAValue]],
+    forward: Block, backward: Block, load: Load, restored: Mapping[SSAValue, SSAValue]
 ) -> None:
     """Replace each value of `forward` that `backward` uses by a saved or recomputed copy.
 
-    `load` saves values and gives their copies in `backward`. Those `at_hand` cost it nothing.
+    `restored` has the copies that `backward` makes itself.
     """
-    uses = {op: values for op in backward.ops if (values := _inputs(op, forward))}
-    needed = {value for values in uses.values() for value in values}
-    recipes = _Planner(forward, needed, at_hand).plan()
-    saved, recomputed = _schedule(forward, uses, recipes)
-    copies = dict(zip(saved, load(saved), strict=True))
+    uses = _uses(forward, backward)
+    needed, recomputed = _schedule(forward, uses, _Planner(forward, uses, restored).plan())
+    saved = [value for value in needed if value not in restored]
+    copies = dict(zip(saved, load(saved), strict=True)) | dict(restored)
     for op, user in recomputed:
         backward.insert_op_before(copy_op(op, copies), user)
     for user in uses:
         for op in user.walk():
             op.operands = [copies.get(operand, operand) for operand in op.operands]
+
+
+def to_save(forward: Block, backward: Block) -> list[SSAValue]:
+    """The values that `connect` would have to store, if none were restored."""
+    uses, at_hand = _uses(forward, backward), _seen_outside(forward)
+    needed, _ = _schedule(forward, uses, _Planner(forward, uses, ()).plan())
+    return [value for value in needed if value not in at_hand]
+
+
+def ingredients(values: Iterable[SSAValue]) -> set[SSAValue]:
+    """`values`, and all that they could be recomputed from."""
+    found, pending = set[SSAValue](), list(values)
+    while pending:
+        if (value := pending.pop()) not in found:
+            found.add(value)
+            pending += value.owner.operands if isinstance(value.owner, _RECOMPUTABLE) else ()
+    return found
+
+
+def as_results(block: Block, values: Sequence[SSAValue], emit: Terms) -> list[SSAValue]:
+    """Have the op around `block` give `values`. A loop stacks them, and another branch gives 0."""
+    op, outside = block.parent_op(), _seen_outside(block)
+    assert op is not None
+    new = [value for value in values if value not in outside]
+    for each in (region.block for region in op.regions):
+        with emit.at(end := terminator(each)):
+            ends = new if each is block else [emit.zeros(value) for value in new]
+        insert_operands(end, len(op.results), ends)
+    types = (k.stacked(x, op.length.data).ir if isinstance(op, k.ScanOp) else x.type for x in new)
+    outside.update(zip(new, insert_results(op, len(op.results), types), strict=True))
+    return [outside[value] for value in values]
+
+
+def _seen_outside(block: Block) -> dict[SSAValue, SSAValue]:
+    """For the values of `block` that cost nothing to save, the result or stack that has them."""
+    op = block.parent_op()
+    assert op is not None
+    carried = op.carried.data if isinstance(op, k.ScanOp) else 0
+    given = dict[SSAValue, SSAValue](
+        zip(k.yielded(block)[carried:], op.results[carried:], strict=True)
+    )
+    if isinstance(op, k.ScanOp):
+        given.update(zip(block.args[carried:], op.items, strict=True))
+    return given
+
+
+def _uses(forward: Block, backward: Block) -> dict[Operation, list[SSAValue]]:
+    return {op: values for op in backward.ops if (values := _inputs(op, forward))}
 
 
 def _inputs(op: Operation, block: Block) -> list[SSAValue]:
@@ -94,18 +145,24 @@ class _Cost(NamedTuple):
     """The values that must be saved."""
     chain: int = 0
     """The most elementwise ops in a row that lead from those to it."""
+    is_restored: bool = False
+    """Whether it is made from a value that the backward pass restores, so as not to save it."""
 
 
 class _Planner:
     """Decides, from the first op of a block to the last, which values are recomputed."""
 
-    def __init__(self, block: Block, needed: set[SSAValue], at_hand: Collection[SSAValue]):
+    def __init__(
+        self, block: Block, uses: dict[Operation, list[SSAValue]], restored: Collection[SSAValue]
+    ):
+        needed = {value for values in uses.values() for value in values}
+        at_hand = {*_seen_outside(block), *restored}
         self._block, self._needed, self._at_hand = block, needed, at_hand
         self._in_memory = _matmul_operands(block)
         self._small = max((k.Tensor.of(value).size for value in needed), default=0) // _SMALL
         self._costs: dict[SSAValue, _Cost] = {
             v: _Cost(frozenset({v})) for v in block.args if v not in at_hand
-        }
+        } | dict.fromkeys(restored, _Cost(is_restored=True))
         # The values that are saved whatever is decided from here on.
         self._saved = {
             v for v in needed if v in self._in_memory or not isinstance(v.owner, _RECOMPUTABLE)
@@ -132,6 +189,7 @@ class _Planner:
         return _Cost(
             frozenset(origin for cost in costs for origin in cost.origins),
             max((cost.chain for cost in costs), default=0) + isinstance(op, k.ElementwiseOp),
+            any(cost.is_restored for cost in costs),
         )
 
     def _should_recompute(self, op: Operation, value: SSAValue, cost: _Cost) -> bool:
@@ -148,6 +206,8 @@ class _Planner:
         ):
             return False
         if not cost.origins or (isinstance(op, CHEAP_OPS) and bytes_of(cost.origins) < own):
+            return True
+        if cost.is_restored and bytes_of(cost.origins) * _SMALL <= own:
             return True
         if value in self._in_memory or isinstance(op, k.ConcatOp):
             return False

@@ -59,6 +59,9 @@ class ForwardSweep(Sweep):
 class ReverseSweep(Sweep):
     """Goes from the last op to the first, and hands cotangents from results to operands."""
 
+    undone: dict[SSAValue, SSAValue] = field(default_factory=dict[SSAValue, SSAValue])
+    """From a loop's last carry to its first, where the backward loop restores that."""
+
     def block(self, block: Block, cotangents: Cotangents) -> None:
         """Afterwards `cotangents` holds those of the block's arguments and of what it captures."""
         for op in reversed(list(block.ops)):

@@ -1,5 +1,7 @@
 """The batching rule of each op."""
 
+import math
+
 from xdsl.ir import Operation
 
 from kina.dialects import kina as k
@@ -7,6 +9,10 @@ from kina.transforms.batching import control
 from kina.transforms.batching.attention import batch_attention
 from kina.transforms.batching.batcher import Batcher, Rule
 from kina.transforms.terms import Term, where
+
+_LEAST_SAVING = 8
+_SHORTEST_WRITE = 4
+"""Elements. Writing fewer takes no less time."""
 
 
 def _on_every_row(op: k.TensorOp, b: Batcher) -> Term:
@@ -105,6 +111,30 @@ def _slice(op: k.SliceOp, b: Batcher) -> Term:
     return _read_along(b, x, b.is_batched(op.x), axis, _count_from(start.cast(k.DType.I64), size))
 
 
+def _writes_little_in_a_loop(op: k.UpdateSliceOp) -> bool:
+    """Then a pass over the whole tensor is most of a step's time, and of what its gradient saves.
+
+    Only the host runs a loop of small writes cheaply.
+    """
+    shapes = op.type.shape, k.Tensor.of(op.update).shape
+    whole, written = (math.prod(shape[op.axis.data :]) for shape in shapes)
+    loop = op.parent_op()
+    while loop is not None and not isinstance(loop, k.ScanOp | k.WhileOp):
+        loop = loop.parent_op()
+    is_little = whole >= _LEAST_SAVING * max(written, _SHORTEST_WRITE)
+    return is_little and loop is not None and op.type.placement is k.Placement.HOST
+
+
+def _update_each_row(x: Term, axis: int, start: Term, update: Term) -> Term:
+    """With the axes up to `axis` as one, the update is a slice for each position before `axis`."""
+    outer, (length, *inner) = x.type.shape[:axis], x.type.shape[axis:]
+    count = math.prod(outer)
+    starts = start.cast(k.DType.I64).spread(range(1, axis), outer).reshape((count,))
+    starts += x.emit(k.IotaOp(starts.type, 0)) * length
+    slices = update.reshape((count, *update.type.shape[axis:]))
+    return x.reshape((count * length, *inner)).update_slices(starts, slices).reshape(x.type.shape)
+
+
 def _update_slice(op: k.UpdateSliceOp, b: Batcher) -> Term:
     axis, x, start = op.axis.data, b.batched(op.x), b.copy(op.start)
     size = k.Tensor.of(op.update).shape[axis]
@@ -112,6 +142,8 @@ def _update_slice(op: k.UpdateSliceOp, b: Batcher) -> Term:
         return x.update_slice(axis + 1, start.value, b.batched(op.update))
     if size == 0:
         return x
+    if _writes_little_in_a_loop(op):
+        return _update_each_row(x, axis + 1, start, b.batched(op.update))
     offsets = _count_from(-start.cast(k.DType.I64), op.type.shape[axis])
     nearest = offsets.apply(k.MaximumOp, 0).apply(k.MinimumOp, size - 1)
     moved = _read_along(b, b.copy(op.update), b.is_batched(op.update), axis, nearest)
