@@ -10,6 +10,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import evaluate, replace_body
+from kina.transforms.plan.memory.updates import Update, updates_in
 from kina.transforms.plan.rewriting import erase, readers
 
 
@@ -18,6 +19,7 @@ class AttachEpilogue(RewritePattern):
 
     def __init__(self) -> None:
         self._positions: dict[Operation, int] = {}
+        self._updates: dict[Block, list[Update]] = {}
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, ContractOp) or op.has_epilogue:
@@ -27,6 +29,8 @@ class AttachEpilogue(RewritePattern):
         if not isinstance(kernel, plan.KernelOp) or len(kernel.body.block.ops) != 1:
             return
         (nest,) = kernel.nests
+        if self._is_updated_before(op, kernel):
+            return
         if nest.reduces or nest.tables or (views := _in_order_of(result, nest)) is None:
             return
         _split_to_match(op, views[0].shape)
@@ -40,6 +44,14 @@ class AttachEpilogue(RewritePattern):
         erase(kernel)
         if not result.buffer.uses:
             erase(cast(Operation, result.buffer.owner))
+
+    def _is_updated_before(self, op: ContractOp, kernel: Operation) -> bool:
+        """Whether an operand is, in place. That would take a copy if `op` were to read it later."""
+        if (block := cast(Block, op.parent)) not in self._updates:
+            self._updates[block] = list(updates_in(block))
+        between = range(self._positions[op], self._positions[kernel])
+        updates = (start for start, old in self._updates[block] if old.buffer in op.operands)
+        return any(self._positions[start] in between for start in updates)
 
     def _first_reader(self, op: ContractOp) -> Operation | None:
         block = cast(Block, op.parent)

@@ -47,6 +47,8 @@ def _starts_an_update(op: plan.CopyOp) -> bool:
     target = op.target
     if target.size < LEAST_ELEMENTS or target.size != plan.size_of(target.buffer) or op.is_transfer:
         return False
+    if target.size < plan.size_of(op.source.buffer):  # a copy of a part cannot replace the whole
+        return False
     is_new = (
         isinstance(target.buffer.owner, plan.AllocOp) and target.buffer.owner.parent is op.parent
     )
