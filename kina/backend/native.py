@@ -54,7 +54,7 @@ class Machine(NamedTuple):
     llvm_flags: Sequence[str]
     c_flags: Sequence[str]
     baseline_c_flags: Sequence[str]
-    defines: Mapping[str, int]
+    defines: Mapping[str, int | str]
     tables: str
     """The text of `tables.h`."""
 

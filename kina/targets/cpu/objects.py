@@ -14,13 +14,14 @@ from kina.dialects import kina as k
 from kina.targets.cpu import gemm, processors
 from kina.targets.cpu.axes.calls import ArgsortTable, CumsumTable
 from kina.targets.cpu.description import Processor
-from kina.targets.cpu.gemm.calls import WalkTable
+from kina.targets.cpu.gemm.tables import ByteProductTable, WalkTable
 from kina.targets.cpu.tables import CopyTable, LaunchTable, Slot
 
 TABLES = (
     Slot,
     LaunchTable,
     CopyTable,
+    ByteProductTable,
     WalkTable,
     CumsumTable,
     ArgsortTable,

@@ -5,7 +5,7 @@
 
 static void check_slab(const byte_blocking *plan, const kina_scaled_bytes *b, int64_t blocks) {
   const int64_t *room = plan->scratch_bytes, rows = plan->rows.size;
-  const int64_t length = blocks * (b->nibble_distance ? BLOCK / 2 : BLOCK);
+  const int64_t length = blocks * (b->format.nibble_distance ? BLOCK / 2 : BLOCK);
   CHECK(length >= VECTOR_BYTES);
   if (plan->has_few_rows) {
     CHECK(blocks * (int64_t)sizeof(row_block) <= room[ROW_BLOCKS]);
@@ -22,7 +22,7 @@ int main(int count, char **words) {
     const int64_t most = below(8) ? 5000 : 1 << 24, batch = size_up_to(100);
     const int64_t blocks = 3 + size_up_to(32000);
     const kina_product product = {size_up_to(most), size_up_to(most), blocks * BLOCK, below(2), &batch};
-    const kina_scaled_bytes b = {.nibble_distance = below(2) << below(5)};
+    const kina_scaled_bytes b = {.format.nibble_distance = below(2) << below(5)};
     const int threads = any_threads();
     snprintf(case_text, sizeof case_text, "m = %ld, k = %ld, n = %ld, %d threads", product.m,
              product.k, product.n, threads);

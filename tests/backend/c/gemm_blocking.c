@@ -85,7 +85,7 @@ int main(int count, char **words) {
       product.a.evaluator = any_evaluator(true);
       product.b.evaluator = any_evaluator(false);
     }
-    if (min(product.m, product.n) > 1 && !below(8)) product.c.storage = KINA_NOTHING;
+    if (min(product.m, product.n) > 1 && !below(8)) product.c.storage = STORAGE_NOTHING;
     const int threads = any_threads();
     snprintf(case_text, sizeof case_text, "m = %ld, k = %ld, n = %ld, %d threads", product.m,
              product.k, product.n, threads);

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from kina.backend.native import CObject
 from kina.codegen.printing import to_text
 from kina.targets.cpu.description import Processor
-from kina.targets.cpu.gemm import dots, packing, scratch, tiles
+from kina.targets.cpu.gemm import byte_formats, dots, packing, scratch, tiles
 from kina.targets.cpu.gemm.notation import KernelBuilder
 from kina.targets.cpu.gemm.tiling import PAIRED, Tiling
 
@@ -68,7 +68,7 @@ def _variant_flags(tiling: Tiling) -> tuple[str, ...]:
     return tuple(flags)
 
 
-def c_defines(target: Processor) -> dict[str, int]:
+def c_defines(target: Processor) -> dict[str, int | str]:
     """What the support code must know of the kernels, whatever their variant."""
     tiling = Tiling("f32", target)
     return {
@@ -83,5 +83,8 @@ def c_defines(target: Processor) -> dict[str, int]:
         "KINA_GEMM_TILE_VECTORS": tiling.vectors,
         "KINA_GEMM_TILE_UNROLL": tiles.UNROLL,
         "KINA_GEMM_SLIVER_PITCH": tiling.micro_panel_pitch,
+        "KINA_GEMM_TILE_MEMBERS": tiles.c_members(),
         "KINA_GEMM_DOT_GROUP": dots.GROUP,
+        "KINA_GEMM_DOT_ROWS": dots.MOST_ROWS,
+        "KINA_GEMM_BYTE_BLOCK": byte_formats.BLOCK,
     }

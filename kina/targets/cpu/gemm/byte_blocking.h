@@ -48,7 +48,7 @@ static void size_scratch(byte_blocking *plan, const kina_scaled_bytes *b) {
   const int64_t blocks = plan->slabs.size, rows = plan->rows.size;
   int64_t *bytes = plan->scratch_bytes;
   if (plan->has_few_rows) {
-    const byte_slab deepest = {.b.format = b, .blocks = blocks};
+    const byte_slab deepest = {.b.source = b, .blocks = blocks};
     bytes[ROW_BLOCKS] = blocks * sizeof(row_block);
     bytes[DOT_STEPS] = rows * steps_in_row(&deepest) * sizeof(dot_step);
     bytes[DOT_SCALES] = DOT_COLUMNS * blocks * sizeof(uint16_t);

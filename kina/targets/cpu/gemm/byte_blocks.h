@@ -32,7 +32,7 @@ enum {
 
 // The part of a side that a block reads. Strides lead from one row of A or column of B to the next.
 typedef struct {
-  const kina_scaled_bytes *format;
+  const kina_scaled_bytes *source;
   const uint8_t *codes;
   const uint16_t *scales;
   int64_t code_stride, scale_stride, scale_step;
@@ -77,7 +77,7 @@ typedef struct {
   float (*transposed)[TILE_COLUMNS];
 } byte_workspace;
 
-INLINE bool has_nibbles(const byte_side *side) { return side->format->nibble_distance > 0; }
+INLINE bool has_nibbles(const byte_side *side) { return side->source->format.nibble_distance > 0; }
 INLINE int64_t block_bytes(const byte_side *side) { return has_nibbles(side) ? HALF_BLOCK : BLOCK; }
 
 INLINE int64_t steps_in_row(const byte_slab *slab) {
@@ -89,17 +89,17 @@ INLINE const uint8_t *codes_at(const byte_side *side, int64_t index, int64_t blo
 }
 
 INLINE const uint16_t *scale_at(const byte_side *side, int64_t index, int64_t block) {
-  int64_t shared = side->format->blocks_per_scale, step = side->first_block + block;
+  int64_t shared = side->source->format.blocks_per_scale, step = side->first_block + block;
   if (shared > 1) step = divide(step, shared);
   return side->scales + index * side->scale_stride + step * side->scale_step;
 }
 
 // What turns a stored byte of B into the operand of `add_dot`, and that operand's zero point.
 INLINE uint8_t flip_of(const byte_side *b) {
-  return has_nibbles(b) ? b->format->flip * 0x11 : b->format->flip ^ BYTE_BIAS;
+  return has_nibbles(b) ? b->source->format.flip * 0x11 : b->source->format.flip ^ BYTE_BIAS;
 }
 INLINE int32_t zero_of(const byte_side *b) {
-  return b->format->zero - (has_nibbles(b) ? 0 : BYTE_BIAS);
+  return b->source->format.zero - (has_nibbles(b) ? 0 : BYTE_BIAS);
 }
 
 static void separate_partners(int8_t codes[BLOCK], int64_t distance) {
@@ -114,9 +114,9 @@ static void separate_partners(int8_t codes[BLOCK], int64_t distance) {
 
 static void read_row(const byte_slab *slab, int64_t row, row_block *blocks, int64_t spacing) {
   const byte_side a = slab->a;
-  const uint8_t flip = a.format->flip ^ 0x80;
-  const kina_storage scale_type = a.format->scales.storage;
-  const int64_t distance = slab->b.format->nibble_distance, count = slab->blocks;
+  const uint8_t flip = a.source->format.flip ^ 0x80;
+  const int scale_type = a.source->scales.storage;
+  const int64_t distance = slab->b.source->format.nibble_distance, count = slab->blocks;
   const int32_t zero = zero_of(&slab->b);
   const uint8_t *codes = codes_at(&a, row, 0);
   for (int64_t index = 0; index < count; index++, blocks += spacing, codes += BLOCK) {
@@ -176,7 +176,7 @@ typedef struct {
 } column_group;
 
 INLINE void dots(const column_group *group, const dot_step *x, int64_t length, uint8_t flip,
-                 bool nibbles, kina_storage scale_type, float totals[DOT_COLUMNS]) {
+                 bool nibbles, int scale_type, float totals[DOT_COLUMNS]) {
   const uint64_t per_block = nibbles ? HALF_BLOCK : BLOCK;
   floats sums[DOT_COLUMNS];
   EACH(i, DOT_COLUMNS) sums[i] = (floats){0};
@@ -195,11 +195,11 @@ INLINE void dots(const column_group *group, const dot_step *x, int64_t length, u
 
 // The columns of a group lie far apart, so that memory sees a few long streams.
 INLINE void multiply_dots_of(const byte_slab *slab, const byte_workspace *space, bool nibbles,
-                             kina_storage scale_type) {
+                             int scale_type) {
   const byte_side b = slab->b;
   const int64_t groups = divide_up(slab->n, DOT_COLUMNS), length = slab->blocks * block_bytes(&b);
   const int64_t steps = steps_in_row(slab);
-  const bool has_dense_scales = b.scale_step == 1 && b.format->blocks_per_scale == 1;
+  const bool has_dense_scales = b.scale_step == 1 && b.source->format.blocks_per_scale == 1;
   const uint8_t flip = flip_of(&b), *codes = codes_at(&b, 0, 0);
   const uint16_t *scales = scale_at(&b, 0, 0);
   for (int64_t first = 0; first < groups; first++) {
@@ -226,13 +226,13 @@ INLINE void multiply_dots_of(const byte_slab *slab, const byte_workspace *space,
 
 static void multiply_byte_dots(const byte_slab *slab, bool is_prepared, const byte_workspace *space) {
   for (int64_t row = 0; !is_prepared && row < slab->m; row++) prepare_steps(slab, row, space);
-  bool is_f16 = slab->b.format->scales.storage == KINA_F16;
+  bool is_f16 = slab->b.source->scales.storage == STORAGE_F16;
   if (has_nibbles(&slab->b))
-    is_f16 ? multiply_dots_of(slab, space, true, KINA_F16)
-           : multiply_dots_of(slab, space, true, KINA_BF16);
+    is_f16 ? multiply_dots_of(slab, space, true, STORAGE_F16)
+           : multiply_dots_of(slab, space, true, STORAGE_BF16);
   else
-    is_f16 ? multiply_dots_of(slab, space, false, KINA_F16)
-           : multiply_dots_of(slab, space, false, KINA_BF16);
+    is_f16 ? multiply_dots_of(slab, space, false, STORAGE_F16)
+           : multiply_dots_of(slab, space, false, STORAGE_BF16);
 }
 
 // Many rows: B is packed a panel at a time, which every tile of rows then reads from the cache.
@@ -266,7 +266,7 @@ static void pack_panel(const byte_slab *slab, int64_t column, int64_t width, con
         unpack_word(codes, first + word, vector, nibbles, panel);
       }
   }
-  const kina_storage scale_type = b.format->scales.storage;
+  const int scale_type = b.source->scales.storage;
   for (int64_t block = 0; block < blocks; block++) {
     const uint16_t *scales = scale_at(&b, column, block);
     float *target = (float *)panel[block].scales;

@@ -12,29 +12,27 @@ import numpy as np
 from xdsl.dialects import arith
 
 from kina.dialects.plan import View
-from kina.targets.cpu.gemm.sides import Side, Storage, offsets_of, over_bytes, widened_half
+from kina.targets.cpu.gemm.sides import Side, offsets_of, over_bytes, widened_half
+from kina.targets.cpu.gemm.tables import ByteFormat, Storage
 from kina.targets.cpu.gemm.tabulate import Table
 
-_BLOCK = 32
+BLOCK = 32
 """The steps of k that are summed in integers."""
-_DEPTHS = range(4 * _BLOCK, 1 << 20, _BLOCK)
+_DEPTHS = range(4 * BLOCK, 1 << 20, BLOCK)
 _NIBBLE_DISTANCES = 16, 8, 4, 2, 1
 
 
 class ScaledBytes(NamedTuple):
-    """`kina_scaled_bytes` in `product.h`. Each view has the batch's axes, indices, and k."""
+    """Each view has the batch's axes, indices, and k."""
 
     codes: View
     scales: View
     scale_storage: Storage
-    blocks_per_scale: int
-    flip: int
-    zero: int
-    nibble_distance: int
+    format: ByteFormat
 
     @property
     def is_signed_byte(self) -> bool:
-        return not self.nibble_distance and self.zero == 128
+        return not self.format.nibble_distance and self.format.zero == 128
 
 
 def byte_operands(a: Side, b: Side) -> tuple[ScaledBytes, ScaledBytes] | None:
@@ -53,7 +51,7 @@ def _scaled_bytes(side: Side) -> ScaledBytes | None:
         if (half := widened_half(side, scale)) and (found := over_bytes(side, code)):
             codes, scales = _codes(side, *found), _scales(side, half[0])
             if codes and scales:
-                return ScaledBytes(codes[0], scales[0], half[1], scales[1], *codes[1:])
+                return ScaledBytes(codes[0], scales[0], half[1], ByteFormat(scales[1], *codes[1:]))
     return None
 
 
@@ -74,10 +72,10 @@ def _scales(side: Side, view: View) -> tuple[View, int] | None:
     offsets = _along_k(side, offsets_of(view.axes[side.first_k_axis :]))
     run = int(np.argmax(offsets != 0)) or len(offsets)
     stride = int(offsets[run % len(offsets)])
-    if run % _BLOCK or not np.array_equal(offsets, np.arange(len(offsets)) // run * stride):
+    if run % BLOCK or not np.array_equal(offsets, np.arange(len(offsets)) // run * stride):
         return None
     lines = _lines(side, view, len(offsets) // run, stride)
-    return lines and (lines, run // _BLOCK)
+    return lines and (lines, run // BLOCK)
 
 
 def _layouts(depth: int) -> Iterator[tuple[int, Table, Table]]:

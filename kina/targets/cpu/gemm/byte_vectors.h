@@ -13,7 +13,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-enum { VECTOR_BYTES = KINA_GEMM_VECTOR_BYTES, BLOCK = 32 };
+enum { VECTOR_BYTES = KINA_GEMM_VECTOR_BYTES, BLOCK = KINA_GEMM_BYTE_BLOCK };
 
 typedef uint8_t bytes __attribute__((vector_size(VECTOR_BYTES)));
 typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
@@ -122,12 +122,12 @@ INLINE ints start_dot(ints addend) { return addend; }
 INLINE ints finish_dot(ints sums, int weight, ints addend) { return (void)weight, (void)addend, sums; }
 #endif
 
-INLINE float float_of(uint16_t bits, kina_storage type) {
-  return type == KINA_F16 ? float_of_f16(bits) : float_of_bf16(bits);
+INLINE float float_of(uint16_t bits, int type) {
+  return type == STORAGE_F16 ? float_of_f16(bits) : float_of_bf16(bits);
 }
 
 // `count` scales side by side, each in an equal share of the lanes.
-INLINE floats spread_scales(const uint16_t *scales, int count, kina_storage type) {
+INLINE floats spread_scales(const uint16_t *scales, int count, int type) {
 #if KINA_GEMM_VECTOR_BYTES == 16
   (void)count;
   return splat_float(float_of(*scales, type));
@@ -143,7 +143,7 @@ INLINE floats spread_scales(const uint16_t *scales, int count, kina_storage type
 #pragma GCC unroll 16
   for (int lane = 0; lane < LANE_COUNT; lane++)
     picks[lane] = 0x01008080 + 0x02020000 * (lane * count / LANE_COUNT);
-  if (type == KINA_BF16) return (floats)WIDE(shuffle_epi8)(copies, (raw)picks);
+  if (type == STORAGE_BF16) return (floats)WIDE(shuffle_epi8)(copies, (raw)picks);
   typedef uint16_t halves __attribute__((vector_size(VECTOR_BYTES / 2)));
   halves half_picks = __builtin_convertvector(picks >> 16, halves);
 #if KINA_GEMM_VECTOR_BYTES == 64

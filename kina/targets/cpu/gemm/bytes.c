@@ -17,9 +17,9 @@ typedef struct {
 } byte_job;
 
 static byte_side side_at(const byte_job *job, bool is_b, int64_t batch, int64_t index) {
-  const kina_scaled_bytes *format = is_b ? job->b : job->a;
-  const kina_matrix *codes = &format->codes, *scales = &format->scales;
-  byte_side side = {.format = format,
+  const kina_scaled_bytes *source = is_b ? job->b : job->a;
+  const kina_matrix *codes = &source->codes, *scales = &source->scales;
+  byte_side side = {.source = source,
                     .codes = (const uint8_t *)codes->data,
                     .scales = (const uint16_t *)scales->data,
                     .code_stride = is_b ? codes->column_stride : codes->row_stride,

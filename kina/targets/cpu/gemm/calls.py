@@ -1,7 +1,6 @@
 """Calls a product: chooses its kernels, and writes the tables that `contract.c` reads."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import FunctionType, SymbolRefAttr, UnrealizedConversionCastOp, f32, i32
@@ -9,15 +8,22 @@ from xdsl.ir import SSAValue
 
 from kina.codegen.host_calls import Frame, unknown
 from kina.codegen.symbols import POINTER
-from kina.codegen.tables import Place
+from kina.codegen.tables import Place, Table
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import ENTRY, entry
-from kina.targets.cpu.gemm import BYTES, sides
+from kina.targets.cpu.gemm import BYTES, dots, sides
 from kina.targets.cpu.gemm.byte_formats import ScaledBytes, byte_operands
-from kina.targets.cpu.gemm.sides import Side, Storage
+from kina.targets.cpu.gemm.sides import Side
+from kina.targets.cpu.gemm.tables import (
+    ByteProductTable,
+    MatrixTable,
+    ProductTable,
+    Storage,
+    WalkTable,
+)
 from kina.targets.cpu.gemm.walks import (
     Walk,
     define_kernel,
@@ -27,30 +33,9 @@ from kina.targets.cpu.gemm.walks import (
 )
 from kina.targets.cpu.tables import LaunchOperand, LaunchTable
 
-_FEWEST_PAIRED_ROWS = 7
-"""With fewer, `gemm.c` would hand the product to the variant without pairs."""
-
-
-class WalkTable(NamedTuple):
-    """A kernel on a block of lines.
-
-    The axes of its grid are the batch's, then those that count lines, then those that count units
-    along a line. One call covers part of the last axis of each kind.
-    """
-
-    launch: LaunchTable
-    line_rank: int
-    unit_rank: int
-    unit: int
-    is_along_k: bool
-    local: int = -1
-    """Which operand is the block in scratch, if any is."""
-    pitch: int = 0
-    itemsize: int = 0
-
 
 def _variant(op: ContractOp, a: Side, b: Side, processor: Processor) -> str:
-    if a.extent >= _FEWEST_PAIRED_ROWS:
+    if a.extent > dots.MOST_ROWS:  # or `gemm.c` would hand it to the variant without pairs
         may_have_dots = op.accumulator == f32 and "avx512f" in processor.features
         if may_have_dots and all(map(sides.is_exact_in_bf16, (a, b))):
             return "bf16"
@@ -78,36 +63,35 @@ class ProductCall:
         if op.has_epilogue or sums is None:
             raise unknown(op)
         _, m, n, k = op.loops.sizes
-        table = [m, n, k, len(op.loops.batch), *op.loops.batch]
-        table += self._matrix(sums, Storage.NOTHING if is_local(sums) else Storage.ACCUMULATOR_TYPE)
+        c = self._matrix(sums, Storage.NOTHING if is_local(sums) else Storage.ACCUMULATOR_TYPE)
         walks = [epilogue and walk_of_epilogue(op, epilogue)]
-        if (operands := byte_operands(a, b)) and _runs_bytes(operands, processor):
-            table += self._bytes(operands[0], False) + self._bytes(operands[1], True)
+        if (scaled := byte_operands(a, b)) and _runs_bytes(scaled, processor):
+            x, y = scaled
+            codes = self._matrices((x.codes, Storage.BYTES), (y.codes, Storage.BYTES))
+            scales = self._matrices((x.scales, x.scale_storage), (y.scales, y.scale_storage))
+            product = ProductTable(m, n, k, op.loops.batch, *codes, c)
+            table = ByteProductTable(product, *scales, x.format, y.format)
             self._call("kina_contract_bytes", table, BYTES, 4, walks)
             return BYTES
-        for side, is_b in (a, False), (b, True):
-            table += self._matrix(*side.stored(), is_b)
-            walks.append(None if side.plain() else walk_of_side(side, not is_b))
+        table = ProductTable(m, n, k, op.loops.batch, *self._matrices(a.stored(), b.stored()), c)
+        walks += [None if side.plain() else walk_of_side(side, side is a) for side in (a, b)]
         variant = _variant(op, a, b, processor)
         self._call("kina_contract", table, variant, 2, walks)
         for walk in filter(None, walks[1:]):
             walk.nest.erase()  # it is in no block, but it uses the buffers
         return variant
 
-    def _matrix(self, view: View, storage: Storage, is_b: bool = False) -> list[int]:
-        """The last axes of a side's view are its indices and then k, which for B are its rows."""
+    def _matrix(self, view: View, storage: Storage) -> MatrixTable:
         *batch_strides, row, column = view.strides
-        if is_b:
-            row, column = column, row
-        if view.shape[-2 if is_b else -1] == 1:
-            column = 1
         place = Place(0) if storage is Storage.NOTHING else self._place(self._e, view)
-        return [*place, storage, row, column, *batch_strides]
+        return MatrixTable(place, storage, row, column if view.shape[-1] > 1 else 1, batch_strides)
 
-    def _bytes(self, side: ScaledBytes, is_b: bool) -> list[int]:
-        codes = self._matrix(side.codes, Storage.BYTES, is_b)
-        scales = self._matrix(side.scales, side.scale_storage, is_b)
-        return [*codes, *scales, side.blocks_per_scale, side.flip, side.zero, side.nibble_distance]
+    def _matrices(
+        self, a: tuple[View, Storage], b: tuple[View, Storage]
+    ) -> tuple[MatrixTable, MatrixTable]:
+        """The last axes of a side's view are its indices and then k, which for B are its rows."""
+        *batch, indices, steps = b[0].axes
+        return self._matrix(*a), self._matrix(b[0].with_axes([*batch, steps, indices]), b[1])
 
     def _walk(self, walk: Walk | None) -> list[SSAValue]:
         """Its table and its kernel."""
@@ -128,7 +112,7 @@ class ProductCall:
         return [symbols.table(e, table), entry(symbols, e, define_kernel(symbols, walk))]
 
     def _call(
-        self, name: str, table: list[int], kind: str, arity: int, walks: Sequence[Walk | None]
+        self, name: str, table: Table, kind: str, arity: int, walks: Sequence[Walk | None]
     ) -> None:
         e, symbols = self._e, self._frame.symbols
         symbol = SymbolRefAttr(symbols.declare(f"kina_gemm_{kind}", [POINTER] * arity))

@@ -1,18 +1,7 @@
-// Runs a contraction from the tables that `calls.py` writes: gives a product its operands, and
+// Runs a contraction from the tables of `tables.py`: gives a product its operands, and
 // calls the generated kernels of its sides and its epilogue on the pieces that it asks for.
 #include "launch.h"
 #include "product.h"
-
-typedef struct {
-  int64_t m, n, k, batch_rank;
-  int64_t batch_sizes[];  // and then the matrices
-} product_table;
-
-typedef struct {
-  place start;
-  int64_t storage, row_stride, column_stride;
-  int64_t batch_strides[];
-} matrix_table;
 
 typedef struct {
   kina_evaluator evaluator;
@@ -75,25 +64,21 @@ static inline walk walk_of(char **slots, const walk_table *table, kernel_functio
   return (walk){{evaluate, table->is_along_k, table->pitch}, table, job};
 }
 
-// Moves `next` past the matrix.
-static inline kina_matrix read_matrix(char **slots, int64_t batch_rank, const int64_t **next) {
-  const matrix_table *table = (const matrix_table *)*next;
-  *next = table->batch_strides + batch_rank;
-  char *data = table->storage == KINA_NOTHING ? NULL : slots[table->start.slot] + table->start.offset;
-  return (kina_matrix){data, table->row_stride, table->column_stride, table->batch_strides,
+static inline kina_matrix matrix_of(char **slots, const matrix_table *table) {
+  char *data = table->storage == STORAGE_NOTHING ? NULL : slots[table->start.slot] + table->start.offset;
+  return (kina_matrix){data, table->row_stride, table->column_stride, ITEMS(table->batch_strides),
                        table->storage};
 }
 
-// All but the sides, whose tables come next.
-static inline kina_product read_product(char **slots, const product_table *table, walk *epilogue,
-                                        const int64_t **next) {
-  *next = table->batch_sizes + table->batch_rank;
+static inline kina_product product_of(char **slots, const product_table *table, walk *epilogue) {
   return (kina_product){.m = table->m,
                         .n = table->n,
                         .k = table->k,
-                        .batch_rank = table->batch_rank,
-                        .batch_sizes = table->batch_sizes,
-                        .c = read_matrix(slots, table->batch_rank, next),
+                        .batch_rank = table->batch_sizes.count,
+                        .batch_sizes = ITEMS(table->batch_sizes),
+                        .a = matrix_of(slots, &table->a),
+                        .b = matrix_of(slots, &table->b),
+                        .c = matrix_of(slots, &table->c),
                         .epilogue = epilogue->table ? run_epilogue : NULL,
                         .epilogue_context = epilogue};
 }
@@ -105,29 +90,18 @@ void kina_contract(kina_call *call, char **slots, const product_table *table, ki
                    kernel_function *b_kernel) {
   walk epilogue = walk_of(slots, epilogue_table, epilogue_kernel);
   walk a = walk_of(slots, a_table, a_kernel), b = walk_of(slots, b_table, b_kernel);
-  const int64_t *next;
-  kina_product product = read_product(slots, table, &epilogue, &next);
-  product.a = read_matrix(slots, table->batch_rank, &next);
-  product.b = read_matrix(slots, table->batch_rank, &next);
+  kina_product product = product_of(slots, table, &epilogue);
   if (a_table) product.a.evaluator = &a.evaluator;
   if (b_table) product.b.evaluator = &b.evaluator;
   gemm(call, &product);
 }
 
-void kina_contract_bytes(kina_call *call, char **slots, const product_table *table,
+void kina_contract_bytes(kina_call *call, char **slots, const byte_product_table *table,
                          kina_byte_gemm *gemm, const walk_table *epilogue_table,
                          kernel_function *epilogue_kernel) {
   walk epilogue = walk_of(slots, epilogue_table, epilogue_kernel);
-  const int64_t *next;
-  kina_product product = read_product(slots, table, &epilogue, &next);
-  kina_scaled_bytes sides[2];
-  for (kina_scaled_bytes *side = sides; side < sides + 2; side++) {
-    side->codes = read_matrix(slots, table->batch_rank, &next);
-    side->scales = read_matrix(slots, table->batch_rank, &next);
-    side->blocks_per_scale = *next++;
-    side->flip = *next++;
-    side->zero = *next++;
-    side->nibble_distance = *next++;
-  }
-  gemm(call, &product, &sides[0], &sides[1]);
+  const kina_product product = product_of(slots, &table->codes, &epilogue);
+  const kina_scaled_bytes a = {product.a, matrix_of(slots, &table->a_scales), table->a_format};
+  const kina_scaled_bytes b = {product.b, matrix_of(slots, &table->b_scales), table->b_format};
+  gemm(call, &product, &a, &b);
 }

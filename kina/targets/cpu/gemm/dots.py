@@ -13,6 +13,9 @@ from kina.targets.cpu.gemm.notation import Integer, KernelBuilder, Pointer
 GROUP = 4
 """How many rows are read side by side. Memory is fastest with several streams in flight."""
 
+MOST_ROWS = 6
+"""Of A. With more, tiles are faster."""
+
 _PREFETCH_BYTES = 1024
 """By itself the processor has too few reads in flight, most of all while it widens them."""
 

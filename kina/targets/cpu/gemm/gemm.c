@@ -53,7 +53,7 @@ static placed_block block_at(const gemm_job *job, int64_t index, const workspace
 
 static side side_of(const kina_product *product, block_position at, bool is_b) {
   const kina_matrix *matrix = is_b ? &product->b : &product->a;
-  int64_t bytes = matrix->storage == KINA_ACCUMULATOR_TYPE ? ELEMENT_BYTES : sizeof(uint16_t);
+  int64_t bytes = matrix->storage == STORAGE_ACCUMULATOR_TYPE ? ELEMENT_BYTES : sizeof(uint16_t);
   char *data = matrix->data + batch_offset(product, matrix, at.batch) * bytes;
   view stored = {(element *)data, matrix->row_stride, matrix->column_stride};
   return (side){.matrix = matrix,
@@ -190,10 +190,10 @@ static void read_pairs_in_place(const kina_product *product, kina_matrix *matrix
     odd |= matrix->batch_strides[axis];
     batch_strides[axis] = matrix->batch_strides[axis] / 2;
   }
-  if (matrix->storage != KINA_BF16 || odd & 1) return;
+  if (matrix->storage != STORAGE_BF16 || odd & 1) return;
   *stride /= 2;
   matrix->batch_strides = batch_strides;
-  matrix->storage = KINA_ACCUMULATOR_TYPE;
+  matrix->storage = STORAGE_ACCUMULATOR_TYPE;
   matrix->evaluator = NULL;
 }
 

@@ -14,7 +14,7 @@ enum {
   MIN_TASK_WORK = 4096 * LANES,
   // Reading an element from memory takes about as long as this much work.
   READ_WORK = 8,
-  MAX_DOT_ROWS = 6,
+  MAX_DOT_ROWS = KINA_GEMM_DOT_ROWS,
   MIN_DOT_DEPTH = 8,
   // Of B, for each task that reads it only once. Less would make short streams.
   STREAM_ELEMENTS = 1024 * 1024 / ELEMENT_BYTES,
@@ -67,7 +67,7 @@ static block whole_of(const kina_product *product) {
                  product->n,                  divide_up(product->k, STEPS_PER_ELEMENT)};
 }
 
-static bool keeps_sums(const blocking *plan) { return plan->product->c.storage != KINA_NOTHING; }
+static bool keeps_sums(const blocking *plan) { return plan->product->c.storage != STORAGE_NOTHING; }
 
 static bool is_tiny(const block *work) {
   return max(work->m, max(work->n, work->k)) <= MAX_SCALAR_WORK &&
@@ -211,7 +211,7 @@ static void size_scratch(blocking *plan) {
   const bool is_packed = plan->method == PACKED;
   int64_t elements[SCRATCH_PARTS] = {0};
   if (is_packed) {
-    elements[B_PANELS] = PANELS_BYTES / ELEMENT_BYTES + MAX_BLOCK_COLUMNS / TILE_COLUMNS * PANEL_PADDING;
+    elements[B_PANELS] = divide_up(plan->columns.size, TILE_COLUMNS) * panel_step(depth, TILE_COLUMNS);
     if (!a && is_crowded(work->a))
       elements[A_PANELS] = divide_up(strip_rows, TILE_ROWS) * panel_step(depth, SLIVER_PITCH);
     elements[A_CHUNK] = chunk_elements(a, a && a->is_along_k ? strip_rows : depth * STEPS_PER_ELEMENT);

@@ -135,12 +135,12 @@ static view dense_rows(side a, int64_t rows, int64_t depth, const workspace *spa
 }
 
 // NULL unless there is a kernel that widens B as it reads it.
-static dots_kernel *dots_of_halves(kina_storage storage) {
+static dots_kernel *dots_of_halves(int storage) {
 #ifdef KINA_GEMM_READS_BF16
-  if (storage == KINA_BF16) return TYPED(kina_dots_bf16);
+  if (storage == STORAGE_BF16) return TYPED(kina_dots_bf16);
 #endif
 #ifdef KINA_GEMM_READS_F16
-  if (storage == KINA_F16) return TYPED(kina_dots_f16);
+  if (storage == STORAGE_F16) return TYPED(kina_dots_f16);
 #endif
   (void)storage;
   return NULL;

@@ -35,15 +35,9 @@ enum {
   DOT_GROUP = KINA_GEMM_DOT_GROUP,
 };
 
-// A sliver of A, a panel of B, and the tile of C that takes their product.
+// `tiles.py` declares and explains these.
 typedef struct {
-  const element *a, *b;
-  element *c;
-  const element *wanted;  // what to prefetch meanwhile; it moves by its stride on each iteration
-  const int64_t *a_row_offsets;
-  const int64_t *c_line_offsets;  // the element of C that each iteration of a full tile prefetches
-  int64_t a_column_stride, b_row_stride, c_row_stride, wanted_stride;
-  int64_t depth, accumulate;
+  KINA_GEMM_TILE_MEMBERS
 } tile;
 
 // Full tiles of packed B, for A that is contiguous along its rows or along its columns. An iteration

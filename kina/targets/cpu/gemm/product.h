@@ -6,6 +6,7 @@
 
 #include "arithmetic.h"
 #include "support.h"
+#include "tables.h"
 
 // A *side* is A or B, seen as lines along k: its `index` counts the rows of A or the columns of B.
 typedef struct {
@@ -20,15 +21,12 @@ typedef struct kina_evaluator {
   int64_t pitch;    // the other's stride
 } kina_evaluator;
 
-// What lies at a matrix's address. `Storage` in `sides.py` has the same list.
-typedef enum { KINA_ACCUMULATOR_TYPE, KINA_NOTHING, KINA_BF16, KINA_F16, KINA_BYTES } kina_storage;
-
 // Strides count stored elements, and may be 0.
 typedef struct {
   char *data;
   int64_t row_stride, column_stride;
   const int64_t *batch_strides;
-  kina_storage storage;             // a half type is contiguous along k
+  int storage;                      // a half type is contiguous along k
   const kina_evaluator *evaluator;  // of a side that is not stored in the accumulator's type
 } kina_matrix;
 
@@ -59,14 +57,10 @@ kina_gemm kina_gemm_f32, kina_gemm_f64, kina_gemm_i32;
 // The same as `f32` and `i32`, for sides that have evaluators and are exact in these narrow types.
 kina_gemm kina_gemm_bf16, kina_gemm_i16;
 
-// A side whose elements are `((code ^ flip) - zero) * scale`, with one scale for each block of 32
-// steps of k. The codes are contiguous along k.
+// A side of codes, with one scale for each block of 32 steps of k, or for several.
 typedef struct {
-  kina_matrix codes, scales;  // a step of the scales along k is `blocks_per_scale` blocks
-  int64_t blocks_per_scale;
-  int64_t flip, zero;
-  // 0 if a code is a byte. For nibbles, how much further along k a byte's high one is than its low.
-  int64_t nibble_distance;
+  kina_matrix codes, scales;
+  byte_format format;
 } kina_scaled_bytes;
 
 // bytes.c: an `f32` product of such sides, in place of the product's own. Those of A fit in a

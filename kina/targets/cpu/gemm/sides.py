@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -13,20 +12,11 @@ from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 from kina.dialects import plan
 from kina.dialects.plan import ContractOp, View
 from kina.dialects.plan.scalars import is_identity, yielded
+from kina.targets.cpu.gemm.tables import Storage
 from kina.targets.cpu.gemm.tabulate import Table, tabulate
 
 _MOST_PATTERN = 256
 """Steps of k over which the unpacking of a byte may vary, which bounds the size of a table."""
-
-
-class Storage(IntEnum):
-    """`kina_storage` in `product.h`."""
-
-    ACCUMULATOR_TYPE = 0
-    NOTHING = 1
-    BF16 = 2
-    F16 = 3
-    BYTES = 4
 
 
 _HALVES: dict[Attribute, Storage] = {bf16: Storage.BF16, f16: Storage.F16}

@@ -1,7 +1,8 @@
 """The micro-kernels, which add a micro-panel of A times one of B to a tile of C, in registers."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any, get_args
 
 from xdsl.dialects import llvm
 from xdsl.dialects.builtin import i64
@@ -24,14 +25,16 @@ def _integer_at(words: Pointer, index: Operand) -> Integer:
 
 @dataclass(frozen=True)
 class _Tile:
-    """The members of `tile` in `gemm_kernels.h`, in order. Each has eight bytes."""
+    """A micro-panel of A, one of B, and the tile of C that takes their product."""
 
-    a: Pointer
-    b: Pointer
-    c: Pointer
-    wanted: Pointer
-    a_row_offsets: Pointer
-    c_line_offsets: Pointer
+    a: Annotated[Pointer, "const element *"]
+    b: Annotated[Pointer, "const element *"]
+    c: Annotated[Pointer, "element *"]
+    wanted: Annotated[Pointer, "const element *"]
+    """What to prefetch meanwhile. It moves by its stride on each iteration."""
+    a_row_offsets: Annotated[Pointer, "const int64_t *"]
+    c_line_offsets: Annotated[Pointer, "const int64_t *"]
+    """The element of C that each iteration of a full tile prefetches."""
     a_column_stride: Integer
     b_row_stride: Integer
     c_row_stride: Integer
@@ -41,14 +44,25 @@ class _Tile:
 
     @staticmethod
     def read(struct: Pointer) -> "_Tile":
+        """Each member has eight bytes."""
         e, words = struct.e, struct.to(POINTER)
-        pointers = (Pointer(e, (words + n).load(), e.tiling.element) for n in range(6))
-        integers = (_integer_at(words, n) for n in range(6, 12))
-        return _Tile(*pointers, *integers)  # pyright: ignore[reportArgumentType]
+        members: list[Any] = [
+            _integer_at(words, n)
+            if field.type is Integer
+            else Pointer(e, (words + n).load(), e.tiling.element)
+            for n, field in enumerate(fields(_Tile))
+        ]
+        return _Tile(*members)
 
     def row_offsets(self, rows: int) -> list[Integer]:
         # Given a stride in place of offsets, LLVM would work out the rows again on every iteration.
         return [_integer_at(self.a_row_offsets, row) for row in range(rows)]
+
+
+def c_members() -> str:
+    """Those of `tile`, for `gemm_kernels.h`."""
+    members = ((get_args(field.type) or ["int64_t"], field.name) for field in fields(_Tile))
+    return " ".join(f"{types[-1]} {name};" for types, name in members)
 
 
 def emit(e: KernelBuilder) -> None:

@@ -1,0 +1,74 @@
+"""The tables of `contract.c`."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import NamedTuple
+
+from kina.codegen.tables import Place
+from kina.targets.cpu.tables import LaunchTable
+
+
+class Storage(IntEnum):
+    """What lies at a matrix's address."""
+
+    ACCUMULATOR_TYPE = 0
+    NOTHING = 1
+    BF16 = 2
+    F16 = 3
+    BYTES = 4
+
+
+class MatrixTable(NamedTuple):
+    """Strides count stored elements, and may be 0."""
+
+    start: Place
+    storage: Storage
+    row_stride: int
+    column_stride: int
+    batch_strides: Sequence[int]
+
+
+class ProductTable(NamedTuple):
+    m: int
+    n: int
+    k: int
+    batch_sizes: Sequence[int]
+    a: MatrixTable
+    b: MatrixTable
+    c: MatrixTable
+
+
+class ByteFormat(NamedTuple):
+    """Each element is `((code ^ flip) - zero) * scale`, and the codes are contiguous along k."""
+
+    blocks_per_scale: int
+    flip: int
+    zero: int
+    nibble_distance: int
+    """0 if a code is a byte. For nibbles, how much further along k a byte's high one is."""
+
+
+class ByteProductTable(NamedTuple):
+    codes: ProductTable
+    a_scales: MatrixTable
+    b_scales: MatrixTable
+    a_format: ByteFormat
+    b_format: ByteFormat
+
+
+class WalkTable(NamedTuple):
+    """A kernel on a block of lines.
+
+    The axes of its grid are the batch's, then those that count lines, then those that count units
+    along a line. One call covers part of the last axis of each kind.
+    """
+
+    launch: LaunchTable
+    line_rank: int
+    unit_rank: int
+    unit: int
+    is_along_k: bool
+    local: int = -1
+    """Which operand is the block in scratch, if any is."""
+    pitch: int = 0
+    itemsize: int = 0
