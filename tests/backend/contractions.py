@@ -1,4 +1,4 @@
-"""Products whose sides or results are computed, at sizes that reach each of the CPU's methods.
+"""Products whose operands or results are computed, at sizes that reach each of the CPU's methods.
 
 Every value is a small multiple of a power of two, so that a sum is exact in any order.
 """
@@ -144,7 +144,7 @@ def quantised(m, k, n, codes, kind="bytes", block=32, half=bfloat16, batch=(), b
     p = RNG.integers(-2, 3, (*batch, m, k // 32, 32)).astype(np.int8)
     p[..., 0, :] = any_bytes(np.int8, *batch, m, 32)
     r, s = (RNG.choice([-1, 1, 2], x.shape[:-1]).astype(half) for x in (p, q))
-    sides = f"let (x, w) = (scaled(p.cast(F32), r), scaled({decoding}, s)) in "
+    operands = f"let (x, w) = (scaled(p.cast(F32), r), scaled({decoding}, s)) in "
 
     def expected():
         x = (p * r.astype(F64)[..., None]).reshape(*batch, m, k)
@@ -152,7 +152,7 @@ def quantised(m, k, n, codes, kind="bytes", block=32, half=bfloat16, batch=(), b
         return np.ascontiguousarray((w @ x.mT if body else x @ w.mT) + 1, F32)
 
     arguments = {"p": p, "r": r, "q": q, "s": s}
-    return Case(f"{sides}{body or 'x.matmul(w.transpose())'} + 1", arguments, expected, kind)
+    return Case(f"{operands}{body or 'x.matmul(w.transpose())'} + 1", arguments, expected, kind)
 
 
 def scaled_bytes():

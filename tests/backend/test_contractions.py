@@ -1,4 +1,4 @@
-"""Each way of reading a computed side, on each processor, with and without its extensions."""
+"""Each way of reading a computed operand, on each processor, with and without its extensions."""
 
 import os
 import re
@@ -57,7 +57,7 @@ def test_the_bits_do_not_depend_on_the_threads(tmp_path):
         assert one[-1].tobytes() == other[-1].tobytes(), case.source("f")
 
 
-def test_each_product_takes_the_narrowest_kernels_and_copies_no_side():
+def test_each_product_takes_the_narrowest_kernels_and_copies_no_operand():
     with compiling(Request(SOURCE, {}, cpu="x86-64-v4")) as compilation:
         bodies = re.split(r"func\.func (?:\w+ )?@kina_body_", compilation.emit("linalg"))[1:]
     for case, body in zip(CASES, bodies, strict=True):

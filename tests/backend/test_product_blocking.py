@@ -10,7 +10,7 @@ from kit import command
 from kina.backend.native import INCLUDES
 from kina.backend.toolchain import find_toolchain
 from kina.targets.cpu import gemm, processors
-from kina.targets.cpu.gemm import scratch
+from kina.targets.cpu.gemm import chunks
 from kina.targets.cpu.objects import machine_of
 
 pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="includes x86-64 headers")
@@ -28,8 +28,8 @@ def test_blocking(cpu, kind, tmp_path):
     (tmp_path / "tables.h").write_text(machine.tables)
     itemsize = 8 if kind == "f64" else 4
     defines = machine.defines | {
-        "LONG_PITCH": scratch.pitch(itemsize, is_strip=False),
-        "STRIP_PITCH": scratch.pitch(itemsize, is_strip=True),
+        "LONG_PITCH": chunks.pitch(itemsize, is_strip=False),
+        "STRIP_PITCH": chunks.pitch(itemsize, is_strip=True),
     }
     own = [each for each in gemm.c_objects(processor, [kind]) if each.name.endswith(kind)]
     flags = [*own[0].flags, *(f"-D{name}={value}" for name, value in defines.items())]

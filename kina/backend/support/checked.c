@@ -1,8 +1,9 @@
 // The checked build, for tests: a call gives each buffer pages of its own, between unmapped ones.
 //
-// That holds for each leaf, each buffer of the arena and each part of a thread's scratch. The kernels
-// are those of an ordinary build, so the check covers every instruction that they use. Only one end
-// of a buffer can touch a page's edge, so the body runs twice. What is not yet written holds NaN.
+// That holds for each leaf, each buffer of the arena and each part of a thread's scratch. The
+// kernels are those of an ordinary build, so the check covers every instruction that they use. Only
+// one end of a buffer can touch a page's edge, so the body runs twice. What is not yet written
+// holds NaN.
 #define _GNU_SOURCE
 #include <pthread.h>
 #include <signal.h>
@@ -88,7 +89,8 @@ static void on_fault(int signal, siginfo_t *fault, void *context) {
   }
   if (!atomic_exchange(&state.has_strayed, true)) {
     state.strayed_from = *buffer;
-    state.strayed_to = (address - buffer->mapping) % buffer->stride - (buffer->data - buffer->mapping);
+    state.strayed_to =
+        (address - buffer->mapping) % buffer->stride - (buffer->data - buffer->mapping);
   }
   mprotect(address - (uintptr_t)address % getpagesize(), 1, PROT_READ | PROT_WRITE);
 }

@@ -45,18 +45,23 @@ int kina_reserve(kina_block *block, size_t bytes) {
   release(block);
   const size_t rounded = bytes >= HUGE_PAGE ? bytes + -bytes % HUGE_PAGE : bytes;
   char *data = bytes > SIZE_MAX / 2 ? NULL : bytes >= HUGE_PAGE ? map_huge(rounded) : map(bytes);
-  if (data) *block = (kina_block){data, rounded};
-  else kina_explain("the call needs %zu MB for its intermediate values", (bytes + 999999) / 1000000);
+  if (data)
+    *block = (kina_block){data, rounded};
+  else
+    kina_explain("the call needs %zu MB for its intermediate values", (bytes + 999999) / 1000000);
   return data != NULL;
 }
 
 // An odd count of cache lines, so that parts of round sizes do not start in the same cache sets.
-static int64_t room_for(int64_t bytes) { return ((bytes + CACHE_LINE - 1) / CACHE_LINE | 1) * CACHE_LINE; }
+static int64_t room_for(int64_t bytes) {
+  return ((bytes + CACHE_LINE - 1) / CACHE_LINE | 1) * CACHE_LINE;
+}
 
 void kina_divide_block(kina_call *call, int count, const int64_t *bytes, kina_part *parts) {
   int64_t stride = 0;
   for (int index = 0; index < count; index++) stride += room_for(bytes[index]);
-  stride += stride % (2 * CACHE_LINE);  // processors fetch lines in pairs, which threads must not share
+  stride +=
+      stride % (2 * CACHE_LINE);  // processors fetch lines in pairs, which threads must not share
   if (!kina_reserve(call->scratch_block, call->threads * stride))
     longjmp(call->failure, KINA_OUT_OF_MEMORY);
   char *next = call->scratch_block->data;

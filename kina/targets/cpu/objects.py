@@ -14,7 +14,7 @@ from kina.dialects import kina as k
 from kina.targets.cpu import gemm, processors
 from kina.targets.cpu.axes.calls import ArgsortTable, CumsumTable
 from kina.targets.cpu.description import Processor
-from kina.targets.cpu.gemm.tables import ByteProductTable, WalkTable
+from kina.targets.cpu.gemm.tables import BlockKernelTable, ByteProductTable
 from kina.targets.cpu.tables import CopyTable, LaunchTable, Slot
 
 TABLES = (
@@ -22,7 +22,7 @@ TABLES = (
     LaunchTable,
     CopyTable,
     ByteProductTable,
-    WalkTable,
+    BlockKernelTable,
     CumsumTable,
     ArgsortTable,
     PrintTable,

@@ -1,4 +1,5 @@
-// Checks, without multiplying, the blocking of as many products of scaled bytes as the argument says.
+// Checks, without multiplying, the blocking of as many products of scaled bytes as the argument
+// says.
 #include "byte_blocking.h"
 
 #include "blocking.h"
@@ -21,7 +22,8 @@ int main(int count, char **words) {
   for (int64_t left = count == 2 ? atol(words[1]) : 0; left > 0; left--) {
     const int64_t most = below(8) ? 5000 : 1 << 24, batch = size_up_to(100);
     const int64_t blocks = 3 + size_up_to(32000);
-    const kina_product product = {size_up_to(most), size_up_to(most), blocks * BLOCK, below(2), &batch};
+    const kina_product product = {size_up_to(most), size_up_to(most), blocks * BLOCK, below(2),
+                                  &batch};
     const kina_scaled_bytes b = {.format.nibble_distance = below(2) << below(5)};
     const int threads = any_threads();
     snprintf(case_text, sizeof case_text, "m = %ld, k = %ld, n = %ld, %d threads", product.m,
@@ -36,6 +38,7 @@ int main(int count, char **words) {
     CHECK(slab_start(&plan, &product, 0) == 0);
     CHECK(slab_start(&plan, &product, plan.slabs.count) == blocks);
     for (int64_t slab = 0; slab < plan.slabs.count; slab++)
-      check_slab(&plan, &b, slab_start(&plan, &product, slab + 1) - slab_start(&plan, &product, slab));
+      check_slab(&plan, &b,
+                 slab_start(&plan, &product, slab + 1) - slab_start(&plan, &product, slab));
   }
 }

@@ -25,27 +25,29 @@ static void check_scratch(const blocking *plan) {
   const kina_evaluator *a = plan->product->a.evaluator, *b = plan->product->b.evaluator;
   const int64_t m = plan->rows.size, n = plan->columns.size, depth = plan->slab_depth;
   int64_t room[SCRATCH_PARTS];
-  for (int part = 0; part < SCRATCH_PARTS; part++) room[part] = plan->scratch_bytes[part] / ELEMENT_BYTES;
+  for (int part = 0; part < SCRATCH_PARTS; part++)
+    room[part] = plan->scratch_bytes[part] / ELEMENT_BYTES;
   CHECK(is_usual_scratch(plan->scratch_bytes, SCRATCH_PARTS));
   if (plan->method == PACKED) {
     const int64_t panels = divide_up(n, TILE_COLUMNS), strip = min(m, STRIP_ROWS);
     CHECK((panels - 1) * panel_step(depth, TILE_COLUMNS) + depth * TILE_COLUMNS <= room[B_PANELS]);
     CHECK(panels * TILE_COLUMNS * depth * ELEMENT_BYTES <= PANELS_BYTES);
     if (!a && is_crowded(plan->whole.a))
-      CHECK(divide_up(strip, TILE_ROWS) * panel_step(depth, SLIVER_PITCH) <= room[A_PANELS]);
-    if (a) CHECK(depth * STEPS_PER_ELEMENT <= PIECE_LENGTH);
+      CHECK(divide_up(strip, TILE_ROWS) * panel_step(depth, MICRO_PANEL_PITCH) <= room[A_PANELS]);
+    if (a) CHECK(depth * STEPS_PER_ELEMENT <= CHUNK_LENGTH);
     if (a) CHECK((a->is_along_k ? strip : depth * STEPS_PER_ELEMENT) * a->pitch <= room[A_CHUNK]);
     CHECK(depth / TILE_UNROLL * (int64_t)sizeof(int64_t) <= plan->scratch_bytes[C_LINE_OFFSETS]);
   } else if (plan->method != SCALARS) {
-    const bool gathers = plan->is_computed || (plan->method == DOTS && plan->whole.a.column_stride != 1);
+    const bool gathers =
+        plan->is_computed || (plan->method == DOTS && plan->whole.a.column_stride != 1);
     CHECK(plan->rows.count == 1 || plan->whole.m <= MAX_IN_PLACE_ROWS);
     if (gathers) CHECK(m * depth <= room[A_CHUNK]);
-    if (a) CHECK(m * a->pitch <= room[A_CHUNK] && PIECE_LINES * a->pitch <= room[B_CHUNK]);
+    if (a) CHECK(m * a->pitch <= room[A_CHUNK] && CHUNK_LINES * a->pitch <= room[B_CHUNK]);
     if (plan->method != DOTS) CHECK(depth * TILE_COLUMNS <= room[B_PANELS]);
     if (plan->method == IN_PLACE && plan->is_computed)
       CHECK(m * round_up(n, LANES) + LANES <= room[SUMS]);
   }
-  if (b) CHECK(PIECE_LINES * b->pitch <= room[B_CHUNK]);
+  if (b) CHECK(CHUNK_LINES * b->pitch <= room[B_CHUNK]);
   if (!keeps_sums(plan)) CHECK(n <= SUMS_PITCH && m * SUMS_PITCH <= room[SUMS]);
   if (plan->parts.count > 1)
     CHECK(plan->parts.count * plan->whole.m * plan->whole.n + LANES <= room[PARTIALS]);
@@ -66,8 +68,8 @@ static void check_cover(const blocking *plan) {
     if ((end.column += plan->columns.size) >= whole->n) end.column = 0, end.row += plan->rows.size;
     if (end.row >= whole->m) end.row = 0, end.start += plan->parts.size;
     if (end.start >= whole->k) end.start = 0, end.batch++;
-    const block_position next = index + 1 < count ? position_of(plan, index + 1)
-                                                  : (block_position){.batch = plan->batch};
+    const block_position next =
+        index + 1 < count ? position_of(plan, index + 1) : (block_position){.batch = plan->batch};
     CHECK(next.batch == end.batch && next.start == end.start && next.row == end.row &&
           next.column == end.column);
   }

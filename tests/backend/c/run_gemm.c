@@ -15,7 +15,8 @@ static int32_t run(kina_body *body, kina_call *call, char **slots) {
 
 int32_t run_gemm(kina_gemm *function, const kina_product *operands, int threads, int is_checked) {
   static kina_block scratch;
-  kina_call call = {.threads = threads, .scratch_block = &scratch, .divide_scratch = kina_divide_block};
+  kina_call call = {
+      .threads = threads, .scratch_block = &scratch, .divide_scratch = kina_divide_block};
   char *slots[1];
   gemm = function;
   product = operands;

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from kina.backend.native import CObject
 from kina.codegen.printing import to_text
 from kina.targets.cpu.description import Processor
-from kina.targets.cpu.gemm import byte_formats, dots, packing, scratch, tiles
+from kina.targets.cpu.gemm import byte_formats, chunks, dots, packing, tiles
 from kina.targets.cpu.gemm.notation import KernelBuilder
 from kina.targets.cpu.gemm.tiling import PAIRED, Tiling
 
@@ -72,17 +72,17 @@ def c_defines(target: Processor) -> dict[str, int | str]:
     """What the support code must know of the kernels, whatever their variant."""
     tiling = Tiling("f32", target)
     return {
-        "KINA_GEMM_PIECE_BYTES": scratch.PIECE_BYTES,
-        "KINA_GEMM_PIECE_LINES": scratch.PIECE_LINES,
-        "KINA_GEMM_STREAMED_LINES": scratch.STREAMED_LINES,
-        "KINA_GEMM_STRIP_ROWS": scratch.STRIP_ROWS,
-        "KINA_GEMM_SUMS_PITCH": scratch.SUMS_PITCH,
+        "KINA_GEMM_CHUNK_BYTES": chunks.CHUNK_BYTES,
+        "KINA_GEMM_CHUNK_LINES": chunks.CHUNK_LINES,
+        "KINA_GEMM_STREAMED_LINES": chunks.STREAMED_LINES,
+        "KINA_GEMM_STRIP_ROWS": chunks.STRIP_ROWS,
+        "KINA_GEMM_SUMS_PITCH": chunks.SUMS_PITCH,
         "KINA_GEMM_VECTOR_BYTES": target.vector_bytes,
         "KINA_GEMM_VECTOR_REGISTERS": target.vector_registers,
         "KINA_GEMM_TILE_ROWS": tiling.rows,
         "KINA_GEMM_TILE_VECTORS": tiling.vectors,
         "KINA_GEMM_TILE_UNROLL": tiles.UNROLL,
-        "KINA_GEMM_SLIVER_PITCH": tiling.micro_panel_pitch,
+        "KINA_GEMM_MICRO_PANEL_PITCH": tiling.micro_panel_pitch,
         "KINA_GEMM_TILE_MEMBERS": tiles.c_members(),
         "KINA_GEMM_DOT_GROUP": dots.GROUP,
         "KINA_GEMM_DOT_ROWS": dots.MOST_ROWS,

@@ -1,5 +1,6 @@
 // How a product of scaled bytes is cut up, and how much scratch that takes: a pure function, which
-// `tests/backend/c/byte_blocking.c` checks by itself. The order of each sum depends only on the sizes.
+// `tests/backend/c/byte_blocking.c` checks by itself. The order of each sum depends only on the
+// sizes.
 #ifndef KINA_BYTE_BLOCKING_H
 #define KINA_BYTE_BLOCKING_H
 
@@ -31,17 +32,19 @@ static void choose_blocks(byte_blocking *plan, const kina_product *product, int 
   plan->rows = cut_to_fit(m, MAX_BLOCK_ROWS, BYTE_TILE_ROWS);
   if (plan->has_few_rows) {
     int64_t shares = divide_up(threads, batch);
-    plan->columns = cut_into(n, round_up(divide_up(n * k, 2 * STREAM_BYTES), shares), LINE_ELEMENTS);
+    plan->columns =
+        cut_into(n, round_up(divide_up(n * k, 2 * STREAM_BYTES), shares), LINE_ELEMENTS);
   } else {
     // With one slab, A is prepared once, so narrow blocks cost nothing and even out the threads.
     int64_t wanted = divide_up(threads * BLOCKS_PER_THREAD, batch * plan->rows.count);
-    int64_t pieces = plan->slabs.count > 1 ? max(wanted, n / MAX_BLOCK_COLUMNS) : n / PANEL_COLUMNS;
-    plan->columns = cut_into(n, pieces, PANEL_COLUMNS);
+    int64_t chunks = plan->slabs.count > 1 ? max(wanted, n / MAX_BLOCK_COLUMNS) : n / PANEL_COLUMNS;
+    plan->columns = cut_into(n, chunks, PANEL_COLUMNS);
     if (batch * plan->rows.count * plan->columns.count < 2 * threads)
       plan->rows = cut_into(m, divide_up(2 * threads, batch * plan->columns.count), BYTE_TILE_ROWS);
   }
   plan->block_count = batch * plan->rows.count * plan->columns.count;
-  plan->blocks_per_task = threads == 1 ? plan->block_count : divide_up(plan->block_count, 64 * threads);
+  plan->blocks_per_task =
+      threads == 1 ? plan->block_count : divide_up(plan->block_count, 64 * threads);
 }
 
 static void size_scratch(byte_blocking *plan, const kina_scaled_bytes *b) {
@@ -62,7 +65,8 @@ static void size_scratch(byte_blocking *plan, const kina_scaled_bytes *b) {
 static byte_blocking choose_byte_blocking(const kina_product *product, const kina_scaled_bytes *b,
                                           int threads) {
   byte_blocking plan = {.has_few_rows = product->m <= MAX_DOT_ROWS};
-  plan.slabs = cut_to_fit(product->k / BLOCK, plan.has_few_rows ? MAX_DOT_BLOCKS : MAX_TILE_BLOCKS, 1);
+  plan.slabs =
+      cut_to_fit(product->k / BLOCK, plan.has_few_rows ? MAX_DOT_BLOCKS : MAX_TILE_BLOCKS, 1);
   choose_blocks(&plan, product, threads);
   size_scratch(&plan, b);
   return plan;

@@ -30,17 +30,17 @@ enum {
   TRANSPOSED_WORDS = 64,
 };
 
-// The part of a side that a block reads. Strides lead from one row of A or column of B to the next.
+// The part of an operand that a block reads. Strides lead to the next row of A or column of B.
 typedef struct {
   const kina_scaled_bytes *source;
   const uint8_t *codes;
   const uint16_t *scales;
   int64_t code_stride, scale_stride, scale_step;
   int64_t first_block;
-} byte_side;
+} byte_operand;
 
 typedef struct {
-  byte_side a, b;
+  byte_operand a, b;
   float *c;
   int64_t c_stride, m, n, blocks;
   bool accumulate;
@@ -77,28 +77,28 @@ typedef struct {
   float (*transposed)[TILE_COLUMNS];
 } byte_workspace;
 
-INLINE bool has_nibbles(const byte_side *side) { return side->source->format.nibble_distance > 0; }
-INLINE int64_t block_bytes(const byte_side *side) { return has_nibbles(side) ? HALF_BLOCK : BLOCK; }
+INLINE bool has_nibbles(const byte_operand *x) { return x->source->format.nibble_distance > 0; }
+INLINE int64_t block_bytes(const byte_operand *x) { return has_nibbles(x) ? HALF_BLOCK : BLOCK; }
 
 INLINE int64_t steps_in_row(const byte_slab *slab) {
   return divide_up(slab->blocks * block_bytes(&slab->b), VECTOR_BYTES);
 }
 
-INLINE const uint8_t *codes_at(const byte_side *side, int64_t index, int64_t block) {
-  return side->codes + index * side->code_stride + (side->first_block + block) * block_bytes(side);
+INLINE const uint8_t *codes_at(const byte_operand *x, int64_t index, int64_t block) {
+  return x->codes + index * x->code_stride + (x->first_block + block) * block_bytes(x);
 }
 
-INLINE const uint16_t *scale_at(const byte_side *side, int64_t index, int64_t block) {
-  int64_t shared = side->source->format.blocks_per_scale, step = side->first_block + block;
+INLINE const uint16_t *scale_at(const byte_operand *x, int64_t index, int64_t block) {
+  int64_t shared = x->source->format.blocks_per_scale, step = x->first_block + block;
   if (shared > 1) step = divide(step, shared);
-  return side->scales + index * side->scale_stride + step * side->scale_step;
+  return x->scales + index * x->scale_stride + step * x->scale_step;
 }
 
 // What turns a stored byte of B into the operand of `add_dot`, and that operand's zero point.
-INLINE uint8_t flip_of(const byte_side *b) {
+INLINE uint8_t flip_of(const byte_operand *b) {
   return has_nibbles(b) ? b->source->format.flip * 0x11 : b->source->format.flip ^ BYTE_BIAS;
 }
-INLINE int32_t zero_of(const byte_side *b) {
+INLINE int32_t zero_of(const byte_operand *b) {
   return b->source->format.zero - (has_nibbles(b) ? 0 : BYTE_BIAS);
 }
 
@@ -113,7 +113,7 @@ static void separate_partners(int8_t codes[BLOCK], int64_t distance) {
 }
 
 static void read_row(const byte_slab *slab, int64_t row, row_block *blocks, int64_t spacing) {
-  const byte_side a = slab->a;
+  const byte_operand a = slab->a;
   const uint8_t flip = a.source->format.flip ^ 0x80;
   const int scale_type = a.source->scales.storage;
   const int64_t distance = slab->b.source->format.nibble_distance, count = slab->blocks;
@@ -196,7 +196,7 @@ INLINE void dots(const column_group *group, const dot_step *x, int64_t length, u
 // The columns of a group lie far apart, so that memory sees a few long streams.
 INLINE void multiply_dots_of(const byte_slab *slab, const byte_workspace *space, bool nibbles,
                              int scale_type) {
-  const byte_side b = slab->b;
+  const byte_operand b = slab->b;
   const int64_t groups = divide_up(slab->n, DOT_COLUMNS), length = slab->blocks * block_bytes(&b);
   const int64_t steps = steps_in_row(slab);
   const bool has_dense_scales = b.scale_step == 1 && b.source->format.blocks_per_scale == 1;
@@ -251,7 +251,7 @@ INLINE void unpack_word(bytes codes, uint64_t word, int vector, bool nibbles, pa
 }
 
 static void pack_panel(const byte_slab *slab, int64_t column, int64_t width, const byte_workspace *space) {
-  const byte_side b = slab->b;
+  const byte_operand b = slab->b;
   panel_block *panel = space->panel;
   const int64_t blocks = slab->blocks, words = blocks * block_bytes(&b) / 4;
   const uint8_t flip = flip_of(&b);

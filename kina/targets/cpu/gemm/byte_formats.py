@@ -1,4 +1,4 @@
-"""Finds the sides that `bytes.c` can multiply: bytes or nibbles, with a scale for each block.
+"""Finds the operands that `bytes.c` can multiply: bytes or nibbles, with a scale for each block.
 
 Nothing here depends on how the unpacking was written. It is run on every byte, and the offsets of
 every step of k are listed, and both are compared with the formats that the kernels know.
@@ -12,7 +12,7 @@ import numpy as np
 from xdsl.dialects import arith
 
 from kina.dialects.plan import View
-from kina.targets.cpu.gemm.sides import Side, offsets_of, over_bytes, widened_half
+from kina.targets.cpu.gemm.operands import Operand, offsets_of, over_bytes, widened_half
 from kina.targets.cpu.gemm.tables import ByteFormat, Storage
 from kina.targets.cpu.gemm.tabulate import Table
 
@@ -35,7 +35,7 @@ class ScaledBytes(NamedTuple):
         return not self.format.nibble_distance and self.format.zero == 128
 
 
-def byte_operands(a: Side, b: Side) -> tuple[ScaledBytes, ScaledBytes] | None:
+def byte_operands(a: Operand, b: Operand) -> tuple[ScaledBytes, ScaledBytes] | None:
     if math.prod(a.views[0].shape[a.first_k_axis :]) not in _DEPTHS:
         return None
     if (left := _scaled_bytes(a)) and left.is_signed_byte and (right := _scaled_bytes(b)):
@@ -43,38 +43,38 @@ def byte_operands(a: Side, b: Side) -> tuple[ScaledBytes, ScaledBytes] | None:
     return None
 
 
-def _scaled_bytes(side: Side) -> ScaledBytes | None:
-    """The side as integer codes times a half type, which F32 holds exactly."""
-    if not isinstance(op := side.value.owner, arith.MulfOp):
+def _scaled_bytes(operand: Operand) -> ScaledBytes | None:
+    """The operand as integer codes times a half type, which F32 holds exactly."""
+    if not isinstance(op := operand.value.owner, arith.MulfOp):
         return None
     for code, scale in (op.lhs, op.rhs), (op.rhs, op.lhs):
-        if (half := widened_half(side, scale)) and (found := over_bytes(side, code)):
-            codes, scales = _codes(side, *found), _scales(side, half[0])
+        if (half := widened_half(operand, scale)) and (found := over_bytes(operand, code)):
+            codes, scales = _codes(operand, *found), _scales(operand, half[0])
             if codes and scales:
                 return ScaledBytes(codes[0], scales[0], half[1], ByteFormat(scales[1], *codes[1:]))
     return None
 
 
-def _along_k(side: Side, table: Table) -> Table:
+def _along_k(operand: Operand, table: Table) -> Table:
     """One element for each step of k."""
-    return np.broadcast_to(table, side.views[0].shape[side.first_k_axis :]).ravel()
+    return np.broadcast_to(table, operand.views[0].shape[operand.first_k_axis :]).ravel()
 
 
-def _lines(side: Side, view: View, length: int, stride: int) -> View | None:
+def _lines(operand: Operand, view: View, length: int, stride: int) -> View | None:
     """`view` with one axis of indices, and in place of the axes of k a line of this length."""
-    starts = view.with_axes(view.axes[: side.first_k_axis])
-    merged = starts.reshaped([*view.shape[: side.batch_rank], side.extent])
+    starts = view.with_axes(view.axes[: operand.first_k_axis])
+    merged = starts.reshaped([*view.shape[: operand.batch_rank], operand.extent])
     return merged and merged.with_axes([*merged.axes, (length, stride)])
 
 
-def _scales(side: Side, view: View) -> tuple[View, int] | None:
+def _scales(operand: Operand, view: View) -> tuple[View, int] | None:
     """The scales of a row in order, and how many blocks share each."""
-    offsets = _along_k(side, offsets_of(view.axes[side.first_k_axis :]))
+    offsets = _along_k(operand, offsets_of(view.axes[operand.first_k_axis :]))
     run = int(np.argmax(offsets != 0)) or len(offsets)
     stride = int(offsets[run % len(offsets)])
     if run % BLOCK or not np.array_equal(offsets, np.arange(len(offsets)) // run * stride):
         return None
-    lines = _lines(side, view, len(offsets) // run, stride)
+    lines = _lines(operand, view, len(offsets) // run, stride)
     return lines and (lines, run // BLOCK)
 
 
@@ -86,11 +86,11 @@ def _layouts(depth: int) -> Iterator[tuple[int, Table, Table]]:
         yield distance, k // (2 * distance) * distance + k % distance, k // distance % 2 * 4
 
 
-def _codes(side: Side, view: View, table: Table) -> tuple[View, int, int, int] | None:
+def _codes(operand: Operand, view: View, table: Table) -> tuple[View, int, int, int] | None:
     """The bytes of a row, and the flip, zero point and nibble distance that give `table`."""
-    offsets = _along_k(side, offsets_of(view.axes[side.first_k_axis :]))
+    offsets = _along_k(operand, offsets_of(view.axes[operand.first_k_axis :]))
     rows = table.reshape(-1, table.shape[-1])
-    row_of_step = _along_k(side, np.arange(len(rows)).reshape(table.shape[:-1]))
+    row_of_step = _along_k(operand, np.arange(len(rows)).reshape(table.shape[:-1]))
     for distance, wanted_offsets, shifts in _layouts(len(offsets)):
         if not np.array_equal(offsets, wanted_offsets):
             continue
@@ -100,6 +100,6 @@ def _codes(side: Side, view: View, table: Table) -> tuple[View, int, int, int] |
         for flip in 0, mask // 2 + 1:
             zero = flip - rows[0, 0]
             if zero in range(mask + 1) and np.array_equal(rows[row], (fields ^ flip) - zero):
-                lines = _lines(side, view, int(offsets[-1]) + 1, 1)
+                lines = _lines(operand, view, int(offsets[-1]) + 1, 1)
                 return lines and (lines, flip, int(zero), distance)
     return None

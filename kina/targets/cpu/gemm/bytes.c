@@ -1,5 +1,5 @@
-// The product of sides that are bytes or nibbles with a scale for each block: shares the blocks that
-// `byte_blocking.h` chooses among threads.
+// The product of operands that are bytes or nibbles with a scale for each block: shares the blocks
+// that `byte_blocking.h` chooses among threads.
 //
 // It is compiled a second time, as `KINA_WITH_BYTE_DOTS`, if some processors of the library's level
 // have instructions for dot products of bytes.
@@ -16,18 +16,18 @@ typedef struct {
   } *prepared;  // the slab of A that is in each thread's workspace
 } byte_job;
 
-static byte_side side_at(const byte_job *job, bool is_b, int64_t batch, int64_t index) {
+static byte_operand operand_at(const byte_job *job, bool is_b, int64_t batch, int64_t index) {
   const kina_scaled_bytes *source = is_b ? job->b : job->a;
   const kina_matrix *codes = &source->codes, *scales = &source->scales;
-  byte_side side = {.source = source,
-                    .codes = (const uint8_t *)codes->data,
-                    .scales = (const uint16_t *)scales->data,
-                    .code_stride = is_b ? codes->column_stride : codes->row_stride,
-                    .scale_stride = is_b ? scales->column_stride : scales->row_stride,
-                    .scale_step = is_b ? scales->row_stride : scales->column_stride};
-  side.codes += batch_offset(job->product, codes, batch) + index * side.code_stride;
-  side.scales += batch_offset(job->product, scales, batch) + index * side.scale_stride;
-  return side;
+  byte_operand operand = {.source = source,
+                          .codes = (const uint8_t *)codes->data,
+                          .scales = (const uint16_t *)scales->data,
+                          .code_stride = is_b ? codes->column_stride : codes->row_stride,
+                          .scale_stride = is_b ? scales->column_stride : scales->row_stride,
+                          .scale_step = is_b ? scales->row_stride : scales->column_stride};
+  operand.codes += batch_offset(job->product, codes, batch) + index * operand.code_stride;
+  operand.scales += batch_offset(job->product, scales, batch) + index * operand.scale_stride;
+  return operand;
 }
 
 static void multiply_block(const byte_job *job, int64_t index, int thread) {
@@ -40,8 +40,8 @@ static void multiply_block(const byte_job *job, int64_t index, int thread) {
                                 .transposed = kina_part_of(job->scratch[TRANSPOSED], thread)};
   int64_t column = take_digit(&index, plan->columns.count) * plan->columns.size, band = index;
   int64_t row = take_digit(&index, plan->rows.count) * plan->rows.size, batch = index;
-  byte_slab slab = {.a = side_at(job, false, batch, row),
-                    .b = side_at(job, true, batch, column),
+  byte_slab slab = {.a = operand_at(job, false, batch, row),
+                    .b = operand_at(job, true, batch, column),
                     .c = (float *)product->c.data + batch_offset(product, &product->c, batch),
                     .c_stride = product->c.row_stride,
                     .m = min(plan->rows.size, product->m - row),
@@ -63,7 +63,8 @@ static void run_task(void *context, int64_t task, int thread) {
   const byte_job *job = context;
   const byte_blocking *plan = &job->plan;
   int64_t first = task * plan->blocks_per_task;
-  for (int64_t index = first; index < min(first + plan->blocks_per_task, plan->block_count); index++)
+  for (int64_t index = first; index < min(first + plan->blocks_per_task, plan->block_count);
+       index++)
     multiply_block(job, index, thread);
 }
 

@@ -14,39 +14,39 @@ from kina.dialects.builder import Builder
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import ENTRY, entry
-from kina.targets.cpu.gemm import BYTES, dots, sides
+from kina.targets.cpu.gemm import BYTES, dots, operands
+from kina.targets.cpu.gemm.block_kernels import (
+    BlockKernel,
+    define_kernel,
+    is_local,
+    kernel_of_epilogue,
+    kernel_of_operand,
+)
 from kina.targets.cpu.gemm.byte_formats import ScaledBytes, byte_operands
-from kina.targets.cpu.gemm.sides import Side
+from kina.targets.cpu.gemm.operands import Operand
 from kina.targets.cpu.gemm.tables import (
+    BlockKernelTable,
     ByteProductTable,
     MatrixTable,
     ProductTable,
     Storage,
-    WalkTable,
-)
-from kina.targets.cpu.gemm.walks import (
-    Walk,
-    define_kernel,
-    is_local,
-    walk_of_epilogue,
-    walk_of_side,
 )
 from kina.targets.cpu.tables import LaunchOperand, LaunchTable
 
 
-def _variant(op: ContractOp, a: Side, b: Side, processor: Processor) -> str:
+def _variant(op: ContractOp, a: Operand, b: Operand, processor: Processor) -> str:
     if a.extent > dots.MOST_ROWS:  # or `gemm.c` would hand it to the variant without pairs
         may_have_dots = op.accumulator == f32 and "avx512f" in processor.features
-        if may_have_dots and all(map(sides.is_exact_in_bf16, (a, b))):
+        if may_have_dots and all(map(operands.is_exact_in_bf16, (a, b))):
             return "bf16"
         has_dots = op.accumulator == i32 and "sse2" in processor.features
-        if has_dots and all(map(sides.is_exact_in_i16, (a, b))):
+        if has_dots and all(map(operands.is_exact_in_i16, (a, b))):
             return "i16"
     return str(op.accumulator)
 
 
-def _runs_bytes(operands: Sequence[ScaledBytes], processor: Processor) -> bool:
-    has_f16 = any(side.scale_storage is Storage.F16 for side in operands)
+def _runs_bytes(scaled: Sequence[ScaledBytes], processor: Processor) -> bool:
+    has_f16 = any(operand.scale_storage is Storage.F16 for operand in scaled)
     has_dots = bool(processor.features & {"ssse3", "neon"})
     return has_dots and (processor.widens_f16 or not has_f16)
 
@@ -59,26 +59,29 @@ class ProductCall:
 
     def emit(self, op: ContractOp, epilogue: NestOp | None, processor: Processor) -> str:
         """Gives the kind of product that it has called."""
-        (a, b), sums = Side.both(op), sides.result_matrix(op, op.outputs[0])
+        (a, b), sums = Operand.both(op), operands.result_matrix(op, op.outputs[0])
         if op.has_epilogue or sums is None:
             raise unknown(op)
         _, m, n, k = op.loops.sizes
         c = self._matrix(sums, Storage.NOTHING if is_local(sums) else Storage.ACCUMULATOR_TYPE)
-        walks = [epilogue and walk_of_epilogue(op, epilogue)]
+        kernels = [epilogue and kernel_of_epilogue(op, epilogue)]
         if (scaled := byte_operands(a, b)) and _runs_bytes(scaled, processor):
             x, y = scaled
             codes = self._matrices((x.codes, Storage.BYTES), (y.codes, Storage.BYTES))
             scales = self._matrices((x.scales, x.scale_storage), (y.scales, y.scale_storage))
             product = ProductTable(m, n, k, op.loops.batch, *codes, c)
             table = ByteProductTable(product, *scales, x.format, y.format)
-            self._call("kina_contract_bytes", table, BYTES, 4, walks)
+            self._call("kina_contract_bytes", table, BYTES, 4, kernels)
             return BYTES
         table = ProductTable(m, n, k, op.loops.batch, *self._matrices(a.stored(), b.stored()), c)
-        walks += [None if side.plain() else walk_of_side(side, side is a) for side in (a, b)]
+        kernels += [
+            None if operand.plain() else kernel_of_operand(operand, operand is a)
+            for operand in (a, b)
+        ]
         variant = _variant(op, a, b, processor)
-        self._call("kina_contract", table, variant, 2, walks)
-        for walk in filter(None, walks[1:]):
-            walk.nest.erase()  # it is in no block, but it uses the buffers
+        self._call("kina_contract", table, variant, 2, kernels)
+        for kernel in filter(None, kernels[1:]):
+            kernel.nest.erase()  # it is in no block, but it uses the buffers
         return variant
 
     def _matrix(self, view: View, storage: Storage) -> MatrixTable:
@@ -89,34 +92,36 @@ class ProductCall:
     def _matrices(
         self, a: tuple[View, Storage], b: tuple[View, Storage]
     ) -> tuple[MatrixTable, MatrixTable]:
-        """The last axes of a side's view are its indices and then k, which for B are its rows."""
+        """Each view ends with the operand's indices and then k, which counts the rows of B."""
         *batch, indices, steps = b[0].axes
         return self._matrix(*a), self._matrix(b[0].with_axes([*batch, steps, indices]), b[1])
 
-    def _walk(self, walk: Walk | None) -> list[SSAValue]:
+    def _table_and_entry(self, kernel: BlockKernel | None) -> list[SSAValue]:
         """Its table and its kernel."""
         e, symbols = self._e, self._frame.symbols
-        if walk is None:
+        if kernel is None:
             null = e.add(llvm.ZeroOp(result_types=[POINTER])).res
             return [null, e.add(UnrealizedConversionCastOp.get([null], [ENTRY])).results[0]]
-        views, rank, local = walk.arguments, walk.grid_rank, walk.local
-        operands = [
+        views, rank, local = kernel.arguments, kernel.grid_rank, kernel.local
+        places = [
             LaunchOperand.of(Place(0) if view == local else self._place(e, view), view, rank)
             for view in views
         ]
-        launch = LaunchTable(walk.nest.shape[:rank], operands)
-        table = WalkTable(launch, walk.line_rank, walk.unit_rank, walk.unit, walk.is_along_k)
+        launch = LaunchTable(kernel.nest.shape[:rank], places)
+        table = BlockKernelTable(
+            launch, kernel.line_rank, kernel.unit_rank, kernel.unit, kernel.is_along_k
+        )
         if local:
             itemsize = plan.itemsize(local.buffer)
-            table = table._replace(local=views.index(local), pitch=walk.pitch, itemsize=itemsize)
-        return [symbols.table(e, table), entry(symbols, e, define_kernel(symbols, walk))]
+            table = table._replace(local=views.index(local), pitch=kernel.pitch, itemsize=itemsize)
+        return [symbols.table(e, table), entry(symbols, e, define_kernel(symbols, kernel))]
 
     def _call(
-        self, name: str, table: Table, kind: str, arity: int, walks: Sequence[Walk | None]
+        self, name: str, table: Table, kind: str, arity: int, kernels: Sequence[BlockKernel | None]
     ) -> None:
         e, symbols = self._e, self._frame.symbols
         symbol = SymbolRefAttr(symbols.declare(f"kina_gemm_{kind}", [POINTER] * arity))
         type = FunctionType.from_lists([POINTER] * arity, [])
         gemm = e.value("func.constant", [], type, value=symbol)
-        kernels = [value for walk in walks for value in self._walk(walk)]
-        self._frame.run(e, name, symbols.table(e, table), gemm, *kernels)
+        arguments = [value for kernel in kernels for value in self._table_and_entry(kernel)]
+        self._frame.run(e, name, symbols.table(e, table), gemm, *arguments)

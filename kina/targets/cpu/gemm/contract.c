@@ -1,13 +1,13 @@
 // Runs a contraction from the tables of `tables.py`: gives a product its operands, and
-// calls the generated kernels of its sides and its epilogue on the pieces that it asks for.
+// calls the generated kernels of its operands and its epilogue on the chunks that it asks for.
 #include "launch.h"
 #include "product.h"
 
 typedef struct {
   kina_evaluator evaluator;
-  const walk_table *table;
+  const block_kernel_table *table;
   launch job;
-} walk;
+} block_kernel;
 
 typedef struct {
   int64_t first, count;
@@ -22,55 +22,60 @@ static int64_t move_to(int64_t position, int64_t left, int64_t rank, const int64
   return min(left, sizes[rank - 1] - point[rank - 1]);
 }
 
-static void run_walk(const walk *work, int64_t batch, range lines, range units, char *block) {
-  const walk_table *table = work->table;
+static void run_block_kernel(const block_kernel *work, int64_t batch, range lines, range units,
+                             char *block) {
+  const block_kernel_table *table = work->table;
   const int64_t rank = table->launch.grid.count, *grid = ITEMS(table->launch.grid);
   const int64_t unit_axis = rank - table->unit_rank, line_axis = unit_axis - table->line_rank;
   int64_t point[rank];
   char *addresses[table->launch.operands.count];
   move_to(batch, 1, line_axis, grid, point);
   for (int64_t line = 0, height; line < lines.count; line += height) {
-    height = move_to(lines.first + line, lines.count - line, table->line_rank,
-                     grid + line_axis, point + line_axis);
+    height = move_to(lines.first + line, lines.count - line, table->line_rank, grid + line_axis,
+                     point + line_axis);
     for (int64_t unit = 0, width; unit < units.count; unit += width) {
-      width = move_to(units.first + unit, units.count - unit, table->unit_rank,
-                      grid + unit_axis, point + unit_axis);
+      width = move_to(units.first + unit, units.count - unit, table->unit_rank, grid + unit_axis,
+                      point + unit_axis);
       locate(&work->job, point, 0, addresses);  // no operand is a thread's temporary
       if (table->local >= 0)
-        addresses[table->local] = block + (line * table->pitch + unit * table->unit) * table->itemsize;
+        addresses[table->local] =
+            block + (line * table->pitch + unit * table->unit) * table->itemsize;
       work->job.kernel(addresses, height, width);
     }
   }
 }
 
-static char *evaluate(const kina_evaluator *self, kina_piece piece, char *buffer) {
-  const walk *work = (const walk *)self;
-  range indices = {piece.index, piece.count}, steps = {piece.k, piece.depth};
+static char *evaluate(const kina_evaluator *self, kina_chunk chunk, char *buffer) {
+  const block_kernel *work = (const block_kernel *)self;
+  range indices = {chunk.index, chunk.count}, steps = {chunk.k, chunk.depth};
   range along = self->is_along_k ? steps : indices;
   int64_t unit = work->table->unit, first = divide(along.first, unit);
   range units = {first, divide_up(along.first + along.count, unit) - first};
-  run_walk(work, piece.batch, self->is_along_k ? indices : steps, units, buffer);
+  run_block_kernel(work, chunk.batch, self->is_along_k ? indices : steps, units, buffer);
   return buffer + (along.first - first * unit) * work->table->itemsize;
 }
 
 static void run_epilogue(void *context, const kina_finished *block) {
-  run_walk(context, block->batch, (range){block->row, block->rows},
-           (range){block->column, block->columns}, block->sums);
+  run_block_kernel(context, block->batch, (range){block->row, block->rows},
+                   (range){block->column, block->columns}, block->sums);
 }
 
-static inline walk walk_of(char **slots, const walk_table *table, kernel_function *kernel) {
-  if (!table) return (walk){0};
+static inline block_kernel block_kernel_of(char **slots, const block_kernel_table *table,
+                                           kernel_function *kernel) {
+  if (!table) return (block_kernel){0};
   launch job = {slots, &table->launch, kernel};
-  return (walk){{evaluate, table->is_along_k, table->pitch}, table, job};
+  return (block_kernel){{evaluate, table->is_along_k, table->pitch}, table, job};
 }
 
 static inline kina_matrix matrix_of(char **slots, const matrix_table *table) {
-  char *data = table->storage == STORAGE_NOTHING ? NULL : slots[table->start.slot] + table->start.offset;
+  char *data =
+      table->storage == STORAGE_NOTHING ? NULL : slots[table->start.slot] + table->start.offset;
   return (kina_matrix){data, table->row_stride, table->column_stride, ITEMS(table->batch_strides),
                        table->storage};
 }
 
-static inline kina_product product_of(char **slots, const product_table *table, walk *epilogue) {
+static inline kina_product product_of(char **slots, const product_table *table,
+                                      block_kernel *epilogue) {
   return (kina_product){.m = table->m,
                         .n = table->n,
                         .k = table->k,
@@ -85,11 +90,12 @@ static inline kina_product product_of(char **slots, const product_table *table, 
 
 // A table and its kernel are NULL where there is nothing to compute.
 void kina_contract(kina_call *call, char **slots, const product_table *table, kina_gemm *gemm,
-                   const walk_table *epilogue_table, kernel_function *epilogue_kernel,
-                   const walk_table *a_table, kernel_function *a_kernel, const walk_table *b_table,
-                   kernel_function *b_kernel) {
-  walk epilogue = walk_of(slots, epilogue_table, epilogue_kernel);
-  walk a = walk_of(slots, a_table, a_kernel), b = walk_of(slots, b_table, b_kernel);
+                   const block_kernel_table *epilogue_table, kernel_function *epilogue_kernel,
+                   const block_kernel_table *a_table, kernel_function *a_kernel,
+                   const block_kernel_table *b_table, kernel_function *b_kernel) {
+  block_kernel epilogue = block_kernel_of(slots, epilogue_table, epilogue_kernel);
+  block_kernel a = block_kernel_of(slots, a_table, a_kernel),
+               b = block_kernel_of(slots, b_table, b_kernel);
   kina_product product = product_of(slots, table, &epilogue);
   if (a_table) product.a.evaluator = &a.evaluator;
   if (b_table) product.b.evaluator = &b.evaluator;
@@ -97,9 +103,9 @@ void kina_contract(kina_call *call, char **slots, const product_table *table, ki
 }
 
 void kina_contract_bytes(kina_call *call, char **slots, const byte_product_table *table,
-                         kina_byte_gemm *gemm, const walk_table *epilogue_table,
+                         kina_byte_gemm *gemm, const block_kernel_table *epilogue_table,
                          kernel_function *epilogue_kernel) {
-  walk epilogue = walk_of(slots, epilogue_table, epilogue_kernel);
+  block_kernel epilogue = block_kernel_of(slots, epilogue_table, epilogue_kernel);
   const kina_product product = product_of(slots, &table->codes, &epilogue);
   const kina_scaled_bytes a = {product.a, matrix_of(slots, &table->a_scales), table->a_format};
   const kina_scaled_bytes b = {product.b, matrix_of(slots, &table->b_scales), table->b_format};

@@ -51,17 +51,17 @@ static placed_block block_at(const gemm_job *job, int64_t index, const workspace
   return (placed_block){work, at};
 }
 
-static side side_of(const kina_product *product, block_position at, bool is_b) {
+static operand_block operand_of(const kina_product *product, block_position at, bool is_b) {
   const kina_matrix *matrix = is_b ? &product->b : &product->a;
   int64_t bytes = matrix->storage == STORAGE_ACCUMULATOR_TYPE ? ELEMENT_BYTES : sizeof(uint16_t);
   char *data = matrix->data + batch_offset(product, matrix, at.batch) * bytes;
   view stored = {(element *)data, matrix->row_stride, matrix->column_stride};
-  return (side){.matrix = matrix,
-                .stored = is_b ? transposed(stored) : stored,
-                .batch = at.batch,
-                .index = is_b ? at.column : at.row,
-                .k = at.start,
-                .whole_depth = product->k};
+  return (operand_block){.matrix = matrix,
+                         .stored = is_b ? transposed(stored) : stored,
+                         .batch = at.batch,
+                         .index = is_b ? at.column : at.row,
+                         .k = at.start,
+                         .whole_depth = product->k};
 }
 
 // The slab of `work` that starts at `k`, or if there is none the first of `following`.
@@ -73,18 +73,18 @@ static void multiply_computed_block(const blocking *plan, const placed_block *pl
                                     const block *following, const workspace *space) {
   for (int64_t k = 0; k < place->work.k; k += plan->slab_depth) {
     block slab = slab_of(&place->work, k, plan->slab_depth);
-    side a = side_from(side_of(plan->product, place->at, false), 0, k);
-    side b = side_from(side_of(plan->product, place->at, true), 0, k);
+    operand_block a = operand_from(operand_of(plan->product, place->at, false), 0, k);
+    operand_block b = operand_from(operand_of(plan->product, place->at, true), 0, k);
     if (IS_PAIRED || plan->method == PACKED) {
       block next = next_slab(plan, &place->work, k + slab.k, following);
-      multiply_packed_sides(a, b, &slab, &next, k > 0, space);
+      multiply_packed_operands(a, b, &slab, &next, k > 0, space);
       continue;
     }
     slab.a = dense_rows(a, slab.m, slab.k, space);
     if (plan->method == IN_PLACE)
-      multiply_rows_of_side(b, &slab, k > 0, space);
+      multiply_rows_of_operand(b, &slab, k > 0, space);
     else if (b.matrix->evaluator)
-      multiply_dots_of_side(b, &slab, k > 0, space);
+      multiply_dots_of_operand(b, &slab, k > 0, space);
     else
       multiply_dots(&slab, k > 0, space);
   }
@@ -173,8 +173,7 @@ static void plan_and_run(kina_call *call, const kina_product *product) {
 void TYPED(kina_gemm)(kina_call *call, const kina_product *product) {
   block whole = whole_of(product);
   bool is_plain = !product->a.evaluator && !product->b.evaluator && whole.c.data;
-  if (!is_plain || product->batch_rank > 0 || !is_tiny(&whole))
-    return plan_and_run(call, product);
+  if (!is_plain || product->batch_rank > 0 || !is_tiny(&whole)) return plan_and_run(call, product);
   multiply_scalars(&whole);
   kina_finished all = {0, 0, whole.m, 0, whole.n, product->c.data};
   if (product->epilogue) product->epilogue(product->epilogue_context, &all);

@@ -46,7 +46,7 @@ typedef struct {
   int threads;
   block whole;
   bool swapped;      // `whole` is the transpose of the product
-  bool is_computed;  // a side has an evaluator
+  bool is_computed;  // an operand has an evaluator
   method method;
   int64_t batch, slab_depth;
   cut parts, rows, columns;
@@ -54,7 +54,7 @@ typedef struct {
   int64_t scratch_bytes[SCRATCH_PARTS];
 } blocking;
 
-// Of a side with an evaluator, the view only tells which way its pieces are contiguous.
+// Of an operand with an evaluator, the view only tells which way its chunks are contiguous.
 static view view_of(const kina_matrix *matrix, bool is_b) {
   if (!matrix->evaluator)
     return (view){(element *)matrix->data, matrix->row_stride, matrix->column_stride};
@@ -62,9 +62,12 @@ static view view_of(const kina_matrix *matrix, bool is_b) {
 }
 
 static block whole_of(const kina_product *product) {
-  return (block){view_of(&product->a, false), view_of(&product->b, true),
-                 view_of(&product->c, false), product->m,
-                 product->n,                  divide_up(product->k, STEPS_PER_ELEMENT)};
+  return (block){view_of(&product->a, false),
+                 view_of(&product->b, true),
+                 view_of(&product->c, false),
+                 product->m,
+                 product->n,
+                 divide_up(product->k, STEPS_PER_ELEMENT)};
 }
 
 static bool keeps_sums(const blocking *plan) { return plan->product->c.storage != STORAGE_NOTHING; }
@@ -119,7 +122,7 @@ static int64_t choose_slab_depth(const blocking *plan) {
   if (plan->method == PACKED && plan->whole.a.column_stride != 1 && TILE_COLUMNS <= LINE_ELEMENTS)
     limit /= 2;
   if (plan->method == PACKED && plan->product->a.evaluator)
-    limit = min(limit, PIECE_LENGTH / STEPS_PER_ELEMENT);
+    limit = min(limit, CHUNK_LENGTH / STEPS_PER_ELEMENT);
   if (plan->method == DOTS)
     limit = plan->whole.a.column_stride == 1 ? MAX_DOT_DEPTH : divide(MAX_DOT_DEPTH, plan->whole.m);
   if (plan->method == STREAMED) limit = min(limit, max(STREAMED_DEPTH, k / MAX_STREAMED_SLABS));
@@ -190,8 +193,8 @@ static void choose_blocks(blocking *plan) {
   bool packs_once = plan->columns.count == 1 && plan->slab_depth >= work->k;
   if (packs_once && work->m >= SHORT_BLOCK_ROWS * plan->threads) {
     // Short blocks then cost nothing. They even out the threads, and reach the epilogue warmer.
-    int64_t pieces = max(divide_up(tasks, products), work->m / SHORT_BLOCK_ROWS);
-    plan->rows = cut_into(work->m, pieces, 2 * TILE_ROWS);
+    int64_t chunks = max(divide_up(tasks, products), work->m / SHORT_BLOCK_ROWS);
+    plan->rows = cut_into(work->m, chunks, 2 * TILE_ROWS);
   } else if (tasks > 1) {
     balance(plan);
   }
@@ -211,10 +214,12 @@ static void size_scratch(blocking *plan) {
   const bool is_packed = plan->method == PACKED;
   int64_t elements[SCRATCH_PARTS] = {0};
   if (is_packed) {
-    elements[B_PANELS] = divide_up(plan->columns.size, TILE_COLUMNS) * panel_step(depth, TILE_COLUMNS);
+    elements[B_PANELS] =
+        divide_up(plan->columns.size, TILE_COLUMNS) * panel_step(depth, TILE_COLUMNS);
     if (!a && is_crowded(work->a))
-      elements[A_PANELS] = divide_up(strip_rows, TILE_ROWS) * panel_step(depth, SLIVER_PITCH);
-    elements[A_CHUNK] = chunk_elements(a, a && a->is_along_k ? strip_rows : depth * STEPS_PER_ELEMENT);
+      elements[A_PANELS] = divide_up(strip_rows, TILE_ROWS) * panel_step(depth, MICRO_PANEL_PITCH);
+    elements[A_CHUNK] =
+        chunk_elements(a, a && a->is_along_k ? strip_rows : depth * STEPS_PER_ELEMENT);
   } else if (plan->is_computed) {
     elements[A_CHUNK] = max(work->m * depth, chunk_elements(a, work->m));
   } else if (plan->method == DOTS && work->a.column_stride != 1) {
@@ -222,13 +227,15 @@ static void size_scratch(blocking *plan) {
   }
   if (plan->method == IN_PLACE || plan->method == STREAMED)
     elements[B_PANELS] = panel_step(depth, TILE_COLUMNS);
-  elements[B_CHUNK] = max(chunk_elements(b, PIECE_LINES), is_packed ? 0 : chunk_elements(a, PIECE_LINES));
+  elements[B_CHUNK] =
+      max(chunk_elements(b, CHUNK_LINES), is_packed ? 0 : chunk_elements(a, CHUNK_LINES));
   if (!keeps_sums(plan))
     elements[SUMS] = plan->rows.size * SUMS_PITCH;
   else if (plan->method == IN_PLACE && plan->is_computed)
     elements[SUMS] = readable_rows(work->m, round_up(plan->columns.size, LANES));
   elements[EDGE_TILE] = readable_rows(TILE_ROWS, TILE_COLUMNS);
-  if (plan->parts.count > 1) elements[PARTIALS] = readable_rows(plan->parts.count * work->m, work->n);
+  if (plan->parts.count > 1)
+    elements[PARTIALS] = readable_rows(plan->parts.count * work->m, work->n);
   for (int part = 0; part < SCRATCH_PARTS; part++)
     plan->scratch_bytes[part] = elements[part] * ELEMENT_BYTES;
   if (is_packed) plan->scratch_bytes[C_LINE_OFFSETS] = depth / TILE_UNROLL * sizeof(int64_t);

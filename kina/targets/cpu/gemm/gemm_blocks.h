@@ -46,11 +46,21 @@ typedef struct {
 typedef struct {
   _Alignas(LINE_BYTES) const void *data;
   int64_t k, n;
-  int64_t batch, column, start;  // where it is in a side that has no address
+  int64_t batch, column, start;  // where it is in an operand that has no address
 } packed_slab;
 
 // A thread's scratch. `gemm_blocking.h` gives each part its size.
-enum { B_PANELS, A_PANELS, A_CHUNK, B_CHUNK, SUMS, EDGE_TILE, C_LINE_OFFSETS, PARTIALS, SCRATCH_PARTS };
+enum {
+  B_PANELS,
+  A_PANELS,
+  A_CHUNK,
+  B_CHUNK,
+  SUMS,
+  EDGE_TILE,
+  C_LINE_OFFSETS,
+  PARTIALS,
+  SCRATCH_PARTS
+};
 
 typedef struct {
   element *a_panels, *b_panels;
@@ -168,13 +178,15 @@ static inline bool assign_prefetch(region *soon, tile *operands) {
   return true;
 }
 
-// Operands as the tiles read them: `step` leads from one sliver or panel to the next.
+// Operands as the tiles read them: `step` leads from one micro-panel to the next.
 typedef struct {
   view first;
   int64_t step;
 } panels;
 
-static inline int64_t panel_step(int64_t depth, int64_t width) { return depth * width + PANEL_PADDING; }
+static inline int64_t panel_step(int64_t depth, int64_t width) {
+  return depth * width + PANEL_PADDING;
+}
 
 static inline panels empty_panels(int64_t k, const workspace *space) {
   return (panels){{space->b_panels, TILE_COLUMNS, 1}, panel_step(k, TILE_COLUMNS)};
@@ -201,13 +213,13 @@ static inline bool is_crowded(view a) {
   return a.row_stride == 1 && a.column_stride * ELEMENT_BYTES % CROWDED_BYTES == 0;
 }
 
-// A is read in place, unless its columns would crowd into a few cache sets. A piece's never do.
-static panels slivers_of(const block *strip, const workspace *space) {
+// A is read in place, unless its columns would crowd into a few cache sets. A chunk's never do.
+static panels micro_panels_of(const block *strip, const workspace *space) {
   view a = strip->a;
   if (!is_crowded(a) || strip->n <= TILE_COLUMNS) return (panels){a, TILE_ROWS * a.row_stride};
-  panels packed = {{space->a_panels, 1, SLIVER_PITCH}, panel_step(strip->k, SLIVER_PITCH)};
-  TYPED(kina_pack_slivers)(a.data, a.column_stride, strip->k, strip->m, space->a_panels,
-                           packed.step);
+  panels packed = {{space->a_panels, 1, MICRO_PANEL_PITCH},
+                   panel_step(strip->k, MICRO_PANEL_PITCH)};
+  TYPED(kina_pack_a)(a.data, a.column_stride, strip->k, strip->m, space->a_panels, packed.step);
   return packed;
 }
 
@@ -228,7 +240,8 @@ static inline tile first_tile(const block *work, view a, view b, bool accumulate
 }
 
 // Kernels write whole vectors, so a tile that ends inside one goes through a buffer.
-static inline void multiply_edge(tile *operands, int64_t rows, int64_t columns, const workspace *space) {
+static inline void multiply_edge(tile *operands, int64_t rows, int64_t columns,
+                                 const workspace *space) {
   int64_t vectors = divide_up(columns, LANES);
   if (columns % LANES == 0) return TYPED(kina_tile)(operands, rows, vectors);
   tile buffered = *operands;
@@ -242,7 +255,7 @@ static inline void multiply_edge(tile *operands, int64_t rows, int64_t columns, 
 
 static void multiply_strip(const block *strip, panels b, bool accumulate, region *next_a,
                            region *next_b, const workspace *space) {
-  panels a = slivers_of(strip, space);
+  panels a = micro_panels_of(strip, space);
   int64_t a_row_offsets[TILE_ROWS];
   tile operands = first_tile(strip, a.first, b.first, accumulate, a_row_offsets);
   operands.c_line_offsets = space->c_line_offsets;
@@ -285,7 +298,8 @@ static void schedule_c_lines(const block *slab, int64_t *offsets) {
 }
 
 // `next` is the slab that this thread will probably take next, and is empty if there is none.
-static void multiply_packed(const block *slab, const block *next, bool accumulate, const workspace *space) {
+static void multiply_packed(const block *slab, const block *next, bool accumulate,
+                            const workspace *space) {
   panels b = pack_b(slab->b, slab->k, slab->n, space);
   if (slab->m >= TILE_ROWS && slab->n >= TILE_COLUMNS)
     schedule_c_lines(slab, space->c_line_offsets);

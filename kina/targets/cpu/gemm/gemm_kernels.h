@@ -31,7 +31,7 @@ enum {
   TILE_ROWS = KINA_GEMM_TILE_ROWS,
   TILE_COLUMNS = KINA_GEMM_TILE_VECTORS * LANES,
   TILE_UNROLL = KINA_GEMM_TILE_UNROLL,
-  SLIVER_PITCH = KINA_GEMM_SLIVER_PITCH,
+  MICRO_PANEL_PITCH = KINA_GEMM_MICRO_PANEL_PITCH,
   DOT_GROUP = KINA_GEMM_DOT_GROUP,
 };
 
@@ -40,8 +40,8 @@ typedef struct {
   KINA_GEMM_TILE_MEMBERS
 } tile;
 
-// Full tiles of packed B, for A that is contiguous along its rows or along its columns. An iteration
-// takes `TILE_UNROLL` steps of the depth, and prefetches one line.
+// Full tiles of packed B, for A that is contiguous along its rows or along its columns. An
+// iteration takes `TILE_UNROLL` steps of the depth, and prefetches one line.
 void TYPED(kina_tile_along_rows)(const tile *operands);
 void TYPED(kina_tile_along_columns)(const tile *operands);
 
@@ -61,8 +61,8 @@ dots_kernel TYPED(kina_dots), TYPED(kina_dots_bf16), TYPED(kina_dots_f16);
 typedef void pack_kernel(const element *source, int64_t stride, int64_t depth, int64_t width,
                          element *panels, int64_t panel_stride);
 
-// `TILE_ROWS` wide, with rows `SLIVER_PITCH` apart. The source is contiguous along its width.
-pack_kernel TYPED(kina_pack_slivers);
+// `TILE_ROWS` wide, with rows `MICRO_PANEL_PITCH` apart. The source is contiguous along its width.
+pack_kernel TYPED(kina_pack_a);
 // `TILE_COLUMNS` wide. The source is contiguous along its width.
 pack_kernel TYPED(kina_pack_panels);
 // `TILE_COLUMNS` wide. The source is contiguous along its depth.

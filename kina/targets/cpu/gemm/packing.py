@@ -16,7 +16,7 @@ _SHUFFLE_BYTES = 16
 
 def emit(e: KernelBuilder) -> None:
     tiling = e.tiling
-    _pack(e, "pack_slivers", tiling.rows, tiling.micro_panel_pitch, tiling.micro_panel_pitch)
+    _pack(e, "pack_a", tiling.rows, tiling.micro_panel_pitch, tiling.micro_panel_pitch)
     _pack(e, "pack_panels", tiling.columns, tiling.columns, tiling.lanes)
     _pack_transposed(e)
     _write_rows(e)

@@ -8,16 +8,17 @@
 #include "support.h"
 #include "tables.h"
 
-// A *side* is A or B, seen as lines along k: its `index` counts the rows of A or the columns of B.
+// Part of an operand, which is A or B seen as lines along k. `index` counts the rows of A or the
+// columns of B.
 typedef struct {
   int64_t batch, index, count, k, depth;
-} kina_piece;
+} kina_chunk;
 
-// A side that a generated kernel works out, a piece at a time, in the accumulator's type.
+// An operand that a generated kernel works out, a chunk at a time, in the accumulator's type.
 typedef struct kina_evaluator {
-  // Gives the address of the piece's first element, somewhere in `buffer`.
-  char *(*evaluate)(const struct kina_evaluator *self, kina_piece piece, char *buffer);
-  bool is_along_k;  // whether k or the index has stride 1 in a piece
+  // Gives the address of the chunk's first element, somewhere in `buffer`.
+  char *(*evaluate)(const struct kina_evaluator *self, kina_chunk chunk, char *buffer);
+  bool is_along_k;  // whether k or the index has stride 1 in a chunk
   int64_t pitch;    // the other's stride
 } kina_evaluator;
 
@@ -27,7 +28,7 @@ typedef struct {
   int64_t row_stride, column_stride;
   const int64_t *batch_strides;
   int storage;                      // a half type is contiguous along k
-  const kina_evaluator *evaluator;  // of a side that is not stored in the accumulator's type
+  const kina_evaluator *evaluator;  // of an operand that is not stored in the accumulator's type
 } kina_matrix;
 
 // A finished block of the result, still in cache. `sums` is its first element.
@@ -42,7 +43,7 @@ typedef void kina_epilogue(void *context, const kina_finished *block);
 // 1, and `c` overlaps neither `a` nor `b`. The bits do not depend on the number of threads.
 //
 // If `c` stores nothing, only the epilogue sees the sums, whose rows are `KINA_GEMM_SUMS_PITCH`
-// bytes apart. If a side has an evaluator, `n` is 1 only if `m` is.
+// bytes apart. If an operand has an evaluator, `n` is 1 only if `m` is.
 typedef struct {
   int64_t m, n, k;
   int64_t batch_rank;
@@ -54,16 +55,17 @@ typedef struct {
 
 typedef void kina_gemm(kina_call *call, const kina_product *product);
 kina_gemm kina_gemm_f32, kina_gemm_f64, kina_gemm_i32;
-// The same as `f32` and `i32`, for sides that have evaluators and are exact in these narrow types.
+// The same as `f32` and `i32`, for operands that have evaluators and are exact in these narrow
+// types.
 kina_gemm kina_gemm_bf16, kina_gemm_i16;
 
-// A side of codes, with one scale for each block of 32 steps of k, or for several.
+// An operand of codes, with one scale for each block of 32 steps of k, or for several.
 typedef struct {
   kina_matrix codes, scales;
   byte_format format;
 } kina_scaled_bytes;
 
-// bytes.c: an `f32` product of such sides, in place of the product's own. Those of A fit in a
+// bytes.c: an `f32` product of such operands, in place of the product's own. Those of A fit in a
 // signed byte, k is at least 128, and the columns of B start a multiple of 4 bytes apart.
 typedef void kina_byte_gemm(kina_call *call, const kina_product *product,
                             const kina_scaled_bytes *a, const kina_scaled_bytes *b);

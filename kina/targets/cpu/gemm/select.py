@@ -8,9 +8,9 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.dialects.plan import ContractOp, NestOp, View
+from kina.targets.cpu.gemm.block_kernels import merged
 from kina.targets.cpu.gemm.byte_formats import byte_operands
-from kina.targets.cpu.gemm.sides import Side, result_matrix
-from kina.targets.cpu.gemm.walks import merged
+from kina.targets.cpu.gemm.operands import Operand, result_matrix
 from kina.transforms.plan.rewriting import allocate, detach_epilogue, insert_after
 
 _LEAST_CALL, _LEAST_COLUMNS = 256, 16
@@ -19,7 +19,7 @@ _MOST_FIELDS = 4
 """A last loop this short is the fields of a byte, or as bad."""
 _LEAST_LOCAL_BYTES = 256 * 1024
 """Smaller sums stay in the cache wherever they are."""
-_LEAST_LOCAL_SIDE = 32
+_LEAST_LOCAL_EXTENT = 32
 """A thinner product has methods of its own, which need wide blocks."""
 
 
@@ -30,9 +30,9 @@ def _stored_sums(op: ContractOp) -> list[tuple[View, View]]:
 
 
 def _is_better_transposed(op: ContractOp) -> bool:
-    a, b = Side.both(op)
+    a, b = Operand.both(op)
     as_given, swapped = byte_operands(a, b), byte_operands(b, a)
-    if as_given or swapped:  # the larger side is the one to stream
+    if as_given or swapped:  # the larger operand is the one to stream
         return not as_given or (bool(swapped) and b.extent < a.extent)
     if not (a.plain() and b.plain()) and 1 in (a.extent, b.extent):
         return a.extent > 1
@@ -55,7 +55,7 @@ def _transpose(op: ContractOp) -> None:
 def _lengthen_last_loop(op: ContractOp) -> None:
     """Sides are made in vectors along the last loop, which a byte's two nibbles would not fill."""
     *_, outer, inner = 1, *op.loops.reduction
-    if inner <= _MOST_FIELDS < outer and not byte_operands(*Side.both(op)):
+    if inner <= _MOST_FIELDS < outer and not byte_operands(*Operand.both(op)):
         *others, second_last, last = range(sum(op.ranks.data))
         views = [view.permuted([*others, last, second_last]) for view in op.over_all_loops()]
         op.set_loops(views, op.ranks.data)
@@ -80,7 +80,7 @@ def _keeps_sums_local(op: ContractOp, nest: NestOp) -> bool:
         return False
     (sums,), (_, m, n, _) = op.outputs, op.loops.sizes
     is_large = sums.size * plan.itemsize(sums.buffer) >= _LEAST_LOCAL_BYTES
-    return is_large and min(m, n) >= _LEAST_LOCAL_SIDE and not byte_operands(*Side.both(op))
+    return is_large and min(m, n) >= _LEAST_LOCAL_EXTENT and not byte_operands(*Operand.both(op))
 
 
 class SelectProduct(RewritePattern):

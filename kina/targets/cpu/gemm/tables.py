@@ -56,7 +56,7 @@ class ByteProductTable(NamedTuple):
     b_format: ByteFormat
 
 
-class WalkTable(NamedTuple):
+class BlockKernelTable(NamedTuple):
     """A kernel on a block of lines.
 
     The axes of its grid are the batch's, then those that count lines, then those that count units

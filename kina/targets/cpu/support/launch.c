@@ -36,7 +36,8 @@ static void run_task(void *context, int64_t task, int thread) {
   run_tiles(job, point, stop - first, thread);
 }
 
-void kina_launch(kina_call *call, char **slots, const launch_table *table, kernel_function *kernel) {
+void kina_launch(kina_call *call, char **slots, const launch_table *table,
+                 kernel_function *kernel) {
   const int count = table->temporary_bytes.count;
   kina_part temporaries[count + 1];
   if (count) kina_divide_scratch(call, count, ITEMS(table->temporary_bytes), temporaries);

@@ -23,8 +23,10 @@ static inline void locate(const launch *job, const int64_t *point, int thread, c
     if (operand->start.slot >= 0)
       address += (uintptr_t)job->slots[operand->start.slot];
     else if (operand->start.slot != SLOT_NULL)
-      address += (uintptr_t)kina_part_of(job->temporaries[SLOT_TEMPORARY - operand->start.slot], thread);
-    for (int64_t axis = 0; axis < rank; axis++) address += point[axis] * ITEMS(operand->strides)[axis];
+      address +=
+          (uintptr_t)kina_part_of(job->temporaries[SLOT_TEMPORARY - operand->start.slot], thread);
+    for (int64_t axis = 0; axis < rank; axis++)
+      address += point[axis] * ITEMS(operand->strides)[axis];
     addresses[i] = (char *)address;
   }
 }

@@ -1,4 +1,4 @@
-"""The sides of a contraction, and which narrow instructions their regions allow."""
+"""The operands of a contraction, and which narrow instructions their regions allow."""
 
 import math
 from collections.abc import Sequence
@@ -22,8 +22,8 @@ _MOST_PATTERN = 256
 _HALVES: dict[Attribute, Storage] = {bf16: Storage.BF16, f16: Storage.F16}
 
 
-class Side(NamedTuple):
-    """Either side, with the axes of the batch, then of its rows or columns, then of k."""
+class Operand(NamedTuple):
+    """A or B, with its elementwise work. The axes are the batch's, its rows or columns, and k."""
 
     views: list[View]
     body: Block
@@ -31,12 +31,12 @@ class Side(NamedTuple):
     index_rank: int
 
     @staticmethod
-    def both(op: ContractOp) -> "tuple[Side, Side]":
+    def both(op: ContractOp) -> "tuple[Operand, Operand]":
         batch, rows, columns, reduction = op.ranks.data
         split = batch + reduction
         order = [*range(batch), *range(split, split + columns), *range(batch, split)]
         rhs = [view.permuted(order) for view in op.rhs]
-        return Side(op.lhs, op.lhs_body.block, batch, rows), Side(
+        return Operand(op.lhs, op.lhs_body.block, batch, rows), Operand(
             rhs, op.rhs_body.block, batch, columns
         )
 
@@ -61,7 +61,7 @@ class Side(NamedTuple):
         )
 
     def plain(self) -> View | None:
-        """The matrix, if the side is just one."""
+        """The matrix, if the operand is just one."""
         return self.matrix(self.views[0]) if is_identity(self.body) else None
 
     def stored(self) -> tuple[View, Storage]:
@@ -81,12 +81,12 @@ def result_matrix(op: ContractOp, view: View) -> View | None:
     return view.reshaped([*op.loops.batch, *op.loops.sizes[1:3]])
 
 
-def widened_half(side: Side, value: SSAValue) -> tuple[View, Storage] | None:
+def widened_half(operand: Operand, value: SSAValue) -> tuple[View, Storage] | None:
     """The view whose half type `value` holds in F32."""
     op = value.owner
     if isinstance(op, arith.ExtFOp) and isinstance(op.input, BlockArgument) and value.type == f32:
         storage = _HALVES.get(op.input.type)
-        return (side.views[op.input.index], storage) if storage else None
+        return (operand.views[op.input.index], storage) if storage else None
     return None
 
 
@@ -99,7 +99,7 @@ def _sources(value: SSAValue) -> set[BlockArgument]:
     return {each for each in seen if isinstance(each, BlockArgument)}
 
 
-def over_bytes(side: Side, value: SSAValue) -> tuple[View, Table] | None:
+def over_bytes(operand: Operand, value: SSAValue) -> tuple[View, Table] | None:
     """If `value` is made of one byte and of iotas along k: the byte's view, and a table.
 
     The table has the axes of k, with size 1 where they change nothing, and then one of 256 bytes.
@@ -107,8 +107,8 @@ def over_bytes(side: Side, value: SSAValue) -> tuple[View, Table] | None:
     arguments: dict[SSAValue, Table] = {}
     stored: list[View] = []
     for argument in _sources(value):
-        view = side.views[argument.index]
-        axes, outer = view.axes[side.first_k_axis :], view.strides[: side.first_k_axis]
+        view = operand.views[argument.index]
+        axes, outer = view.axes[operand.first_k_axis :], view.strides[: operand.first_k_axis]
         is_small = math.prod(size for size, stride in axes if stride) <= _MOST_PATTERN
         if (
             is_small
@@ -116,7 +116,7 @@ def over_bytes(side: Side, value: SSAValue) -> tuple[View, Table] | None:
             and not view.dynamic
             and (known := _contents(view)) is not None
         ):
-            arguments[argument] = known[(0,) * side.first_k_axis][..., None]
+            arguments[argument] = known[(0,) * operand.first_k_axis][..., None]
         elif argument.type == i8:
             arguments[argument] = np.arange(256).reshape([*(1 for _ in axes), -1])
             stored.append(view)
@@ -150,27 +150,27 @@ def _constant(value: SSAValue) -> float | None:
     return cast(FloatAttr, cast(arith.ConstantOp, op).value).value.data if is_float else None
 
 
-def is_exact_in_bf16(side: Side, value: SSAValue | None = None) -> bool:
+def is_exact_in_bf16(operand: Operand, value: SSAValue | None = None) -> bool:
     """Whether the low half of every element is 0, but for what falls below 2⁻¹²⁶."""
-    value = value or side.value
+    value = value or operand.value
     match op := value.owner:
         case arith.ExtFOp():
             return op.input.type == bf16
         case arith.NegfOp() | arith.MaximumfOp() | arith.MinimumfOp():
-            return all(is_exact_in_bf16(side, x) for x in op.operands)
+            return all(is_exact_in_bf16(operand, x) for x in op.operands)
         case arith.SelectOp():
-            return is_exact_in_bf16(side, op.lhs) and is_exact_in_bf16(side, op.rhs)
+            return is_exact_in_bf16(operand, op.lhs) and is_exact_in_bf16(operand, op.rhs)
         case arith.MulfOp():
             for factor, other in (op.lhs, op.rhs), (op.rhs, op.lhs):
                 if (number := _constant(factor)) is not None and abs(math.frexp(number)[0]) == 0.5:
-                    return is_exact_in_bf16(side, other)
+                    return is_exact_in_bf16(operand, other)
         case _:
             pass
-    found = over_bytes(side, value)
+    found = over_bytes(operand, value)
     table = found[1] if found else tabulate(value, {})
     return table is not None and not (table.view(np.uint32) & 0xFFFF).any()
 
 
-def is_exact_in_i16(side: Side) -> bool:
-    found = over_bytes(side, side.value)
+def is_exact_in_i16(operand: Operand) -> bool:
+    found = over_bytes(operand, operand.value)
     return found is not None and bool((found[1] == found[1].astype(np.int16)).all())

@@ -1,7 +1,7 @@
-"""The kernels that a product calls on its blocks: one for each computed side, and the epilogue.
+"""The kernels that a product calls on its blocks: one for each computed operand, and the epilogue.
 
 A block is some lines, and a stretch of each. Lines and stretches may both span several axes, so
-`contract.c` *walks* over all but the last of each kind, and calls the kernel for the rest.
+`contract.c` loops over all but the last of each kind, and calls the kernel for the rest.
 """
 
 import hashlib
@@ -17,20 +17,20 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder, define
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import body_key
+from kina.targets.cpu import tile_loops
 from kina.targets.cpu.entries import argument_type
-from kina.targets.cpu.gemm import scratch
-from kina.targets.cpu.gemm.sides import Side
+from kina.targets.cpu.gemm import chunks
+from kina.targets.cpu.gemm.operands import Operand
 from kina.targets.cpu.tile_loops import (
     STREAM_BYTES,
     Given,
-    Operand,
     TileLoops,
     arranged,
     emit_loops,
 )
 
 
-class Walk(NamedTuple):
+class BlockKernel(NamedTuple):
     """The axes of the nest are the batch's, those of lines, those of units, and those in a unit."""
 
     nest: NestOp
@@ -71,45 +71,51 @@ def merged(views: Sequence[View], *ranks: int) -> tuple[list[View], int, int]:
     return kept, counts[1], counts[2]
 
 
-def _runs_along_k(side: Side) -> bool:
+def _runs_along_k(operand: Operand) -> bool:
     """Whether the most of its memory is closest together along k."""
-    view = max(side.views, key=lambda v: 0 if plan.is_positions(v.buffer) else v.footprint)
-    axes = list(enumerate(view.axes))[side.batch_rank :]
+    view = max(operand.views, key=lambda v: 0 if plan.is_positions(v.buffer) else v.footprint)
+    axes = list(enumerate(view.axes))[operand.batch_rank :]
     moving = ((stride, -size, axis) for axis, (size, stride) in axes if stride)
-    return min(moving, default=(0, 0, side.first_k_axis))[2] >= side.first_k_axis
+    return min(moving, default=(0, 0, operand.first_k_axis))[2] >= operand.first_k_axis
 
 
-def walk_of_side(side: Side, is_a: bool) -> Walk:
-    rank, split, is_along_k = len(side.views[0].shape), side.first_k_axis, _runs_along_k(side)
+def kernel_of_operand(operand: Operand, is_a: bool) -> BlockKernel:
+    rank, split, is_along_k = (
+        len(operand.views[0].shape),
+        operand.first_k_axis,
+        _runs_along_k(operand),
+    )
     batch, indices, steps = (
-        range(side.batch_rank),
-        range(side.batch_rank, split),
+        range(operand.batch_rank),
+        range(operand.batch_rank, split),
         range(split, rank),
     )
     kinds = (batch, indices, steps) if is_along_k else (batch, steps, indices)
     order = [axis for kind in kinds for axis in kind]
-    views, line_rank, unit_rank = merged([v.permuted(order) for v in side.views], *map(len, kinds))
+    views, line_rank, unit_rank = merged(
+        [v.permuted(order) for v in operand.views], *map(len, kinds)
+    )
     shape, grid_rank = views[0].shape, len(views[0].shape)
-    while unit_rank > 1 and math.prod(shape[grid_rank - 1 :]) <= scratch.MAX_UNIT:
+    while unit_rank > 1 and math.prod(shape[grid_rank - 1 :]) <= chunks.MAX_UNIT:
         grid_rank, unit_rank = grid_rank - 1, unit_rank - 1
-    piece = View.dense(plan.AllocOp.of(side.value.type, math.prod(shape)).buffer, shape)
-    region = side.body.parent
+    chunk = View.dense(plan.AllocOp.of(operand.value.type, math.prod(shape)).buffer, shape)
+    region = operand.body.parent
     assert region is not None
-    nest = NestOp.of(views, [piece], region.clone().detach_block(0))
-    pitch = scratch.pitch(plan.itemsize(piece.buffer), is_strip=is_a and not is_along_k)
-    return Walk(
-        nest, line_rank, unit_rank, grid_rank, piece, pitch, is_along_k, scratch.STREAMED_LINES
+    nest = NestOp.of(views, [chunk], region.clone().detach_block(0))
+    pitch = chunks.pitch(plan.itemsize(chunk.buffer), is_strip=is_a and not is_along_k)
+    return BlockKernel(
+        nest, line_rank, unit_rank, grid_rank, chunk, pitch, is_along_k, chunks.STREAMED_LINES
     )
 
 
-def walk_of_epilogue(product: ContractOp, nest: NestOp) -> Walk:
+def kernel_of_epilogue(product: ContractOp, nest: NestOp) -> BlockKernel:
     """It merges the loops of `nest`, which are those of the product's result."""
     (sums,) = product.outputs
     (sums, *views), line_rank, unit_rank = merged([sums, *nest.loop_views], *product.ranks.data[:3])
     nest.set_loop_views(views)
     local = sums if is_local(sums) else None
-    pitch = scratch.SUMS_PITCH // plan.itemsize(sums.buffer)
-    return Walk(nest, line_rank, unit_rank, len(sums.shape), local, pitch)
+    pitch = chunks.SUMS_PITCH // plan.itemsize(sums.buffer)
+    return BlockKernel(nest, line_rank, unit_rank, len(sums.shape), local, pitch)
 
 
 def is_local(sums: View) -> bool:
@@ -117,35 +123,37 @@ def is_local(sums: View) -> bool:
     return isinstance(sums.buffer.owner.parent_op(), plan.KernelOp)
 
 
-def _loops(walk: Walk) -> TileLoops:
-    last, line = walk.grid_rank - 1, walk.grid_rank - 1 - walk.unit_rank
-    arguments = walk.arguments
+def _loops(kernel: BlockKernel) -> TileLoops:
+    last, line = kernel.grid_rank - 1, kernel.grid_rank - 1 - kernel.unit_rank
+    arguments = kernel.arguments
 
-    def operand(view: View) -> Operand:
-        if view == walk.local:
-            strides = walk.pitch, *plan.row_major((2, *view.shape[last + 1 :]))
-            return Operand(arguments.index(view), strides, 0)
+    def operand(view: View) -> tile_loops.Operand:
+        if view == kernel.local:
+            strides = kernel.pitch, *plan.row_major((2, *view.shape[last + 1 :]))
+            return tile_loops.Operand(arguments.index(view), strides, 0)
         across, along = view.strides[line], view.strides[last:]
-        ahead = max(STREAM_BYTES, walk.lines_ahead * across * plan.itemsize(view.buffer))
-        return Operand(arguments.index(view), (across, *along), ahead if across and along[0] else 0)
+        ahead = max(STREAM_BYTES, kernel.lines_ahead * across * plan.itemsize(view.buffer))
+        return tile_loops.Operand(
+            arguments.index(view), (across, *along), ahead if across and along[0] else 0
+        )
 
     # A size of 1 is known, so that the kernel does not spend its vectors on that axis.
-    shape = walk.nest.shape
+    shape = kernel.nest.shape
     sizes = (Given(n) if shape[axis] > 1 else 1 for n, axis in enumerate((line, last)))
-    operands = tuple(map(operand, walk.nest.loop_views))
-    return arranged(walk.nest, TileLoops((*sizes, *shape[last + 1 :]), operands, ()))
+    operands = tuple(map(operand, kernel.nest.loop_views))
+    return arranged(kernel.nest, TileLoops((*sizes, *shape[last + 1 :]), operands, ()))
 
 
-def define_kernel(symbols: Symbols, walk: Walk) -> str:
-    """Gives the name of a function that walks like it share."""
-    types: list[Attribute] = [argument_type(plan.element_of(v.buffer)) for v in walk.arguments]
-    loops = _loops(walk)
+def define_kernel(symbols: Symbols, kernel: BlockKernel) -> str:
+    """Gives the name of a function that kernels like it share."""
+    types: list[Attribute] = [argument_type(plan.element_of(v.buffer)) for v in kernel.arguments]
+    loops = _loops(kernel)
 
     def body(e: Builder, arguments: Sequence[SSAValue]) -> list[SSAValue]:
-        emit_loops(e, walk.nest, loops, arguments[:-2], arguments[-2:])
+        emit_loops(e, kernel.nest, loops, arguments[:-2], arguments[-2:])
         return []
 
-    key = repr((types, body_key(walk.nest.body.block), loops))
+    key = repr((types, body_key(kernel.nest.body.block), loops))
     name = f"block_kernel_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     if name not in symbols.functions:
         symbols.add(function := define(name, [*types, INDEX, INDEX], body))
