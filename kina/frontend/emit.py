@@ -93,7 +93,7 @@ class _ModuleWriter:
         operands = [values[var] for var in rhs.operands]
         match rhs:
             case typed.Primitive():
-                return rhs.make(*operands, *rhs.attributes)
+                return rhs.make(*operands, **rhs.parameters)
             case typed.Call():
                 callee = self.callee(rhs.callee)
                 return func.CallOp(callee.sym_name, operands, callee.function_type.outputs.data)
@@ -101,17 +101,9 @@ class _ModuleWriter:
                 count = len(rhs.callee.parameters)
                 callee = self.callee(rhs.callee)
                 return rhs.handler(callee, operands[:count], rhs.wrt, operands[count:])
-            case typed.Scan():
-                body = self.region(rhs.parameters, rhs.body, values, rhs.span)
-                initial, items = operands[: rhs.carried], operands[rhs.carried :]
-                return k.ScanOp(initial, items, body, rhs.length)
-            case typed.If():
-                on_true = self.region([], rhs.on_true, values, rhs.span)
-                on_false = self.region([], rhs.on_false, values, rhs.span)
-                return k.IfOp(operands[0], on_true, on_false)
             case typed.Structured():
                 blocks = [self.region(*region, values, rhs.span) for region in rhs.regions]
-                return rhs.make(operands, *blocks, *rhs.attributes)
+                return rhs.op.of(operands, blocks, **rhs.parameters)
             case _:
                 assert isinstance(rhs, typed.Components)
                 return k.DestructureOp(operands)

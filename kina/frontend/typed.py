@@ -3,13 +3,13 @@
 Every value is a named tensor. A tree is its leaves, and a closure is the tensors that it captured.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.ir import Operation
 
-from kina.dialects.kina import HandleOp, Tensor
+from kina.dialects.kina import HandleOp, RegionOp, Tensor
 from kina.dialects.kina.module import Signature
 from kina.frontend.source import Span
 
@@ -29,7 +29,7 @@ Vars = Sequence[Var]
 
 @dataclass(eq=False, slots=True)
 class Computation:
-    """The right side of a let."""
+    """What a let binds."""
 
     span: Span
     operands: Vars
@@ -37,10 +37,10 @@ class Computation:
 
 @dataclass(eq=False, slots=True)
 class Primitive(Computation):
-    """The op that `make(*operands, *attributes)` builds."""
+    """The op that `make(*operands, **parameters)` builds."""
 
     make: Callable[..., Operation]
-    attributes: tuple[object, ...]
+    parameters: Mapping[str, object]
 
 
 @dataclass(eq=False, slots=True)
@@ -62,24 +62,6 @@ class Handle(Computation):
     wrt: Sequence[int]
 
 
-@dataclass(eq=False, slots=True)
-class Scan(Computation):
-    """Its operands are `carried` initial values, and then those that are read row by row."""
-
-    carried: int
-    length: int
-    parameters: Vars
-    body: "Term"
-
-
-@dataclass(eq=False, slots=True)
-class If(Computation):
-    """Its one operand is the condition."""
-
-    on_true: "Term"
-    on_false: "Term"
-
-
 class Region(NamedTuple):
     parameters: Vars
     body: "Term"
@@ -87,11 +69,11 @@ class Region(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Structured(Computation):
-    """The op that `make(operands, *blocks, *attributes)` builds, with a block for each region."""
+    """A loop, a branch, or another op with regions."""
 
-    make: Callable[..., Operation]
+    op: type[RegionOp]
     regions: Sequence[Region]
-    attributes: tuple[object, ...] = ()
+    parameters: Mapping[str, object]
 
 
 @dataclass(eq=False, slots=True)

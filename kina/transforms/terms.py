@@ -40,7 +40,8 @@ class Terms:
         return self.full(k.Tensor(k.DType.I64, (), within.placement), number).value
 
     def concat(self, parts: Sequence["Term"], axis: int) -> "Term":
-        return self(k.ConcatOp([part.value for part in parts], axis)) if parts[1:] else parts[0]
+        values = (part.value for part in parts)
+        return self(k.ConcatOp(*values, axis=axis)) if parts[1:] else parts[0]
 
     def new_block(self, arguments: Sequence[k.Tensor] = ()) -> Block:
         """A block for a region, which yields nothing yet."""
@@ -165,8 +166,7 @@ class Term:
 
     def pad(self, axis: int, before: int, after: int) -> "Term":
         def zeros(size: int) -> list[Term]:
-            tensor = self.type.with_shape(k.with_size(self.type.shape, axis, size))
-            return [self.emit.full(tensor, 0)] if size else []
+            return [self.emit.full(self.type.with_size(axis, size), 0)] if size else []
 
         return self.emit.concat([*zeros(before), self, *zeros(after)], axis)
 
@@ -187,8 +187,8 @@ class Term:
 
 
 def where(condition: Term, on_true: Term | float, on_false: Term | float) -> Term:
-    """At least one of the two sides must be a term."""
+    """At least one of the two choices must be a term."""
     model = on_true if isinstance(on_true, Term) else on_false
     assert isinstance(model, Term)
-    sides = model.like(on_true).value, model.like(on_false).value
-    return condition.emit(k.WhereOp(condition.value, *sides))
+    choices = model.like(on_true).value, model.like(on_false).value
+    return condition.emit(k.WhereOp(condition.value, *choices))

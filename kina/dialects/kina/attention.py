@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Attribute, Block, Region, SSAValue
+from xdsl.ir import Block, Region, SSAValue
 from xdsl.irdl import (
     IRDLOperation,
     Operand,
@@ -22,22 +22,27 @@ from xdsl.irdl import (
 )
 from xdsl.traits import IsolatedFromAbove, Pure
 
-from kina.dialects.kina.base import SIGNATURE, IntsAttr, require, require_dtype, require_types
+from kina.dialects.kina.base import (
+    SIGNATURE,
+    IntsAttr,
+    require,
+    require_dtype,
+    require_types,
+    types_of,
+)
 from kina.dialects.kina.constants import FullOp
 from kina.dialects.kina.control import yielded
 from kina.dialects.kina.elementwise import ElementwiseOp
 from kina.dialects.kina.shapes import broadcasts
-from kina.dialects.kina.types import FLOATS, DType, Tensor
+from kina.dialects.kina.types import FLOATS, DType, Tensor, Types
 
 FIRST_INPUT = 3
 """A region's arguments are a score, its query's position, its key's, and then the inputs."""
 
 
-def score_type(q: SSAValue, k: SSAValue) -> Tensor:
-    """The type of the scores, which no target stores."""
-    queries = Tensor.of(q)
-    dtype = DType.F32 if queries.dtype.is_half else queries.dtype
-    return Tensor(dtype, (*queries.shape[:-1], Tensor.of(k).shape[-2]), queries.placement)
+def _score_type(q: Tensor, k: Tensor) -> Tensor:
+    dtype = DType.F32 if q.dtype.is_half else q.dtype
+    return q.with_size(q.rank - 1, k.shape[-2]).with_dtype(dtype)
 
 
 class ScoredOp(IRDLOperation, ABC):
@@ -54,16 +59,12 @@ class ScoredOp(IRDLOperation, ABC):
 
     @property
     def score_type(self) -> Tensor:
-        return score_type(self.q, self.k)
+        """The type of the scores, which no target stores."""
+        return _score_type(Tensor.of(self.q), Tensor.of(self.k))
 
-    @property
-    def row_type(self) -> Tensor:
-        """The type of `peak` and `total`."""
-        return self.score_type.with_shape(self.score_type.shape[:-1])
-
-    def _verify_scores(self, result: SSAValue) -> list[Attribute]:
+    def _verify_scores(self, *results: SSAValue) -> Types:
         """Checks what both ops share, and gives the argument types of `scores`."""
-        q, k, v, out = tensors = [Tensor.of(x) for x in (self.q, self.k, self.v, result)]
+        q, k, v, out = tensors = types_of([self.q, self.k, self.v, results[0]])
         require(q.rank == k.rank == v.rank >= 2, "q, k and v must have one rank, of 2 or more")
         scores = self.score_type
         for tensor in tensors:
@@ -73,23 +74,21 @@ class ScoredOp(IRDLOperation, ABC):
         require(broadcasts(k.shape[:-2], q.shape[:-2]), "k's leading axes must broadcast to q's")
         require(k.shape[-1] == q.shape[-1], "q and k must have rows of one length")
         require(k.shape[:-1] == v.shape[:-1], "v must have a row for each row of k")
-        require(out.shape == (*q.shape[:-1], v.shape[-1]), "the result needs a row for each query")
-        others = [Tensor.of(x) for x in self.inputs]
+        require_types("a result, peak and total", results, AttentionOp.infer(q, k, v, out.dtype))
+        others = types_of(self.inputs)
         for tensor in others:
             fits = tensor.rank == scores.rank and broadcasts(tensor.shape, scores.shape)
             require(fits, "an input must have the rank of the scores, and broadcast to them")
         require(len({x.placement for x in (*tensors, *others)}) == 1, "the placements differ")
         position = scores.with_dtype(DType.I32)
-        arguments: list[Attribute] = [
-            tensor.with_shape(()).ir for tensor in (scores, position, position, *others)
-        ]
+        arguments = [tensor.with_shape(()) for tensor in (scores, position, position, *others)]
         _verify_region(self.scores.block, arguments, arguments[:1])
         return arguments
 
 
-def _verify_region(block: Block, arguments: Sequence[Attribute], ends: Sequence[Attribute]) -> None:
+def _verify_region(block: Block, arguments: Types, ends: Types) -> None:
     require_types("region arguments", block.arg_types, arguments)
-    require_types("yielded values", [value.type for value in yielded(block)], ends)
+    require_types("yielded values", yielded(block), ends)
     for op in list(block.ops)[:-1]:
         fits = isinstance(op, ElementwiseOp | FullOp) and op.type.rank == 0
         require(fits, "a region holds only elementwise ops of rank 0")
@@ -127,25 +126,21 @@ class AttentionOp(ScoredOp):
         self, operands: Sequence[SSAValue], scores: Block, dtype: DType, zero_if_masked: bool
     ):
         q, k, v, *inputs = operands
-        whole = score_type(q, k)
-        rows = whole.with_shape(whole.shape[:-1])
-        result = Tensor(dtype, (*rows.shape, Tensor.of(v).shape[-1]), rows.placement)
+        results = self.infer(Tensor.of(q), Tensor.of(k), Tensor.of(v), dtype)
         super().__init__(
             operands=[q, k, v, inputs],
-            result_types=[result.ir, rows.ir, rows.ir],
+            result_types=[tensor.ir for tensor in results],
             properties={"zero_if_masked": UnitAttr() if zero_if_masked else None},
             regions=[Region(scores)],
         )
 
+    @staticmethod
+    def infer(q: Tensor, k: Tensor, v: Tensor, dtype: DType) -> Types:
+        rows = _score_type(q, k).without([q.rank - 1])
+        return q.with_size(q.rank - 1, v.shape[-1]).with_dtype(dtype), rows, rows
+
     def verify_(self) -> None:
-        self._verify_scores(self.result)
-        require_types("a peak and a total", self.result_types[1:], [self.row_type.ir] * 2)
-
-
-def _input_gradient(scores: Tensor, input: SSAValue) -> Tensor:
-    *batch, t, _ = scores.shape
-    *_, rows, columns = Tensor.of(input).shape
-    return scores.with_shape((*batch, t if columns == 1 else rows, columns))
+        self._verify_scores(*self.results)
 
 
 @irdl_op_definition
@@ -184,21 +179,27 @@ class AttentionGradientOp(ScoredOp):
         pullback: Block,
         wrt: Sequence[int],
     ):
-        partial = [_input_gradient(of.score_type, of.inputs[position]).ir for position in wrt]
         super().__init__(
             operands=[of.q, of.k, of.v, result, of.peak, of.total, cotangent, of.inputs],
-            result_types=[[*of.operand_types[:3], *partial]],
+            result_types=[[tensor.ir for tensor in self.infer(of, wrt)]],
             properties={"wrt": IntsAttr(tuple(wrt))},
             regions=[of.scores.clone(), Region(pullback)],
         )
 
+    @staticmethod
+    def infer(op: ScoredOp, wrt: Sequence[int]) -> Types:
+        gradients = types_of([op.q, op.k, op.v])
+        *batch, queries, _ = op.score_type.shape
+        for position in wrt:
+            *_, rows, columns = Tensor.of(op.inputs[position]).shape
+            shape = (*batch, queries if columns == 1 else rows, columns)
+            gradients.append(op.score_type.with_shape(shape))
+        return gradients
+
     def verify_(self) -> None:
-        arguments, wrt = self._verify_scores(self.result), self.wrt.data
-        require_types("a cotangent", [self.cotangent.type], [self.result.type])
-        saved = [self.peak.type, self.total.type]
-        require_types("a peak and a total", saved, [self.row_type.ir] * 2)
+        arguments, wrt = self._verify_scores(self.result, self.peak, self.total), self.wrt.data
+        require_types("a cotangent", [self.cotangent], [self.result])
         require(all(0 <= p < len(self.inputs) for p in wrt), "`wrt` must name inputs")
         score = arguments[0]
         _verify_region(self.pullback.block, [*arguments, score], [score] * (1 + len(wrt)))
-        partial = [_input_gradient(self.score_type, self.inputs[position]).ir for position in wrt]
-        require_types("results", self.result_types, [*self.operand_types[:3], *partial])
+        require_types("results", self.results, self.infer(self, wrt))

@@ -1,9 +1,10 @@
 """Ops that work along one axis, and treat every position on the other axes alike."""
 
 from abc import ABC
+from typing import Any
 
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, opt_prop_def, prop_def
 
 from kina.dialects.kina.base import (
@@ -13,13 +14,9 @@ from kina.dialects.kina.base import (
     require,
     require_axis,
     require_dtype,
+    size_along,
 )
-from kina.dialects.kina.shapes import with_size
 from kina.dialects.kina.types import NUMERIC, DType, Tensor
-
-
-def _flags(**flags: bool) -> dict[str, Attribute]:
-    return {name: UnitAttr() for name, is_set in flags.items() if is_set}
 
 
 class AxisOp(TensorOp, ABC):
@@ -27,11 +24,6 @@ class AxisOp(TensorOp, ABC):
 
     x = operand_def()
     axis = prop_def(IntAttr)
-
-    def operand_type(self) -> Tensor:
-        x = Tensor.of(self.x)
-        require_axis(x, self.axis.data)
-        return x
 
 
 @irdl_op_definition
@@ -42,10 +34,12 @@ class FlipOp(AxisOp):
     assembly_format = f"$x `axis` $axis {SIGNATURE}"
 
     def __init__(self, x: SSAValue, axis: int):
-        super().__init__([x], Tensor.of(x), axis=axis)
+        super().__init__(x, axis=axis)
 
-    def expected_type(self) -> Tensor:
-        return self.operand_type()
+    @classmethod
+    def infer(cls, x: Tensor, axis: int) -> Tensor:
+        require_axis(x, axis)
+        return x
 
 
 @irdl_op_definition
@@ -57,11 +51,13 @@ class CumsumOp(AxisOp):
     assembly_format = f"$x `axis` $axis (`reverse` $reverse^)? {SIGNATURE}"
 
     def __init__(self, x: SSAValue, axis: int, reverse: bool = False):
-        super().__init__([x], Tensor.of(x), axis=axis, **_flags(reverse=reverse))
+        super().__init__(x, axis=axis, reverse=reverse)
 
-    def expected_type(self) -> Tensor:
-        require_dtype(self.operand_type(), NUMERIC)
-        return self.operand_type()
+    @classmethod
+    def infer(cls, x: Tensor, axis: int, reverse: bool = False) -> Tensor:
+        require_axis(x, axis)
+        require_dtype(x, NUMERIC)
+        return x
 
 
 @irdl_op_definition
@@ -75,19 +71,18 @@ class ArgsortOp(AxisOp):
     descending = opt_prop_def(UnitAttr)
     assembly_format = f"$x `axis` $axis (`descending` $descending^)? {SIGNATURE}"
 
-    def __init__(self, x: SSAValue, axis: int, count: int, descending: bool):
-        tensor = Tensor.of(x)
-        result = tensor.with_shape(with_size(tensor.shape, axis, count)).with_dtype(DType.I32)
-        super().__init__([x], result, axis=axis, **_flags(descending=descending))
+    def __init__(self, x: SSAValue, axis: int, count: int, descending: bool = False):
+        super().__init__(x, axis=axis, count=count, descending=descending)
 
-    def expected_type(self) -> Tensor:
-        x, axis = self.operand_type(), self.axis.data
+    @classmethod
+    def infer(cls, x: Tensor, axis: int, count: int, descending: bool = False) -> Tensor:
         require_dtype(x, NUMERIC)
-        require_axis(self.type, axis)
-        count = self.type.shape[axis]
-        require(count <= x.shape[axis], "asks for more positions than the axis has")
+        require(count <= size_along(x, axis), "asks for more positions than the axis has")
         require(x.shape[axis] <= DType.I32.integers.stop, "the positions do not fit I32")
-        return x.with_shape(with_size(x.shape, axis, count)).with_dtype(DType.I32)
+        return x.with_size(axis, count).with_dtype(DType.I32)
+
+    def parameters(self) -> dict[str, Any]:
+        return super().parameters() | {"count": size_along(self.type, self.axis.data)}
 
 
 class SlidingOp(AxisOp, ABC):
@@ -97,24 +92,11 @@ class SlidingOp(AxisOp, ABC):
     dilation = prop_def(IntAttr)
     assembly_format = f"$x `axis` $axis `stride` $stride `dilation` $dilation {SIGNATURE}"
 
-    def require_windows_fit(self, whole: Tensor, windows: Tensor) -> tuple[int, int, int]:
-        """Gives the length of the whole axis, the number of windows, and their size."""
-        axis, stride, dilation = self.axis.data, self.stride.data, self.dilation.data
-        require_axis(whole, axis)
-        require_axis(windows, axis + 1)
-        count, size = windows.shape[axis : axis + 2]
-        require(min(count, size, stride, dilation) > 0, "sizes and steps must be positive")
-        last = (count - 1) * stride + (size - 1) * dilation
-        require(last < whole.shape[axis], "the last window is out of range")
-        return whole.shape[axis], count, size
 
-
-def _split(tensor: Tensor, axis: int, count: int, size: int) -> Tensor:
-    return tensor.with_shape((*tensor.shape[:axis], count, size, *tensor.shape[axis + 1 :]))
-
-
-def _merged(tensor: Tensor, axis: int, length: int) -> Tensor:
-    return tensor.with_shape((*tensor.shape[:axis], length, *tensor.shape[axis + 2 :]))
+def _require_windows_fit(length: int, count: int, size: int, stride: int, dilation: int) -> None:
+    require(min(count, size, stride, dilation) > 0, "sizes and steps must be positive")
+    last = (count - 1) * stride + (size - 1) * dilation
+    require(last < length, "the last window is out of range")
 
 
 @irdl_op_definition
@@ -126,12 +108,18 @@ class WindowsOp(SlidingOp):
     def __init__(
         self, x: SSAValue, axis: int, count: int, size: int, stride: int = 1, dilation: int = 1
     ):
-        result = _split(Tensor.of(x), axis, count, size)
-        super().__init__([x], result, axis=axis, stride=stride, dilation=dilation)
+        super().__init__(x, axis=axis, count=count, size=size, stride=stride, dilation=dilation)
 
-    def expected_type(self) -> Tensor:
-        _, count, size = self.require_windows_fit(Tensor.of(self.x), self.type)
-        return _split(Tensor.of(self.x), self.axis.data, count, size)
+    @classmethod
+    def infer(
+        cls, x: Tensor, axis: int, count: int, size: int, stride: int, dilation: int
+    ) -> Tensor:
+        _require_windows_fit(size_along(x, axis), count, size, stride, dilation)
+        return x.with_axes(axis, axis + 1, [count, size])
+
+    def parameters(self) -> dict[str, Any]:
+        count, size = (size_along(self.type, self.axis.data + offset) for offset in (0, 1))
+        return super().parameters() | {"count": count, "size": size}
 
 
 @irdl_op_definition
@@ -141,10 +129,13 @@ class OverlapAddOp(SlidingOp):
     name = "kina.overlap_add"
 
     def __init__(self, x: SSAValue, axis: int, length: int, stride: int, dilation: int):
-        result = _merged(Tensor.of(x), axis, length)
-        super().__init__([x], result, axis=axis, stride=stride, dilation=dilation)
+        super().__init__(x, axis=axis, length=length, stride=stride, dilation=dilation)
 
-    def expected_type(self) -> Tensor:
-        require_dtype(Tensor.of(self.x), NUMERIC)
-        length, _, _ = self.require_windows_fit(self.type, Tensor.of(self.x))
-        return _merged(Tensor.of(self.x), self.axis.data, length)
+    @classmethod
+    def infer(cls, x: Tensor, axis: int, length: int, stride: int, dilation: int) -> Tensor:
+        require_dtype(x, NUMERIC)
+        _require_windows_fit(length, size_along(x, axis), size_along(x, axis + 1), stride, dilation)
+        return x.with_axes(axis, axis + 2, [length])
+
+    def parameters(self) -> dict[str, Any]:
+        return super().parameters() | {"length": size_along(self.type, self.axis.data)}

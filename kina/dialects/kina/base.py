@@ -1,16 +1,18 @@
 """What the ops of the dialect share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
 
-from xdsl.ir import Attribute, Data, SSAValue
+from xdsl.dialects.builtin import UnitAttr
+from xdsl.ir import Attribute, Data, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_attr_definition, result_def, traits_def
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
-from kina.dialects.kina.types import DType, Tensor
+from kina.dialects.kina.types import DType, Tensor, Types
 
 SIGNATURE = "attr-dict `:` functional-type(operands, results)"
 
@@ -21,16 +23,34 @@ def require(condition: bool, message: str) -> None:
 
 
 def require_dtype(tensor: Tensor, allowed: frozenset[DType]) -> None:
-    require(tensor.dtype in allowed, f"does not take {tensor.dtype.name}")
+    if tensor.dtype not in allowed:
+        raise VerifyException(f"does not take {tensor.dtype.name}")
 
 
 def require_axis(tensor: Tensor, axis: int) -> None:
     require(0 <= axis < tensor.rank, f"axis {axis} is out of range for rank {tensor.rank}")
 
 
-def require_types(what: str, found: Sequence[Attribute], expected: Sequence[Attribute]) -> None:
-    if tuple(found) != tuple(expected):
-        wanted, got = (", ".join(map(str, types)) for types in (expected, found))
+def size_along(tensor: Tensor, axis: int) -> int:
+    require_axis(tensor, axis)
+    return tensor.shape[axis]
+
+
+def types_of(values: Iterable[SSAValue | Attribute]) -> list[Tensor]:
+    return [Tensor.of(value) for value in values]
+
+
+Typed = Tensor | SSAValue | Attribute
+
+
+def _ir_types(items: Iterable[Typed]) -> list[Attribute]:
+    types = (x.type if isinstance(x, SSAValue) else x for x in items)
+    return [x.ir if isinstance(x, Tensor) else x for x in types]
+
+
+def require_types(what: str, found: Sequence[Typed], expected: Sequence[Typed]) -> None:
+    if found != expected and _ir_types(found) != _ir_types(expected):
+        wanted, got = (", ".join(map(str, _ir_types(items))) for items in (expected, found))
         raise VerifyException(f"expected {what} of ({wanted}), but found ({got})")
 
 
@@ -65,37 +85,73 @@ class IntsAttr(Data[tuple[int, ...]]):
         printer.print_string(f"<{', '.join(map(str, self.data))}>")
 
 
-Property = int | Sequence[int] | Attribute
-
-
-def _attribute(value: Property) -> Attribute:
+def _attribute(value: Attribute | bool | int | Sequence[int]) -> Attribute:
     if isinstance(value, Attribute):
         return value
+    if isinstance(value, bool):
+        return UnitAttr()
     return IntAttr(value) if isinstance(value, int) else IntsAttr(tuple(value))
 
 
-class TensorOp(IRDLOperation, ABC):
+def _parameter(attribute: Attribute) -> object:
+    if isinstance(attribute, UnitAttr):
+        return True
+    return attribute.data if isinstance(attribute, IntAttr | IntsAttr) else attribute
+
+
+class InferredOp(IRDLOperation, ABC):
+    """An op whose `infer` gives its result types, to its constructor, verifier and the frontend.
+
+    `infer` takes the types of the operands, and by name the op's parameters: all else that the
+    constructor takes. A parameter is kept as the property of that name, or else in the result type.
+    """
+
+    def _initialize(
+        self,
+        operands: Sequence[SSAValue],
+        results: Types,
+        parameters: dict[str, Any],
+        regions: Sequence[Region] = (),
+    ) -> None:
+        kept = self.get_irdl_definition().properties
+        properties = {
+            name: _attribute(value)
+            for name, value in parameters.items()
+            if name in kept and value is not False
+        }
+        types = [tensor.ir for tensor in results]
+        # IRDL's constructor sorts operands into groups, which is slow and not needed for these ops.
+        Operation.__init__(
+            self, operands=operands, result_types=types, properties=properties, regions=regions
+        )
+
+    def parameters(self) -> dict[str, Any]:
+        return {name: _parameter(attribute) for name, attribute in self.properties.items()}
+
+
+class TensorOp(InferredOp, ABC):
     """A pure op with one result."""
 
     result = result_def()
     traits = traits_def(Pure())
 
-    def __init__(self, operands: Sequence[SSAValue], result: Tensor, **properties: Property):
-        # IRDL's constructor sorts operands into groups, which is slow and not needed for these ops.
-        super(IRDLOperation, self).__init__(
-            operands=operands,
-            result_types=[result.ir],
-            properties={name: _attribute(value) for name, value in properties.items()},
-        )
+    def __init__(self, *operands: SSAValue, **parameters: Any):
+        self._initialize(operands, [self.infer(*types_of(operands), **parameters)], parameters)
+
+    @classmethod
+    @abstractmethod
+    def infer(cls, *operands: Any, **parameters: Any) -> Tensor:
+        """The type of the result. Raises `VerifyException` if the operands do not fit."""
 
     @property
     def type(self) -> Tensor:
         """The type of the result."""
         return Tensor.of(self.results[0])
 
-    @abstractmethod
-    def expected_type(self) -> Tensor:
-        """Check the operands, and give the type that the result must have."""
+    def rebuilt(self, operands: Iterable[SSAValue], **changes: object) -> Self:
+        """The same op on other operands, with some of its parameters changed."""
+        return type(self)(*operands, **(self.parameters() | changes))
 
     def verify_(self) -> None:
-        require_types("a result", self.result_types, [self.expected_type().ir])
+        inferred = self.infer(*types_of(self.operands), **self.parameters())
+        require_types("a result", [self.type], [inferred])

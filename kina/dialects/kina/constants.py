@@ -3,7 +3,7 @@
 import math
 from abc import ABC
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 from xdsl.ir import Data, SSAValue
 from xdsl.irdl import irdl_attr_definition, irdl_op_definition, prop_def
@@ -54,9 +54,17 @@ class LiteralOp(TensorOp, ABC):
 
     def __init__(self, tensor: Tensor, numbers: Sequence[float]):
         convert = tensor.dtype.round if tensor.dtype.is_float else int
-        super().__init__([], tensor, elements=NumbersAttr(tuple(repr(convert(n)) for n in numbers)))
+        elements = NumbersAttr(tuple(repr(convert(number)) for number in numbers))
+        super().__init__(tensor=tensor, elements=elements)
 
-    def expected_type(self) -> Tensor:
+    @classmethod
+    def infer(cls, tensor: Tensor, **elements: object) -> Tensor:
+        return tensor
+
+    def parameters(self) -> dict[str, Any]:
+        return {"tensor": self.type, "numbers": self.elements.numbers}
+
+    def verify_(self) -> None:
         dtype = self.type.dtype
         for number in self.elements.numbers:
             if dtype.is_float:
@@ -65,7 +73,6 @@ class LiteralOp(TensorOp, ABC):
             else:
                 fits = isinstance(number, int) and number in dtype.integers
             require(fits, f"{number} is not a value of {dtype.name}")
-        return self.type
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -96,9 +103,12 @@ class FullOp(LiteralOp):
     def number(self) -> float:
         return self.elements.numbers[0]
 
-    def expected_type(self) -> Tensor:
+    def parameters(self) -> dict[str, Any]:
+        return {"tensor": self.type, "number": self.number}
+
+    def verify_(self) -> None:
         require(len(self.elements.data) == 1, "takes exactly one number")
-        return super().expected_type()
+        super().verify_()
 
 
 @irdl_op_definition
@@ -107,10 +117,10 @@ class ConstantOp(LiteralOp):
 
     name = "kina.constant"
 
-    def expected_type(self) -> Tensor:
+    def verify_(self) -> None:
         count, size = len(self.elements.data), self.type.size
         require(count == size, f"lists {count} numbers for {size} elements")
-        return super().expected_type()
+        super().verify_()
 
 
 @irdl_op_definition
@@ -122,12 +132,16 @@ class IotaOp(TensorOp):
     assembly_format = "`axis` $axis attr-dict `:` type($result)"
 
     def __init__(self, tensor: Tensor, axis: int):
-        super().__init__([], tensor, axis=axis)
+        super().__init__(tensor=tensor, axis=axis)
 
-    def expected_type(self) -> Tensor:
-        require_axis(self.type, self.axis.data)
-        require_dtype(self.type, NUMERIC)
-        return self.type
+    @classmethod
+    def infer(cls, tensor: Tensor, axis: int) -> Tensor:
+        require_axis(tensor, axis)
+        require_dtype(tensor, NUMERIC)
+        return tensor
+
+    def parameters(self) -> dict[str, Any]:
+        return super().parameters() | {"tensor": self.type}
 
 
 def number_of(value: SSAValue) -> float | None:

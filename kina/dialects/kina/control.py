@@ -1,6 +1,8 @@
 """Loops, branches and the destructuring `let`. Regions may use the values around them."""
 
+from abc import ABC
 from collections.abc import Sequence
+from typing import Any, Self
 
 from xdsl.dialects.builtin import UnitAttr
 from xdsl.dialects.utils import AbstractYieldOperation
@@ -19,8 +21,8 @@ from xdsl.irdl import (
 from xdsl.traits import IsTerminator, Pure, RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
-from kina.dialects.kina.base import SIGNATURE, IntAttr, require, require_types
-from kina.dialects.kina.types import DType, Tensor
+from kina.dialects.kina.base import SIGNATURE, InferredOp, IntAttr, require, require_types, types_of
+from kina.dialects.kina.types import DType, Tensor, Types
 
 
 @irdl_op_definition
@@ -38,14 +40,35 @@ def yielded(block: Block) -> Sequence[SSAValue]:
     return block.last_op.operands
 
 
-def stacked(value: SSAValue, length: int) -> Tensor:
-    """The type of `length` values like `value`, along a new leading axis."""
-    tensor = Tensor.of(value)
-    return tensor.with_shape((length, *tensor.shape))
+class RegionOp(InferredOp, ABC):
+    """An op that runs regions. Unless it says otherwise, it gives what the first one yields."""
+
+    outputs = var_result_def()
+    traits = traits_def(RecursiveMemoryEffect())
+
+    def __init__(self, operands: Sequence[SSAValue], blocks: Sequence[Block], **parameters: Any):
+        results = self.infer(types_of(operands), types_of(yielded(blocks[0])), **parameters)
+        self._initialize(operands, results, parameters, [Region(block) for block in blocks])
+
+    @classmethod
+    def of(cls, operands: Sequence[SSAValue], blocks: Sequence[Block], **parameters: Any) -> Self:
+        """Builds any such op in the same way, whatever its own constructor takes."""
+        op = cls.__new__(cls)
+        RegionOp.__init__(op, operands, blocks, **parameters)
+        return op
+
+    @classmethod
+    def infer(cls, operands: Types, first_yields: Types, **parameters: Any) -> Types:
+        return first_yields
+
+    def verify_(self) -> None:
+        first_yields = types_of(yielded(self.regions[0].block))
+        inferred = self.infer(types_of(self.operands), first_yields, **self.parameters())
+        require_types("results", self.results, inferred)
 
 
 @irdl_op_definition
-class ScanOp(IRDLOperation):
+class ScanOp(RegionOp):
     """A loop of `length` iterations. A fold is a scan that stacks nothing.
 
     The first `carried` operands start the carry, and the rest are read one row at a time. The
@@ -55,12 +78,10 @@ class ScanOp(IRDLOperation):
 
     name = "kina.scan"
     inputs = var_operand_def()
-    outputs = var_result_def()
     length = prop_def(IntAttr)
     carried = prop_def(IntAttr)
     reverse = opt_prop_def(UnitAttr)
     body = region_def("single_block")
-    traits = traits_def(RecursiveMemoryEffect())
     assembly_format = (
         "`(` $inputs `)` `length` $length `carried` $carried (`reverse` $reverse^)? "
         f"{SIGNATURE} $body"
@@ -74,17 +95,13 @@ class ScanOp(IRDLOperation):
         length: int,
         reverse: bool = False,
     ):
-        stacks = [stacked(value, length).ir for value in yielded(body)[len(initial) :]]
-        super().__init__(
-            operands=[[*initial, *items]],
-            result_types=[[*(value.type for value in initial), *stacks]],
-            properties={
-                "length": IntAttr(length),
-                "carried": IntAttr(len(initial)),
-                "reverse": UnitAttr() if reverse else None,
-            },
-            regions=[Region(body)],
-        )
+        operands, carried = [*initial, *items], len(initial)
+        super().__init__(operands, [body], length=length, carried=carried, reverse=reverse)
+
+    @classmethod
+    def infer(cls, operands: Types, first_yields: Types, **parameters: Any) -> Types:
+        carried, length = parameters["carried"], parameters["length"]
+        return [*operands[:carried], *(row.stacked(length) for row in first_yields[carried:])]
 
     @property
     def initial(self) -> Sequence[SSAValue]:
@@ -98,14 +115,10 @@ class ScanOp(IRDLOperation):
         carried, length, block = self.carried.data, self.length.data, self.body.block
         require(length >= 0, "the length must not be negative")
         require(0 <= carried <= len(self.operands), "carries more values than it has operands")
-
-        def outside(values: Sequence[SSAValue]) -> list[Attribute]:
-            rows = [stacked(value, length).ir for value in values[carried:]]
-            return [*(value.type for value in values[:carried]), *rows]
-
-        require_types("operands", self.operand_types, outside(block.args))
-        require_types("a next carry", outside(yielded(block))[:carried], block.arg_types[:carried])
-        require_types("results", self.result_types, outside(yielded(block)))
+        stacks = (row.stacked(length) for row in types_of(block.args[carried:]))
+        require_types("operands", self.operands, [*block.args[:carried], *stacks])
+        require_types("a next carry", yielded(block)[:carried], block.args[:carried])
+        super().verify_()
 
 
 def _require_condition(value: SSAValue) -> None:
@@ -113,7 +126,7 @@ def _require_condition(value: SSAValue) -> None:
 
 
 @irdl_op_definition
-class WhileOp(IRDLOperation):
+class WhileOp(RegionOp):
     """A loop that applies `body` to the carry for as long as `condition` yields true for it.
 
     The operands start the carry, both regions take it, and the results are the last one.
@@ -121,54 +134,44 @@ class WhileOp(IRDLOperation):
 
     name = "kina.while"
     inputs = var_operand_def()
-    outputs = var_result_def()
     condition = region_def("single_block")
     body = region_def("single_block")
-    traits = traits_def(RecursiveMemoryEffect())
     assembly_format = f"`(` $inputs `)` {SIGNATURE} $condition `do` $body"
 
     def __init__(self, initial: Sequence[SSAValue], condition: Block, body: Block):
-        super().__init__(
-            operands=[initial],
-            result_types=[[value.type for value in initial]],
-            regions=[Region(condition), Region(body)],
-        )
+        super().__init__(initial, [condition, body])
+
+    @classmethod
+    def infer(cls, operands: Types, first_yields: Types, **parameters: Any) -> Types:
+        return operands
 
     def verify_(self) -> None:
         for region in self.regions:
             require_types("arguments", region.block.arg_types, self.operand_types)
         require(len(yielded(self.condition.block)) == 1, "the condition must be one value")
         _require_condition(yielded(self.condition.block)[0])
-        following = [value.type for value in yielded(self.body.block)]
-        require_types("a next carry", following, self.operand_types)
-        require_types("results", self.result_types, self.operand_types)
+        require_types("a next carry", yielded(self.body.block), self.operands)
+        super().verify_()
 
 
 @irdl_op_definition
-class IfOp(IRDLOperation):
+class IfOp(RegionOp):
     """Runs one of two regions, as a rank-0 Bool chooses."""
 
     name = "kina.if"
     condition = operand_def()
-    outputs = var_result_def()
     on_true = region_def("single_block")
     on_false = region_def("single_block")
-    traits = traits_def(RecursiveMemoryEffect())
     assembly_format = f"$condition {SIGNATURE} $on_true `else` $on_false"
 
     def __init__(self, condition: SSAValue, on_true: Block, on_false: Block):
-        super().__init__(
-            operands=[condition],
-            result_types=[[value.type for value in yielded(on_true)]],
-            regions=[Region(on_true), Region(on_false)],
-        )
+        super().__init__([condition], [on_true, on_false])
 
     def verify_(self) -> None:
         _require_condition(self.condition)
         for region in self.regions:
             require(not region.block.args, "a branch takes no arguments")
-            found = [value.type for value in yielded(region.block)]
-            require_types("yielded values", found, self.result_types)
+            require_types("yielded values", yielded(region.block), self.results)
 
 
 @irdl_op_definition

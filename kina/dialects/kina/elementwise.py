@@ -1,7 +1,7 @@
 """Elementwise ops. They come in families, so a new one is a name, a docstring and its dtypes."""
 
 from abc import ABC
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def
@@ -30,18 +30,15 @@ class UniformOp(ElementwiseOp, ABC):
 
     DTYPES: ClassVar[frozenset[DType]] = FLOATS
 
-    def __init__(self, *operands: SSAValue):
-        super().__init__(operands, self.result_for(Tensor.of(operands[0])))
-
     @classmethod
     def result_for(cls, operand: Tensor) -> Tensor:
         return operand
 
-    def expected_type(self) -> Tensor:
-        first = Tensor.of(self.operands[0])
-        require_dtype(first, self.DTYPES)
-        require_types("operands", self.operand_types, [first.ir] * len(self.operands))
-        return self.result_for(first)
+    @classmethod
+    def infer(cls, *operands: Tensor) -> Tensor:
+        require_dtype(operands[0], cls.DTYPES)
+        require_types("operands", operands, operands[:1] * len(operands))
+        return cls.result_for(operands[0])
 
     @classmethod
     def parse(cls, parser: Parser) -> Self:
@@ -50,7 +47,9 @@ class UniformOp(ElementwiseOp, ABC):
             parser.Delimiter.NONE, parser.parse_unresolved_operand
         )
         parser.parse_punctuation(":")
-        return cls(*parser.resolve_operands(names, [parser.parse_type()] * len(names), position))
+        type = parser.parse_type()
+        operands = parser.resolve_operands(names, [type] * len(names), position)
+        return cls.create(operands=operands, result_types=[cls.result_for(Tensor.of(type)).ir])
 
     def print(self, printer: Printer) -> None:
         printer.print_string(" ")
@@ -410,14 +409,11 @@ class WhereOp(ElementwiseOp):
     on_false = operand_def()
     assembly_format = f"operands {SIGNATURE}"
 
-    def __init__(self, condition: SSAValue, on_true: SSAValue, on_false: SSAValue):
-        super().__init__([condition, on_true, on_false], Tensor.of(on_true))
-
-    def expected_type(self) -> Tensor:
-        tensor = Tensor.of(self.on_true)
-        expected = [tensor.with_dtype(DType.Bool).ir, tensor.ir, tensor.ir]
-        require_types("operands", self.operand_types, expected)
-        return tensor
+    @classmethod
+    def infer(cls, condition: Tensor, on_true: Tensor, on_false: Tensor) -> Tensor:
+        expected = [on_true.with_dtype(DType.Bool), on_true, on_true]
+        require_types("operands", [condition, on_true, on_false], expected)
+        return on_true
 
 
 @irdl_op_definition
@@ -429,10 +425,14 @@ class CastOp(ElementwiseOp):
     assembly_format = "$x attr-dict `:` type($x) `to` type($result)"
 
     def __init__(self, x: SSAValue, dtype: DType):
-        super().__init__([x], Tensor.of(x).with_dtype(dtype))
+        super().__init__(x, dtype=dtype)
 
-    def expected_type(self) -> Tensor:
-        return Tensor.of(self.x).with_dtype(self.type.dtype)
+    @classmethod
+    def infer(cls, x: Tensor, dtype: DType) -> Tensor:
+        return x.with_dtype(dtype)
+
+    def parameters(self) -> dict[str, Any]:
+        return {"dtype": self.type.dtype}
 
 
 @irdl_op_definition
@@ -444,7 +444,11 @@ class ToOp(TensorOp):
     assembly_format = "$x attr-dict `:` type($x) `to` type($result)"
 
     def __init__(self, x: SSAValue, placement: Placement):
-        super().__init__([x], Tensor.of(x)._replace(placement=placement))
+        super().__init__(x, placement=placement)
 
-    def expected_type(self) -> Tensor:
-        return Tensor.of(self.x)._replace(placement=self.type.placement)
+    @classmethod
+    def infer(cls, x: Tensor, placement: Placement) -> Tensor:
+        return x.with_placement(placement)
+
+    def parameters(self) -> dict[str, Any]:
+        return {"placement": self.type.placement}

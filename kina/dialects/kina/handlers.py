@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from xdsl.dialects.builtin import SymbolRefAttr
 from xdsl.dialects.func import FuncOp
-from xdsl.ir import Attribute, SSAValue
+from xdsl.ir import SSAValue
 from xdsl.irdl import (
     AttrSizedOperandSegments,
     IRDLOperation,
@@ -18,11 +18,13 @@ from xdsl.irdl import (
 from xdsl.traits import SymbolTable
 from xdsl.utils.exceptions import VerifyException
 
-from kina.dialects.kina.base import IntsAttr, require, require_types
+from kina.dialects.kina.base import IntsAttr, require, require_types, types_of
 from kina.dialects.kina.constants import number_of
-from kina.dialects.kina.types import Tensor
+from kina.dialects.kina.types import Types
 
-Types = Sequence[Attribute]
+
+def _signature(function: FuncOp) -> tuple[Types, Types]:
+    return types_of(function.function_type.inputs), types_of(function.function_type.outputs)
 
 
 class HandleOp(IRDLOperation, ABC):
@@ -51,10 +53,10 @@ class HandleOp(IRDLOperation, ABC):
         wrt: Sequence[int],
         seeds: Sequence[SSAValue],
     ):
-        _, derivatives = self._signature(callee, wrt)
+        _, results = self.infer(*_signature(callee), wrt)
         super().__init__(
             operands=[arguments, seeds],
-            result_types=[[*callee.function_type.outputs, *derivatives]],
+            result_types=[[tensor.ir for tensor in results]],
             properties={"callee": SymbolRefAttr(callee.sym_name), "wrt": IntsAttr(tuple(wrt))},
         )
 
@@ -64,10 +66,11 @@ class HandleOp(IRDLOperation, ABC):
         """Which of the varying inputs and the floating outputs are given, and which are asked."""
 
     @classmethod
-    def _signature(cls, callee: FuncOp, wrt: Sequence[int]) -> tuple[Types, Types]:
-        inputs = [callee.function_type.inputs.data[position] for position in wrt]
-        outputs = [type for type in callee.function_type.outputs if Tensor.of(type).dtype.is_float]
-        return cls.seeds_and_derivatives(inputs, outputs)
+    def infer(cls, inputs: Types, outputs: Types, wrt: Sequence[int]) -> tuple[Types, Types]:
+        """The types of the seeds and of the results, from those of the callee."""
+        floating = [tensor for tensor in outputs if tensor.dtype.is_float]
+        seeds, derivatives = cls.seeds_and_derivatives([inputs[i] for i in wrt], floating)
+        return seeds, [*outputs, *derivatives]
 
     def drops_seed(self, position: int) -> bool:
         is_computed = self.computed is not None and position in self.computed.data
@@ -81,16 +84,15 @@ class HandleOp(IRDLOperation, ABC):
         return callee
 
     def verify_(self) -> None:
-        callee, wrt = self.function, self.wrt.data
-        require_types("arguments", self.arguments.types, callee.function_type.inputs.data)
+        (inputs, outputs), wrt = _signature(self.function), self.wrt.data
+        require_types("arguments", self.arguments, inputs)
         require(list(wrt) == sorted(set(wrt)), "the positions must increase")
         for position in wrt:
             require(0 <= position < len(self.arguments), f"there is no argument {position}")
-            floating = Tensor.of(self.arguments[position]).dtype.is_float
-            require(floating, f"argument {position} is not floating")
-        seeds, derivatives = self._signature(callee, wrt)
+            require(inputs[position].dtype.is_float, f"argument {position} is not floating")
+        seeds, results = self.infer(inputs, outputs, wrt)
         require_types("seeds", self.seeds.types, seeds)
-        require_types("results", self.result_types, [*callee.function_type.outputs, *derivatives])
+        require_types("results", self.results, results)
 
 
 @irdl_op_definition

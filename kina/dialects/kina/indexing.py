@@ -4,25 +4,28 @@ An index must be in range: it is a constant, or comes from `kina.check_index` or
 That makes these ops pure, and makes the order of a check and its use a matter of data flow.
 """
 
+from typing import Any
+
 from xdsl.ir import SSAValue
-from xdsl.irdl import IRDLOperation, irdl_op_definition, operand_def, prop_def, result_def
+from xdsl.irdl import irdl_op_definition, operand_def, prop_def, result_def
 
 from kina.dialects.kina.base import (
     SIGNATURE,
+    InferredOp,
     IntAttr,
     TensorOp,
     require,
     require_axis,
     require_dtype,
     require_types,
+    size_along,
 )
 from kina.dialects.kina.constants import number_of
-from kina.dialects.kina.shapes import with_size
 from kina.dialects.kina.types import INTEGERS, NUMERIC, Tensor
 
 
 @irdl_op_definition
-class CheckIndexOp(IRDLOperation):
+class CheckIndexOp(InferredOp):
     """`index`, unchanged. The call fails unless each of its elements is in `[0, limit)`.
 
     This is an effect: it runs even if its result is unused.
@@ -35,32 +38,28 @@ class CheckIndexOp(IRDLOperation):
     assembly_format = f"$index `below` $limit {SIGNATURE}"
 
     def __init__(self, index: SSAValue, limit: int):
-        super().__init__(
-            operands=[index], result_types=[index.type], properties={"limit": IntAttr(limit)}
-        )
+        self._initialize([index], [self.infer(Tensor.of(index), limit=limit)], {"limit": limit})
+
+    @classmethod
+    def infer(cls, index: Tensor, *, limit: int) -> Tensor:
+        require_dtype(index, INTEGERS)
+        return index
 
     def verify_(self) -> None:
-        require_dtype(Tensor.of(self.index), INTEGERS)
-        require_types("a result", self.result_types, self.operand_types)
+        inferred = self.infer(Tensor.of(self.index), limit=self.limit.data)
+        require_types("a result", self.results, [inferred])
 
 
-def _require_index(index: SSAValue, into: Tensor) -> Tensor:
-    tensor = Tensor.of(index)
-    require(tensor.dtype.is_integer, f"an index must be an integer, not {tensor.dtype.name}")
+def _require_index(index: Tensor, into: Tensor) -> None:
+    require(index.dtype.is_integer, f"an index must be an integer, not {index.dtype.name}")
     # Rules compute with positions in the index's dtype, and a byte holds too few of them.
-    require(tensor.dtype.itemsize > 1, "an index must be wider than a byte")
-    require(tensor.placement is into.placement, "an index must share its table's placement")
-    return tensor
+    require(index.dtype.itemsize > 1, "an index must be wider than a byte")
+    require(index.placement is into.placement, "an index must share its table's placement")
 
 
-def _require_window(x: Tensor, start: SSAValue, axis: int, window: Tensor) -> Tensor:
-    """Check that `window` fits in `x` at `start`, and give the type that it must have."""
-    require_axis(x, axis)
-    require_axis(window, axis)
-    require(_require_index(start, x).rank == 0, "the start must have rank 0")
-    first, size = number_of(start) or 0, window.shape[axis]
-    require(0 <= first <= x.shape[axis] - size, "the slice is out of range")
-    return x.with_shape(with_size(x.shape, axis, size))
+def _require_start(start: SSAValue, x: SSAValue, part: SSAValue, axis: int) -> None:
+    last = Tensor.of(x).shape[axis] - Tensor.of(part).shape[axis]
+    require(0 <= (number_of(start) or 0) <= last, "the slice is out of range")
 
 
 @irdl_op_definition
@@ -74,12 +73,21 @@ class SliceOp(TensorOp):
     assembly_format = f"$x `[` $start `]` `axis` $axis {SIGNATURE}"
 
     def __init__(self, x: SSAValue, start: SSAValue, axis: int, size: int):
-        tensor = Tensor.of(x)
-        result = tensor.with_shape(with_size(tensor.shape, axis, size))
-        super().__init__([x, start], result, axis=axis)
+        super().__init__(x, start, axis=axis, size=size)
 
-    def expected_type(self) -> Tensor:
-        return _require_window(Tensor.of(self.x), self.start, self.axis.data, self.type)
+    @classmethod
+    def infer(cls, x: Tensor, start: Tensor, axis: int, size: int) -> Tensor:
+        _require_index(start, x)
+        require(start.rank == 0, "the start must have rank 0")
+        require(0 <= size <= size_along(x, axis), "the slice is out of range")
+        return x.with_size(axis, size)
+
+    def parameters(self) -> dict[str, Any]:
+        return super().parameters() | {"size": size_along(self.type, self.axis.data)}
+
+    def verify_(self) -> None:
+        super().verify_()
+        _require_start(self.start, self.x, self.result, self.axis.data)
 
 
 @irdl_op_definition
@@ -94,19 +102,17 @@ class UpdateSliceOp(TensorOp):
     assembly_format = f"$x `[` $start `]` `=` $update `axis` $axis {SIGNATURE}"
 
     def __init__(self, x: SSAValue, start: SSAValue, update: SSAValue, axis: int):
-        super().__init__([x, start, update], Tensor.of(x), axis=axis)
+        super().__init__(x, start, update, axis=axis)
 
-    def expected_type(self) -> Tensor:
-        x = Tensor.of(self.x)
-        window = _require_window(x, self.start, self.axis.data, Tensor.of(self.update))
-        require_types("an update", [self.update.type], [window.ir])
+    @classmethod
+    def infer(cls, x: Tensor, start: Tensor, update: Tensor, axis: int) -> Tensor:
+        replaced = SliceOp.infer(x, start, axis, size_along(update, axis))
+        require_types("an update", [update], [replaced])
         return x
 
-
-def _rows(table: SSAValue, index: SSAValue) -> Tensor:
-    tensor = Tensor.of(table)
-    require(tensor.rank > 0, "a table must have rank 1 or more")
-    return tensor.with_shape(_require_index(index, tensor).shape + tensor.shape[1:])
+    def verify_(self) -> None:
+        super().verify_()
+        _require_start(self.start, self.x, self.update, self.axis.data)
 
 
 @irdl_op_definition
@@ -118,11 +124,11 @@ class GatherOp(TensorOp):
     index = operand_def()
     assembly_format = f"$table `[` $index `]` {SIGNATURE}"
 
-    def __init__(self, table: SSAValue, index: SSAValue):
-        super().__init__([table, index], _rows(table, index))
-
-    def expected_type(self) -> Tensor:
-        return _rows(self.table, self.index)
+    @classmethod
+    def infer(cls, table: Tensor, index: Tensor) -> Tensor:
+        require(table.rank > 0, "a table must have rank 1 or more")
+        _require_index(index, table)
+        return table.with_axes(0, 1, index.shape)
 
 
 @irdl_op_definition
@@ -135,13 +141,11 @@ class ScatterAddOp(TensorOp):
     updates = operand_def()
     assembly_format = f"$table `[` $index `]` `+` $updates {SIGNATURE}"
 
-    def __init__(self, table: SSAValue, index: SSAValue, updates: SSAValue):
-        super().__init__([table, index, updates], Tensor.of(table))
-
-    def expected_type(self) -> Tensor:
-        require_types("updates", [self.updates.type], [_rows(self.table, self.index).ir])
-        require_dtype(Tensor.of(self.table), NUMERIC)
-        return Tensor.of(self.table)
+    @classmethod
+    def infer(cls, table: Tensor, index: Tensor, updates: Tensor) -> Tensor:
+        require_types("updates", [updates], [GatherOp.infer(table, index)])
+        require_dtype(table, NUMERIC)
+        return table
 
 
 @irdl_op_definition
@@ -155,13 +159,13 @@ class TakeAlongAxisOp(TensorOp):
     assembly_format = f"$x `[` $index `]` `axis` $axis {SIGNATURE}"
 
     def __init__(self, x: SSAValue, index: SSAValue, axis: int):
-        super().__init__([x, index], Tensor.of(x).with_shape(Tensor.of(index).shape), axis=axis)
+        super().__init__(x, index, axis=axis)
 
-    def expected_type(self) -> Tensor:
-        x, axis = Tensor.of(self.x), self.axis.data
-        index = _require_index(self.index, x)
+    @classmethod
+    def infer(cls, x: Tensor, index: Tensor, axis: int) -> Tensor:
+        _require_index(index, x)
         require_axis(x, axis)
-        require_axis(index, axis)
-        agree = with_size(index.shape, axis, x.shape[axis]) == x.shape
+        result = x.with_size(axis, size_along(index, axis))
+        agree = result.shape == index.shape
         require(agree, "the index must have the sizes of the tensor on every other axis")
-        return x.with_shape(index.shape)
+        return result

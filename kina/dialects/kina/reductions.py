@@ -13,25 +13,11 @@ from kina.dialects.kina.base import (
     IntsAttr,
     TensorOp,
     require,
-    require_axis,
     require_dtype,
     require_types,
+    size_along,
 )
 from kina.dialects.kina.types import MULTIPLIABLE, NUMERIC, DType, Tensor
-
-
-def _without(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    return tensor.with_shape([size for axis, size in enumerate(tensor.shape) if axis not in axes])
-
-
-def _reduced(x: SSAValue, axes: Sequence[int], takes_empty: bool) -> Tensor:
-    tensor = Tensor.of(x)
-    require_dtype(tensor, NUMERIC)
-    require(list(axes) == sorted(set(axes)), "the axes must increase")
-    for axis in axes:
-        require_axis(tensor, axis)
-        require(takes_empty or tensor.shape[axis] > 0, f"axis {axis} is empty")
-    return _without(tensor, axes)
 
 
 class ReduceOp(TensorOp, ABC):
@@ -43,10 +29,15 @@ class ReduceOp(TensorOp, ABC):
     assembly_format = f"$x `over` $axes {SIGNATURE}"
 
     def __init__(self, x: SSAValue, axes: Sequence[int]):
-        super().__init__([x], _without(Tensor.of(x), axes), axes=sorted(axes))
+        super().__init__(x, axes=sorted(axes))
 
-    def expected_type(self) -> Tensor:
-        return _reduced(self.x, self.axes.data, self.TAKES_EMPTY)
+    @classmethod
+    def infer(cls, x: Tensor, axes: Sequence[int]) -> Tensor:
+        require_dtype(x, NUMERIC)
+        require(list(axes) == sorted(set(axes)), "the axes must increase")
+        for axis in axes:
+            require(size_along(x, axis) > 0 or cls.TAKES_EMPTY, f"axis {axis} is empty")
+        return x.without(axes)
 
 
 @irdl_op_definition
@@ -81,10 +72,11 @@ class ArgmaxOp(TensorOp):
     assembly_format = f"$x `axis` $axis {SIGNATURE}"
 
     def __init__(self, x: SSAValue, axis: int):
-        super().__init__([x], _without(Tensor.of(x), [axis]).with_dtype(DType.I32), axis=axis)
+        super().__init__(x, axis=axis)
 
-    def expected_type(self) -> Tensor:
-        return _reduced(self.x, [self.axis.data], takes_empty=False).with_dtype(DType.I32)
+    @classmethod
+    def infer(cls, x: Tensor, axis: int) -> Tensor:
+        return MaxOp.infer(x, [axis]).with_dtype(DType.I32)
 
 
 @irdl_op_definition
@@ -99,15 +91,11 @@ class MatmulOp(TensorOp):
     rhs = operand_def()
     assembly_format = f"operands {SIGNATURE}"
 
-    def __init__(self, lhs: SSAValue, rhs: SSAValue):
-        left = Tensor.of(lhs)
-        super().__init__([lhs, rhs], left.with_shape((*left.shape[:-1], Tensor.of(rhs).shape[-1])))
-
-    def expected_type(self) -> Tensor:
-        left, right = Tensor.of(self.lhs), Tensor.of(self.rhs)
-        require_dtype(left, MULTIPLIABLE)
-        require(left.rank >= 2 and right.rank >= 2, "the operands must have rank 2 or more")
-        *batch, m, k = left.shape
-        n = right.shape[-1]
-        require_types("a right side", [self.rhs.type], [left.with_shape((*batch, k, n)).ir])
-        return left.with_shape((*batch, m, n))
+    @classmethod
+    def infer(cls, lhs: Tensor, rhs: Tensor) -> Tensor:
+        require_dtype(lhs, MULTIPLIABLE)
+        require(lhs.rank >= 2 and rhs.rank >= 2, "the operands must have rank 2 or more")
+        *batch, m, k = lhs.shape
+        n = rhs.shape[-1]
+        require_types("a right operand", [rhs], [lhs.with_shape((*batch, k, n))])
+        return lhs.with_shape((*batch, m, n))

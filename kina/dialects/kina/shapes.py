@@ -1,6 +1,9 @@
 """Ops that rearrange elements and compute nothing."""
 
+import math
+from abc import ABC
 from collections.abc import Sequence
+from typing import Any
 
 from xdsl.ir import SSAValue
 from xdsl.irdl import irdl_op_definition, operand_def, prop_def, var_operand_def
@@ -11,53 +14,50 @@ from kina.dialects.kina.base import (
     IntsAttr,
     TensorOp,
     require,
-    require_axis,
     require_types,
+    size_along,
 )
-from kina.dialects.kina.types import Shape, Tensor
+from kina.dialects.kina.types import Tensor
 
 
-def with_size(shape: Shape, axis: int, size: int) -> Shape:
-    return (*shape[:axis], size, *shape[axis + 1 :])
-
-
-def broadcasts(source: Shape, target: Shape) -> bool:
+def broadcasts(source: Sequence[int], target: Sequence[int]) -> bool:
     """Whether `source` stretches to `target`: trailing axes align, and only size 1 stretches."""
     pairs = zip(reversed(source), reversed(target), strict=False)
     return len(source) <= len(target) and all(old in (1, new) for old, new in pairs)
 
 
-@irdl_op_definition
-class BroadcastOp(TensorOp):
-    """`x` repeated along new leading axes and along its axes of size 1."""
-
-    name = "kina.broadcast"
+class _ToShapeOp(TensorOp, ABC):
     x = operand_def()
     assembly_format = "$x attr-dict `:` type($x) `to` type($result)"
 
     def __init__(self, x: SSAValue, shape: Sequence[int]):
-        super().__init__([x], Tensor.of(x).with_shape(shape))
+        super().__init__(x, shape=shape)
 
-    def expected_type(self) -> Tensor:
-        x, shape = Tensor.of(self.x), self.type.shape
+    def parameters(self) -> dict[str, Any]:
+        return {"shape": self.type.shape}
+
+
+@irdl_op_definition
+class BroadcastOp(_ToShapeOp):
+    """`x` repeated along new leading axes and along its axes of size 1."""
+
+    name = "kina.broadcast"
+
+    @classmethod
+    def infer(cls, x: Tensor, shape: Sequence[int]) -> Tensor:
         require(broadcasts(x.shape, shape), f"cannot broadcast {list(x.shape)} to {list(shape)}")
         return x.with_shape(shape)
 
 
 @irdl_op_definition
-class ReshapeOp(TensorOp):
+class ReshapeOp(_ToShapeOp):
     """The elements of `x`, in row-major order, in another shape."""
 
     name = "kina.reshape"
-    x = operand_def()
-    assembly_format = "$x attr-dict `:` type($x) `to` type($result)"
 
-    def __init__(self, x: SSAValue, shape: Sequence[int]):
-        super().__init__([x], Tensor.of(x).with_shape(shape))
-
-    def expected_type(self) -> Tensor:
-        x, shape = Tensor.of(self.x), self.type.shape
-        require(x.size == self.type.size, f"cannot reshape {list(x.shape)} to {list(shape)}")
+    @classmethod
+    def infer(cls, x: Tensor, shape: Sequence[int]) -> Tensor:
+        require(x.size == math.prod(shape), f"cannot reshape {list(x.shape)} to {list(shape)}")
         return x.with_shape(shape)
 
 
@@ -71,16 +71,12 @@ class TransposeOp(TensorOp):
     assembly_format = f"$x `by` $permutation {SIGNATURE}"
 
     def __init__(self, x: SSAValue, permutation: Sequence[int]):
-        super().__init__([x], _permuted(Tensor.of(x), permutation), permutation=permutation)
+        super().__init__(x, permutation=permutation)
 
-    def expected_type(self) -> Tensor:
-        x, permutation = Tensor.of(self.x), self.permutation.data
+    @classmethod
+    def infer(cls, x: Tensor, permutation: Sequence[int]) -> Tensor:
         require(sorted(permutation) == list(range(x.rank)), "must name each axis once")
-        return _permuted(x, permutation)
-
-
-def _permuted(tensor: Tensor, permutation: Sequence[int]) -> Tensor:
-    return tensor.with_shape([tensor.shape[axis] for axis in permutation])
+        return x.with_shape([x.shape[axis] for axis in permutation])
 
 
 @irdl_op_definition
@@ -92,20 +88,12 @@ class ConcatOp(TensorOp):
     axis = prop_def(IntAttr)
     assembly_format = f"$parts `axis` $axis {SIGNATURE}"
 
-    def __init__(self, parts: Sequence[SSAValue], axis: int):
-        super().__init__(parts, _joined([Tensor.of(part) for part in parts], axis), axis=axis)
+    def __init__(self, *parts: SSAValue, axis: int):
+        super().__init__(*parts, axis=axis)
 
-    def expected_type(self) -> Tensor:
-        parts, axis = [Tensor.of(part) for part in self.parts], self.axis.data
+    @classmethod
+    def infer(cls, *parts: Tensor, axis: int) -> Tensor:
         require(bool(parts), "needs at least one part")
-        for part in parts:
-            require_axis(part, axis)
-        joined = _joined(parts, axis)
-        expected = [joined.with_shape(with_size(joined.shape, axis, p.shape[axis])) for p in parts]
-        require_types("parts", self.operand_types, [part.ir for part in expected])
-        return joined
-
-
-def _joined(parts: Sequence[Tensor], axis: int) -> Tensor:
-    size = sum(part.shape[axis] for part in parts)
-    return parts[0].with_shape(with_size(parts[0].shape, axis, size))
+        sizes = [size_along(part, axis) for part in parts]
+        require_types("parts", parts, [parts[0].with_size(axis, size) for size in sizes])
+        return parts[0].with_size(axis, sum(sizes))

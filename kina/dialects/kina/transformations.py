@@ -2,28 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 from xdsl.dialects.builtin import ArrayAttr, StringAttr, UnitAttr
-from xdsl.ir import Attribute, Block, Region, SSAValue
-from xdsl.irdl import (
-    IRDLOperation,
-    irdl_op_definition,
-    opt_prop_def,
-    prop_def,
-    region_def,
-    traits_def,
-    var_operand_def,
-    var_result_def,
-)
-from xdsl.traits import RecursiveMemoryEffect
+from xdsl.ir import Block, SSAValue
+from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, region_def, var_operand_def
 
-from kina.dialects.kina.base import SIGNATURE, IntAttr, require, require_types
-from kina.dialects.kina.control import stacked, yielded
-from kina.dialects.kina.types import Tensor
-
-
-def _types(values: Sequence[SSAValue]) -> list[Attribute]:
-    return [value.type for value in values]
+from kina.dialects.kina.base import SIGNATURE, IntAttr, require, require_types, types_of
+from kina.dialects.kina.control import RegionOp, yielded
+from kina.dialects.kina.types import Tensor, Types
 
 
 def _floating(values: Sequence[SSAValue]) -> list[SSAValue]:
@@ -31,7 +18,7 @@ def _floating(values: Sequence[SSAValue]) -> list[SSAValue]:
 
 
 @irdl_op_definition
-class MapOp(IRDLOperation):
+class MapOp(RegionOp):
     """Runs its body on each of the `length` rows of its operands, and stacks what that yields.
 
     It means the same as a `kina.scan` with no carry, and is expanded to ops on whole tensors.
@@ -39,29 +26,23 @@ class MapOp(IRDLOperation):
 
     name = "kina.map"
     items = var_operand_def()
-    outputs = var_result_def()
     length = prop_def(IntAttr)
     body = region_def("single_block")
-    traits = traits_def(RecursiveMemoryEffect())
     assembly_format = f"`(` $items `)` `length` $length {SIGNATURE} $body"
 
-    def __init__(self, items: Sequence[SSAValue], body: Block, length: int):
-        super().__init__(
-            operands=[items],
-            result_types=[[stacked(value, length).ir for value in yielded(body)]],
-            properties={"length": IntAttr(length)},
-            regions=[Region(body)],
-        )
+    @classmethod
+    def infer(cls, operands: Types, first_yields: Types, **parameters: Any) -> Types:
+        return [row.stacked(parameters["length"]) for row in first_yields]
 
     def verify_(self) -> None:
-        length, block = self.length.data, self.body.block
-        require(length >= 0, "the length must not be negative")
-        require_types("operands", self.operand_types, [stacked(x, length).ir for x in block.args])
-        require_types("results", self.result_types, [stacked(y, length).ir for y in yielded(block)])
+        require(self.length.data >= 0, "the length must not be negative")
+        stacks = [row.stacked(self.length.data) for row in types_of(self.body.block.args)]
+        require_types("operands", self.operands, stacks)
+        super().verify_()
 
 
 @irdl_op_definition
-class CheckpointOp(IRDLOperation):
+class CheckpointOp(RegionOp):
     """Runs its body. Its reverse derivative keeps only the values that the body captures.
 
     That derivative is a checkpoint marked `recomputes`, which holds a copy of the body and its
@@ -69,25 +50,19 @@ class CheckpointOp(IRDLOperation):
     """
 
     name = "kina.checkpoint"
-    outputs = var_result_def()
     recomputes = opt_prop_def(UnitAttr)
     body = region_def("single_block")
-    traits = traits_def(RecursiveMemoryEffect())
     assembly_format = "(`recomputes` $recomputes^)? attr-dict `:` `(` type($outputs) `)` $body"
 
     def __init__(self, body: Block, recomputes: bool = False):
-        super().__init__(
-            result_types=[_types(yielded(body))],
-            properties={"recomputes": UnitAttr() if recomputes else None},
-            regions=[Region(body)],
-        )
+        super().__init__([], [body], recomputes=recomputes)
 
     def verify_(self) -> None:
         require(not self.body.block.args, "the body takes no arguments")
-        require_types("results", self.result_types, _types(yielded(self.body.block)))
+        super().verify_()
 
 
-class CustomOp(IRDLOperation, ABC):
+class CustomOp(RegionOp, ABC):
     """Runs `body` on the operands, and is differentiated by `rule`.
 
     The last operands are what the function captured, and `captured` has their names. They must
@@ -95,20 +70,10 @@ class CustomOp(IRDLOperation, ABC):
     """
 
     inputs = var_operand_def()
-    outputs = var_result_def()
     captured = prop_def(ArrayAttr[StringAttr])
     body = region_def("single_block")
     rule = region_def("single_block")
-    traits = traits_def(RecursiveMemoryEffect())
     assembly_format = f"`(` $inputs `)` `captured` $captured {SIGNATURE} $body `rule` $rule"
-
-    def __init__(self, inputs: Sequence[SSAValue], body: Block, rule: Block, names: Sequence[str]):
-        super().__init__(
-            operands=[inputs],
-            result_types=[_types(yielded(body))],
-            properties={"captured": ArrayAttr(map(StringAttr, names))},
-            regions=[Region(body), Region(rule)],
-        )
 
     @property
     def arguments(self) -> Sequence[SSAValue]:
@@ -128,12 +93,12 @@ class CustomOp(IRDLOperation, ABC):
         body, rule = self.body.block, self.rule.block
         require(len(self.captured) <= len(self.operands), "names more values than it has operands")
         require_types("operands", self.operand_types, body.arg_types)
-        require_types("results", self.result_types, _types(yielded(body)))
+        super().verify_()
         used = _floating([operand for op in self.body.walk() for operand in op.operands])
         is_closed = all(self.body.is_ancestor(operand.owner) for operand in used)
         require(is_closed, "a floating value that the body uses must be an operand")
-        require_types("rule arguments", rule.arg_types, _types([*self.results, *self.seeded]))
-        require_types("derivatives", _types(yielded(rule)), _types(self.derived))
+        require_types("rule arguments", rule.arg_types, [*self.results, *self.seeded])
+        require_types("derivatives", yielded(rule), self.derived)
 
 
 @irdl_op_definition

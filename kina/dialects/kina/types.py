@@ -153,12 +153,31 @@ class Tensor(NamedTuple):
     def with_shape(self, shape: Sequence[int]) -> "Tensor":
         return Tensor(self.dtype, tuple(shape), self.placement)
 
+    def with_axes(self, start: int, stop: int, sizes: Sequence[int]) -> "Tensor":
+        """With axes of these sizes in place of those from `start` up to `stop`."""
+        return self.with_shape((*self.shape[:start], *sizes, *self.shape[stop:]))
+
+    def with_size(self, axis: int, size: int) -> "Tensor":
+        return self.with_axes(axis, axis + 1, [size])
+
+    def without(self, axes: Sequence[int]) -> "Tensor":
+        return self.with_shape([size for axis, size in enumerate(self.shape) if axis not in axes])
+
+    def stacked(self, length: int) -> "Tensor":
+        """The type of `length` such tensors, along a new leading axis."""
+        return self.with_axes(0, 0, [length])
+
+    def with_placement(self, placement: Placement) -> "Tensor":
+        return Tensor(self.dtype, self.shape, placement)
+
     def with_dtype(self, dtype: DType) -> "Tensor":
         return Tensor(dtype, self.shape, self.placement)
 
     def __str__(self) -> str:
         return f"tensor<{self.dtype.name}, {list(self.shape)}, {self.placement.value}>"
 
+
+Types = Sequence[Tensor]
 
 # The attributes that `_write_type` made. Its cache keeps them alive, so their ids stay theirs.
 _BY_IDENTITY: dict[int, Tensor] = {}

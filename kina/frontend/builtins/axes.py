@@ -1,7 +1,6 @@
 """Built-ins that work along an axis."""
 
 from kina.dialects import kina as k
-from kina.dialects.kina import DType
 from kina.dialects.kina.types import NUMERIC
 from kina.frontend.builtins import compose
 from kina.frontend.builtins.constructors import element
@@ -16,7 +15,7 @@ from kina.frontend.typed import Var
 
 def cumsum(site: Site, x: Arg, axis: Arg) -> Value:
     var = compose.promoted(site, site.tensor(x, NUMERIC))
-    return site.emit(k.CumsumOp, var.type, [var], expect.axis(axis, x, var.type.rank))
+    return site.emit(k.CumsumOp, var, axis=expect.axis(axis, x, var.type.rank))
 
 
 def _order(site: Site, x: Arg, axis: Arg | None, descending: Arg | None) -> tuple[Var, int]:
@@ -24,8 +23,8 @@ def _order(site: Site, x: Arg, axis: Arg | None, descending: Arg | None) -> tupl
     var = site.tensor(x, NUMERIC)
     along = expect.axis(axis or Arg(-1, x.span), x, var.type.rank)
     require_positions_fit(site, x, along)
-    attributes = along, var.type.shape[along], descending is not None and expect.boolean(descending)
-    return site.emit(k.ArgsortOp, var.type.with_dtype(DType.I32), [var], *attributes), along
+    count, is_descending = var.type.shape[along], bool(descending and expect.boolean(descending))
+    return site.emit(k.ArgsortOp, var, axis=along, count=count, descending=is_descending), along
 
 
 def argsort(site: Site, x: Arg, axis: Arg | None = None, descending: Arg | None = None) -> Value:
@@ -34,7 +33,7 @@ def argsort(site: Site, x: Arg, axis: Arg | None = None, descending: Arg | None 
 
 def sort(site: Site, x: Arg, axis: Arg | None = None, descending: Arg | None = None) -> Value:
     (order, along), var = _order(site, x, axis, descending), expect.tensor(x)
-    return site.emit(k.TakeAlongAxisOp, var.type, [var, order], along)
+    return site.emit(k.TakeAlongAxisOp, var, order, axis=along)
 
 
 def flip(site: Site, x: Arg, axis: Arg | None = None) -> Value:
@@ -63,7 +62,7 @@ def pad(site: Site, x: Arg, axis: Arg, before: Arg, after: Arg, value: Arg | Non
 
     def margin(arg: Arg, name: str) -> list[Var]:
         width = _at_least(0, arg, name, "to drop elements, take a slice")
-        shape = k.with_size(var.type.shape, along, width)
+        shape = var.type.with_size(along, width).shape
         return [compose.stretched(site, fill, shape)] if width else []
 
     parts = [*margin(before, "before"), var, *margin(after, "after")]

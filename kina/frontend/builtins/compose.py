@@ -1,12 +1,9 @@
 """Emits ops on tensors that have been checked already. Larger built-ins are composed of these."""
 
 from collections.abc import Sequence
-from typing import Any
-
-from xdsl.ir import Operation
 
 from kina.dialects import kina as k
-from kina.dialects.kina import DType, Tensor
+from kina.dialects.kina import DType, Placement, Tensor
 from kina.frontend.builtins.site import Site
 from kina.frontend.typed import Var
 
@@ -14,11 +11,11 @@ from kina.frontend.typed import Var
 def applied(site: Site, op: type[k.UniformOp], x: Var, *others: Var | float) -> Var:
     """A number among `others` takes the type of `x`."""
     operands = [y if isinstance(y, Var) else site.full(x.type, y) for y in others]
-    return site.emit(op, op.result_for(x.type), [x, *operands])
+    return site.emit(op, x, *operands)
 
 
 def converted(site: Site, x: Var, dtype: DType) -> Var:
-    return x if x.type.dtype is dtype else site.emit(k.CastOp, x.type.with_dtype(dtype), [x], dtype)
+    return x if x.type.dtype is dtype else site.emit(k.CastOp, x, dtype=dtype)
 
 
 def widened(site: Site, x: Var) -> Var:
@@ -32,40 +29,32 @@ def promoted(site: Site, x: Var) -> Var:
 
 
 def reshaped(site: Site, x: Var, shape: Sequence[int]) -> Var:
-    result = x.type.with_shape(shape)
-    return x if result == x.type else site.emit(k.ReshapeOp, result, [x], result.shape)
+    return x if tuple(shape) == x.type.shape else site.emit(k.ReshapeOp, x, shape=tuple(shape))
 
 
 def with_axis_as(site: Site, x: Var, axis: int, sizes: Sequence[int]) -> Var:
     """`x` with one axis reshaped to any number of them."""
-    return reshaped(site, x, [*x.type.shape[:axis], *sizes, *x.type.shape[axis + 1 :]])
+    return reshaped(site, x, x.type.with_axes(axis, axis + 1, sizes).shape)
 
 
 def with_new_axis(site: Site, x: Var, axis: int) -> Var:
-    return reshaped(site, x, [*x.type.shape[:axis], 1, *x.type.shape[axis:]])
+    return reshaped(site, x, x.type.with_axes(axis, axis, [1]).shape)
 
 
 def stretched(site: Site, x: Var, shape: Sequence[int]) -> Var:
-    result = x.type.with_shape(shape)
-    return x if result == x.type else site.emit(k.BroadcastOp, result, [x], result.shape)
+    return x if tuple(shape) == x.type.shape else site.emit(k.BroadcastOp, x, shape=tuple(shape))
 
 
 def transposed(site: Site, x: Var, order: Sequence[int]) -> Var:
-    if list(order) == sorted(order):
-        return x
-    result = x.type.with_shape([x.type.shape[axis] for axis in order])
-    return site.emit(k.TransposeOp, result, [x], order)
-
-
-def _concat_op(*parts_and_axis: Any) -> Operation:
-    return k.ConcatOp(parts_and_axis[:-1], parts_and_axis[-1])
+    return x if list(order) == sorted(order) else site.emit(k.TransposeOp, x, permutation=order)
 
 
 def joined(site: Site, parts: Sequence[Var], axis: int) -> Var:
-    first, size = parts[0].type, sum(part.type.shape[axis] for part in parts)
-    return site.emit(
-        _concat_op, first.with_shape(k.with_size(first.shape, axis, size)), parts, axis
-    )
+    return site.emit(k.ConcatOp, *parts, axis=axis)
+
+
+def moved(site: Site, x: Var, placement: Placement) -> Var:
+    return x if x.type.placement is placement else site.emit(k.ToOp, x, placement=placement)
 
 
 def sliced(site: Site, x: Var, axis: int, start: Var | int, size: int) -> Var:
@@ -73,12 +62,11 @@ def sliced(site: Site, x: Var, axis: int, start: Var | int, size: int) -> Var:
         if size == x.type.shape[axis]:
             return x
         start = site.full(Tensor(DType.I64, (), x.type.placement), start)
-    result = x.type.with_shape(k.with_size(x.type.shape, axis, size))
-    return site.emit(k.SliceOp, result, [x, start], axis, size)
+    return site.emit(k.SliceOp, x, start, axis=axis, size=size)
 
 
 def flipped(site: Site, x: Var, axis: int) -> Var:
-    return site.emit(k.FlipOp, x.type, [x], axis) if x.type.shape[axis] > 1 else x
+    return site.emit(k.FlipOp, x, axis=axis) if x.type.shape[axis] > 1 else x
 
 
 def windowed(site: Site, x: Var, axis: int, count: int, size: int, steps: tuple[int, int]) -> Var:
@@ -86,8 +74,9 @@ def windowed(site: Site, x: Var, axis: int, count: int, size: int, steps: tuple[
     stride, dilation = (step if n > 1 else 1 for step, n in zip(steps, (count, size), strict=True))
     if stride == dilation == 1 and count * size == x.type.shape[axis] == count + size - 1:
         return with_axis_as(site, x, axis, [count, size])
-    result = x.type.with_shape([*x.type.shape[:axis], count, size, *x.type.shape[axis + 1 :]])
-    return site.emit(k.WindowsOp, result, [x], axis, count, size, stride, dilation)
+    return site.emit(
+        k.WindowsOp, x, axis=axis, count=count, size=size, stride=stride, dilation=dilation
+    )
 
 
 def selected(site: Site, x: Var, axis: int, positions: range) -> Var:
@@ -105,5 +94,4 @@ def selected(site: Site, x: Var, axis: int, positions: range) -> Var:
 
 
 def reduced(site: Site, op: type[k.ReduceOp], x: Var, axes: Sequence[int]) -> Var:
-    kept = [size for axis, size in enumerate(x.type.shape) if axis not in axes]
-    return site.emit(op, x.type.with_shape(kept), [x], axes) if axes else x
+    return site.emit(op, x, axes=axes) if axes else x

@@ -28,7 +28,7 @@ def _like(site: Site, tree: Value, number: int, placement: Arg | None) -> Value:
     tensors = [var.type for var in v.vars_of(tree)]
     if placement:
         place = expect.placement(site.ctx, placement)
-        tensors = [tensor._replace(placement=place) for tensor in tensors]
+        tensors = [tensor.with_placement(place) for tensor in tensors]
     return v.with_vars(tree, (site.full(tensor, number) for tensor in tensors))
 
 
@@ -59,7 +59,7 @@ def iota(site: Site, T: Arg, shape: Arg, axis: Arg, placement: Arg | None = None
     if tensor.dtype is DType.Bool:
         message = "`iota` needs a floating or integer dtype"
         raise Failure.at(T.span, Code.WRONG_DTYPE, message, "write `I32`, and compare the result")
-    return site.emit(k.IotaOp, tensor, (), tensor, expect.axis(axis, shape, tensor.rank))
+    return site.emit(k.IotaOp, tensor=tensor, axis=expect.axis(axis, shape, tensor.rank))
 
 
 def constant(site: Site, T: Arg, values: Arg, placement: Arg | None = None) -> Value:
@@ -72,7 +72,7 @@ def constant(site: Site, T: Arg, values: Arg, placement: Arg | None = None) -> V
         level = [item for row in rows for item in row]
     tensor = Tensor(dtype, tuple(shape), expect.placement(site.ctx, placement))
     elements = [element(Arg(item, values.span), dtype) for item in level]
-    return site.emit(k.ConstantOp, tensor, (), tensor, elements)
+    return site.emit(k.ConstantOp, tensor=tensor, numbers=elements)
 
 
 TABLE: Table = {

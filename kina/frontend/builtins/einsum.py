@@ -177,9 +177,8 @@ def _product(site: Site, a: _Factor, b: _Factor, needed: str) -> _Factor:
         _arranged(site, a, *batch, rows, inner),
         _arranged(site, b, *batch, inner, columns),
     )
-    product = left.type.with_shape([*left.type.shape[:-1], right.type.shape[-1]])
     shape = [*map(a.size, batch + rows), *map(b.size, columns)]
-    result = compose.reshaped(site, site.emit(k.MatmulOp, product, [left, right]), shape)
+    result = compose.reshaped(site, site.emit(k.MatmulOp, left, right), shape)
     return _Factor(result, batch + rows + columns)
 
 

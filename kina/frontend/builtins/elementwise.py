@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from kina.dialects import kina as k
 from kina.dialects.kina import DType
 from kina.dialects.kina.types import BOOL, NUMERIC
-from kina.frontend.builtins.compose import applied, converted, widened
+from kina.frontend.builtins.compose import applied, converted, moved, widened
 from kina.frontend.builtins.folding import Op, fold
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code, Failure
@@ -97,14 +97,13 @@ def where(site: Site, c: Arg, a: Arg, b: Arg) -> Value:
         help = "make one with `full(F32, shape(c), n)`, or write `c.cast(F32)`"
         raise Failure.at(site.span, Code.WRONG_KIND, message, help)
     choices = _agreeing(site, (a, b), tensors)
-    result = choices[0].type
-    mask = result.with_dtype(DType.Bool)
+    mask = choices[0].type.with_dtype(DType.Bool)
     if isinstance(c.value, bool):
         return choices[0 if c.value else 1]
     condition = site.tensor(c, BOOL)
     like = Arg(Var(mask, choices[0].origin), tensors[0].span)
     require_same(c, like, "the condition and the choices of `where`")
-    return site.emit(k.WhereOp, result, [condition, *choices])
+    return site.emit(k.WhereOp, condition, *choices)
 
 
 def isnan(site: Site, x: Arg) -> Value:
@@ -128,14 +127,12 @@ def cast(site: Site, x: Arg, T: Arg) -> Value:
 
 
 def to(site: Site, x: Arg, placement: Arg) -> Value:
-    var, place = expect.tensor(x), expect.placement(site.ctx, placement)
-    moved = var.type._replace(placement=place)
-    return var if moved == var.type else site.emit(k.ToOp, moved, [var], place)
+    return moved(site, expect.tensor(x), expect.placement(site.ctx, placement))
 
 
 def stop_gradient(site: Site, tree: Arg) -> Value:
     stopped = (
-        site.emit(k.StopGradientOp, var.type, [var]) if var.type.dtype.is_float else var
+        site.emit(k.StopGradientOp, var) if var.type.dtype.is_float else var
         for var in v.vars_of(tree.value)
     )
     return v.with_vars(tree.value, stopped)

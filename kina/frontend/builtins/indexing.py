@@ -28,9 +28,9 @@ def _checked(site: Site, index: Arg, into: Arg, limit: int, what: str) -> Var:
             raise blame(index, Code.OUT_OF_RANGE, f"{what} {number} is out of range", help, into)
         return site.full(Tensor(DType.I64, (), table.type.placement), number)
     var = site.tensor(index, INTEGERS)
-    beside = Var(var.type._replace(placement=table.type.placement), table.origin)
+    beside = Var(var.type.with_placement(table.type.placement), table.origin)
     require_same(index, Arg(beside, into.span), "an index and the tensor that it indexes")
-    checked = site.emit(k.CheckIndexOp, var.type, [var], limit)
+    checked = site.emit(k.CheckIndexOp, var, limit=limit)
     return compose.converted(site, checked, DType.I32) if var.type.dtype.itemsize == 1 else checked
 
 
@@ -58,26 +58,23 @@ def update_slice(site: Site, x: Arg, axis: Arg, start: Arg, y: Arg) -> Value:
     along = expect.axis(axis, x, var.type.rank)
     require_same_off_axis(y, x, along, "the update and the tensor")
     first = _start(site, x, along, start, update.type.shape[along], y)
-    return site.emit(k.UpdateSliceOp, var.type, [var, first, update], along)
+    return site.emit(k.UpdateSliceOp, var, first, update, axis=along)
 
 
-def _rows(site: Site, table: Arg, i: Arg) -> tuple[Var, Tensor]:
-    """The checked index, and the type of the rows that it names."""
+def _row_index(site: Site, table: Arg, i: Arg) -> Var:
     tensor = expect.tensor(table).type
     if tensor.rank == 0:
         raise blame(
             table, Code.AXIS, "a tensor of rank 0 has no rows", "add an axis with `reshape`"
         )
-    index = _checked(site, i, table, tensor.shape[0], "row")
-    return index, tensor.with_shape(index.type.shape + tensor.shape[1:])
+    return _checked(site, i, table, tensor.shape[0], "row")
 
 
 def gathered(site: Site, table: Arg, i: Arg, axis: int) -> Var:
     """`table` with the axes of `i` in place of `axis`."""
-    if axis == 0:
-        index, rows = _rows(site, table, i)
-        return site.emit(k.GatherOp, rows, [expect.tensor(table), index])
     x = expect.tensor(table)
+    if axis == 0:
+        return site.emit(k.GatherOp, x, _row_index(site, table, i))
     before, size, after = x.type.shape[:axis], x.type.shape[axis], x.type.shape[axis + 1 :]
     index = _checked(site, i, table, size, "index")
     sizes = index.type.shape
@@ -86,10 +83,10 @@ def gathered(site: Site, table: Arg, i: Arg, axis: int) -> Var:
     if not after:  # each row is read on its own, so nothing is transposed
         flat = compose.reshaped(site, index, [math.prod(sizes)])
         each = compose.stretched(site, flat, [*before, *flat.type.shape])
-        found = site.emit(k.TakeAlongAxisOp, x.type.with_shape(each.type.shape), [x, each], axis)
+        found = site.emit(k.TakeAlongAxisOp, x, each, axis=axis)
         return compose.with_axis_as(site, found, axis, sizes)
     moved = compose.transposed(site, x, [axis, *range(axis), *range(axis + 1, x.type.rank)])
-    found = site.emit(k.GatherOp, x.type.with_shape(sizes + before + after), [moved, index])
+    found = site.emit(k.GatherOp, moved, index)
     first, last = len(sizes), len(sizes) + axis
     order = [*range(first, last), *range(first), *range(last, found.type.rank)]
     return compose.transposed(site, found, order)
@@ -102,11 +99,11 @@ def gather(site: Site, table: Arg, i: Arg, axis: Arg | None = None) -> Value:
 
 def scatter_add(site: Site, table: Arg, i: Arg, updates: Arg) -> Value:
     var = site.tensor(table, NUMERIC)
-    index, rows = _rows(site, table, i)
-    added = expect.tensor(updates)
+    index, added = _row_index(site, table, i), expect.tensor(updates)
+    rows = k.GatherOp.infer(var.type, index.type)
     subject = "the updates and the rows that the index names"
     require_same(updates, Arg(Var(rows, i.span), i.span), subject)
-    return site.emit(k.ScatterAddOp, var.type, [var, index, added])
+    return site.emit(k.ScatterAddOp, var, index, added)
 
 
 def take_along_axis(site: Site, x: Arg, i: Arg, axis: Arg) -> Value:
@@ -115,7 +112,7 @@ def take_along_axis(site: Site, x: Arg, i: Arg, axis: Arg) -> Value:
     like = Arg(Var(var.type.with_dtype(given.dtype), var.origin), x.span)
     require_same_off_axis(i, like, along, "the index and the tensor")
     index = _checked(site, i, x, var.type.shape[along], "index")
-    return site.emit(k.TakeAlongAxisOp, var.type.with_shape(given.shape), [var, index], along)
+    return site.emit(k.TakeAlongAxisOp, var, index, axis=along)
 
 
 TABLE: Table = {

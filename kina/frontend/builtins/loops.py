@@ -1,12 +1,11 @@
 """`fold`, `scan`, `map` and `while_loop`."""
 
 from kina.dialects import kina as k
-from kina.frontend import typed
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
-from kina.frontend.elaborate.context import require_within_limits
+from kina.frontend.elaborate.block import Region
 from kina.frontend.elaborate.describe import (
     blame,
     describe,
@@ -51,16 +50,8 @@ def _length(site: Site, xs: Arg) -> int:
 
 
 def _row(xs: Arg) -> Arg:
-    rows = (Var(var.type.with_shape(var.type.shape[1:]), xs.span) for var in v.vars_of(xs.value))
+    rows = (Var(var.type.without([0]), xs.span) for var in v.vars_of(xs.value))
     return Arg(v.with_vars(xs.value, rows), xs.span)
-
-
-def _stacked(site: Site, y: Arg, length: int) -> list[k.Tensor]:
-    require_run_time(y, f"what `{site.name}` stacks")
-    types = [var.type.with_shape((length, *var.type.shape)) for var in v.vars_of(y.value)]
-    for tensor in types:
-        require_within_limits(tensor, site.span)
-    return types
 
 
 def _loop(site: Site, f: Arg, init: Arg, xs: Arg, stacks: bool) -> Value:
@@ -73,14 +64,14 @@ def _loop(site: Site, f: Arg, init: Arg, xs: Arg, stacks: bool) -> Value:
     if isinstance(y, v.Nothing):
         help = "use `fold`, whose function gives only the carry"
         raise wrong_kind(Arg(y, f.span), "a tensor or a tree of tensors to stack", help)
-    stacked = _stacked(site, Arg(y, f.span), length)
+    require_run_time(Arg(y, f.span), f"what `{site.name}` stacks")
 
-    initial, ends = v.vars_of(init.value), v.vars_of(result)
-    operands = [*initial, *v.vars_of(xs.value)]
-    parameters = [*v.vars_of(carry.value), *v.vars_of(row.value)]
-    rhs = typed.Scan(site.span, operands, len(initial), length, parameters, body.term(ends))
-    results = ctx.bind(rhs, [*(var.type for var in initial), *stacked], (body, ends))
-    return v.with_vars(result, iter(results))
+    initial, items = v.vars_of(init.value), v.vars_of(xs.value)
+    region = Region([*v.vars_of(carry.value), *v.vars_of(row.value)], body, v.vars_of(result))
+    results = ctx.emit_regions(
+        site.span, k.ScanOp, [*initial, *items], region, length=length, carried=len(initial)
+    )
+    return v.with_vars(result, results)
 
 
 def fold(site: Site, f: Arg, init: Arg, xs: Arg) -> Value:
@@ -100,10 +91,9 @@ def map_rows(site: Site, f: Arg, xs: Arg) -> Value:
     length, row = _length(site, xs), _row(xs)
     with ctx.new_block() as body:
         y = site.apply(f, [row], "f(x)")
-    stacked, ends = _stacked(site, Arg(y, f.span), length), v.vars_of(y)
-    region = typed.Region(v.vars_of(row.value), body.term(ends))
-    rhs = typed.Structured(site.span, v.vars_of(xs.value), k.MapOp, [region], (length,))
-    return v.with_vars(y, iter(ctx.bind(rhs, stacked, (body, ends))))
+    require_run_time(Arg(y, f.span), "what `map` stacks")
+    items, region = v.vars_of(xs.value), Region(v.vars_of(row.value), body, v.vars_of(y))
+    return v.with_vars(y, ctx.emit_regions(site.span, k.MapOp, items, region, length=length))
 
 
 def while_loop(site: Site, condition: Arg, step: Arg, init: Arg) -> Value:
@@ -115,14 +105,11 @@ def while_loop(site: Site, condition: Arg, step: Arg, init: Arg) -> Value:
     with ctx.new_block() as test:
         holds = site.apply(condition, [tested], "condition(carry)")
         goes_on = [expect.condition(Arg(holds, condition.span))]
-    ends = v.vars_of(following)
     regions = [
-        typed.Region(v.vars_of(tested.value), test.term(goes_on)),
-        typed.Region(v.vars_of(stepped.value), body.term(ends)),
+        Region(v.vars_of(tested.value), test, goes_on),
+        Region(v.vars_of(stepped.value), body, v.vars_of(following)),
     ]
-    rhs = typed.Structured(site.span, initial, k.WhileOp, regions)
-    results = ctx.bind(rhs, [var.type for var in initial], (test, goes_on), (body, ends))
-    return v.with_vars(following, iter(results))
+    return v.with_vars(following, ctx.emit_regions(site.span, k.WhileOp, initial, *regions))
 
 
 TABLE: Table = {"fold": fold, "scan": scan, "map": map_rows, "while_loop": while_loop}

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from kina.dialects import kina as k
 from kina.frontend import typed
+from kina.frontend.builtins.compose import moved
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.describe import require_run_time, wrong_kind
@@ -17,11 +18,12 @@ def print_(site: Site, label: Arg, x: Arg) -> Value:
     require_run_time(x, "what `print` shows")
     for path, var in _named_leaves(x.value, label.value):
         dtype, shape, placement = var.type
-        on_host = var.type._replace(placement=k.Placement.HOST)
-        shown = var if var.type == on_host else site.emit(k.ToOp, on_host, [var], on_host.placement)
+        shown = moved(site, var, k.Placement.HOST)
         where = "" if shown is var else f", {placement.value}"
         text = f"{path}: tensor<{dtype.name}, {list(shape)}{where}>"
-        site.ctx.bind(typed.Primitive(site.span, [shown], k.PrintOp, (_one_line(text),)), [])
+        site.ctx.bind(
+            typed.Primitive(site.span, [shown], k.PrintOp, {"label": _one_line(text)}), []
+        )
     return x.value
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from kina.dialects import kina as k
-from kina.dialects.kina import DType, Shape
+from kina.dialects.kina import DType
 from kina.dialects.kina.types import BOOL, FLOATS, MULTIPLIABLE, NUMERIC
 from kina.frontend.builtins.compose import (
     applied,
@@ -16,6 +16,7 @@ from kina.frontend.builtins.compose import (
     sliced,
     transposed,
     widened,
+    with_axis_as,
 )
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code, Failure
@@ -42,10 +43,6 @@ def _require_elements(site: Site, x: Arg, axes: Sequence[int]) -> None:
         if expect.tensor(x).type.shape[axis] == 0:
             message = f"`{site.name}` has no value over axis {axis}, which is empty"
             raise blame(x, Code.EMPTY_REDUCTION, message, "guard it with `if size(x) > 0`")
-
-
-def _without(shape: Shape, axes: Sequence[int]) -> list[int]:
-    return [size for axis, size in enumerate(shape) if axis not in axes]
 
 
 def _kept(site: Site, result: Var, of: Var, axes: Sequence[int], keepdims: Arg | None) -> Var:
@@ -76,8 +73,8 @@ def mean(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = Non
     dtype = var.type.dtype
     # A half type could overflow in the sum, and holds few counts exactly.
     total = reduced(site, k.SumOp, widened(site, var), axes)
-    count = site.full(total.type, math.prod(var.type.shape[axis] for axis in axes))
-    result = converted(site, site.emit(k.DivOp, total.type, [total, count]), dtype)
+    count = math.prod(var.type.shape[axis] for axis in axes)
+    result = converted(site, applied(site, k.DivOp, total, count), dtype)
     return _kept(site, result, var, axes, keepdims)
 
 
@@ -87,10 +84,10 @@ def prod(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = Non
     Neighbours are paired, so each partial product is that of a run of the factors.
     """
     var, axes = promoted(site, site.tensor(x, NUMERIC)), axes_of(x, axis)
-    shape, count = _without(var.type.shape, axes), math.prod(var.type.shape[i] for i in axes)
+    shape, count = var.type.without(axes).shape, math.prod(var.type.shape[i] for i in axes)
     if count == 0:
         return _kept(site, site.full(var.type.with_shape(shape), 1), var, axes, keepdims)
-    along, others = min(axes, default=0), _without(tuple(range(var.type.rank)), axes)
+    along, others = min(axes, default=0), [i for i in range(var.type.rank) if i not in axes]
     grouped = transposed(site, widened(site, var), [*others[:along], *axes, *others[along:]])
     factors = reshaped(site, grouped, [*shape[:along], count, *shape[along:]])
     unpaired: list[Var] = []
@@ -110,7 +107,7 @@ def _logical(op: type[k.ReduceOp], of_nothing: bool) -> Callable[..., Value]:
     def run(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = None) -> Value:
         var, axes = site.tensor(x, BOOL), axes_of(x, axis)
         if var.type.size == 0:
-            result = site.full(var.type.with_shape(_without(var.type.shape, axes)), of_nothing)
+            result = site.full(var.type.without(axes), of_nothing)
         else:
             extreme = reduced(site, op, converted(site, var, DType.I32), axes)
             result = converted(site, extreme, DType.Bool)
@@ -130,8 +127,7 @@ def argmax(site: Site, x: Arg, axis: Arg, keepdims: Arg | None = None) -> Value:
     along = expect.axis(axis, x, var.type.rank)
     _require_elements(site, x, [along])
     require_positions_fit(site, x, along)
-    result = var.type.with_shape(_without(var.type.shape, [along])).with_dtype(DType.I32)
-    return _kept(site, site.emit(k.ArgmaxOp, result, [var], along), var, [along], keepdims)
+    return _kept(site, site.emit(k.ArgmaxOp, var, axis=along), var, [along], keepdims)
 
 
 def argmin(site: Site, x: Arg, axis: Arg, keepdims: Arg | None = None) -> Value:
@@ -147,13 +143,11 @@ def matmul(site: Site, a: Arg, b: Arg) -> Value:
     _require_product_shapes(a, b)
     like = Var(left.type.with_shape(right.type.shape), left.origin)
     require_same(b, Arg(like, a.span), "the operands of `matmul`")
-    *rows, inner = left.type.shape
-    shape = [*rows, right.type.shape[-1]]
     if right.type.rank > 2:
-        return site.emit(k.MatmulOp, left.type.with_shape(shape), [left, right])
+        return site.emit(k.MatmulOp, left, right)
+    *rows, inner = left.type.shape
     matrix = reshaped(site, left, [math.prod(rows), inner])
-    product = left.type.with_shape([math.prod(rows), shape[-1]])
-    return reshaped(site, site.emit(k.MatmulOp, product, [matrix, right]), shape)
+    return with_axis_as(site, site.emit(k.MatmulOp, matrix, right), 0, rows)
 
 
 def _require_product_shapes(a: Arg, b: Arg) -> None:

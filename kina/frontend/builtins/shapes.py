@@ -67,7 +67,7 @@ def require_same_off_axis(found: Arg, expected: Arg, axis: int, subject: str) ->
     """Fail unless two tensors have one type, but for their sizes along `axis`."""
     a, b = expect.tensor(found), expect.tensor(expected)
     if a.type.rank == b.type.rank:
-        fitting = b.type.with_shape(k.with_size(b.type.shape, axis, a.type.shape[axis]))
+        fitting = b.type.with_size(axis, a.type.shape[axis])
         expected = Arg(Var(fitting, b.origin), expected.span)
         subject = f"{subject}, which must agree off axis {axis},"
     require_same(found, expected, subject)

@@ -4,17 +4,15 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from xdsl.ir import Operation
-
 from kina.dialects.kina import DType, Tensor
 from kina.dialects.kina.types import BOOL, FLOATS, INTEGERS, MULTIPLIABLE, NUMERIC
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import expect
-from kina.frontend.elaborate.context import Context, Invocation
+from kina.frontend.elaborate.context import Context, Invocation, Primitive
 from kina.frontend.elaborate.describe import blame, quoted
 from kina.frontend.elaborate.values import Arg, Builtin, Tuple, Value
 from kina.frontend.source import Span
-from kina.frontend.typed import Var, Vars
+from kina.frontend.typed import Var
 
 _FAMILIES = {
     FLOATS: ("a floating tensor", "convert it first: `{}.cast({})`", DType.F32),
@@ -32,10 +30,8 @@ class Site(NamedTuple):
     span: Span
     name: str
 
-    def emit(
-        self, make: Callable[..., Operation], result: Tensor, operands: Vars, *attributes: object
-    ) -> Var:
-        return self.ctx.emit(self.span, make, result, operands, *attributes)
+    def emit(self, op: Primitive, *operands: Var, **parameters: object) -> Var:
+        return self.ctx.emit(self.span, op, *operands, **parameters)
 
     def apply(self, f: Arg, arguments: Sequence[Arg], form: str) -> Value:
         """Call a function that the built-in was given. `form` shows that call, as in "f(row)"."""

@@ -3,19 +3,18 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from xdsl import ir
+from xdsl.dialects.builtin import ArrayAttr, StringAttr
 
 from kina.dialects import kina as k
-from kina.frontend import typed
 from kina.frontend.builtins.site import Site, Table
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import seeds
 from kina.frontend.elaborate import values as v
-from kina.frontend.elaborate.block import Block
+from kina.frontend.elaborate.block import Region
 from kina.frontend.elaborate.context import Invocation
 from kina.frontend.elaborate.describe import require_run_time, wrong_kind
 from kina.frontend.elaborate.values import Arg, Binding, Value
-from kina.frontend.typed import Var, Vars
+from kina.frontend.typed import Var
 
 
 def _transformed(site: Site, run: Callable[..., Value], **functions: Arg) -> Value:
@@ -40,18 +39,11 @@ def custom_vjp(site: Site, f: Arg, rule: Arg) -> Value:
     return _transformed(site, partial(_call_custom, k.CustomVjpOp), f=f, rule=rule)
 
 
-def _checkpoint_op(operands: Sequence[ir.SSAValue], body: ir.Block) -> k.CheckpointOp:
-    return k.CheckpointOp(body)
-
-
 def _call_checkpoint(site: Site, call: Invocation, f: Arg) -> Value:
     with site.ctx.new_block() as body:
         result = site.ctx.invoke(call._replace(callee=f))
-    ends = v.vars_of(result)
-    region = typed.Region([], body.term(ends))
-    rhs = typed.Structured(site.span, [], _checkpoint_op, [region])
-    results = site.ctx.bind(rhs, [var.type for var in ends], (body, ends))
-    return v.with_vars(result, iter(results))
+    region = Region([], body, v.vars_of(result))
+    return v.with_vars(result, site.ctx.emit_regions(site.span, k.CheckpointOp, [], region))
 
 
 def _call_custom(op: type[k.CustomOp], site: Site, call: Invocation, f: Arg, rule: Arg) -> Value:
@@ -74,23 +66,15 @@ def _call_custom(op: type[k.CustomOp], site: Site, call: Invocation, f: Arg, rul
     arguments = [leaf for arg in inner_arguments for leaf in _tensor_leaves(arg.value)]
     used = body.free_vars(ends).difference(arguments)
     captured = [var for var in inner.vars if var in used]
-    names = [_name_of(outside[var], f.value) for var in captured]
+    names = ArrayAttr(StringAttr(_name_of(outside[var], f.value)) for var in captured)
 
     parameters = [*arguments, *captured]
-    rule_parameters, rule_body, derivatives = _elaborate_rule(op, site, rule, x, y)
-    regions = [
-        typed.Region(parameters, body.term(ends)),
-        typed.Region(rule_parameters, rule_body.term(derivatives)),
-    ]
-    rhs = typed.Structured(site.span, [outside[var] for var in parameters], op, regions, (names,))
-    results = ctx.bind(rhs, [var.type for var in ends], (body, ends), (rule_body, derivatives))
-    return v.with_vars(y.value, iter(results))
+    operands = [outside[var] for var in parameters]
+    regions = Region(parameters, body, ends), _rule_region(op, site, rule, x, y)
+    return v.with_vars(y.value, ctx.emit_regions(site.span, op, operands, *regions, captured=names))
 
 
-def _elaborate_rule(
-    op: type[k.CustomOp], site: Site, rule: Arg, x: Arg, y: Arg
-) -> tuple[Vars, Block, Vars]:
-    """The parameters of the rule's region, its lines, and the derivatives that it gives."""
+def _rule_region(op: type[k.CustomOp], site: Site, rule: Arg, x: Arg, y: Arg) -> Region:
     ctx, result = site.ctx, Arg(v.fresh(y.value), y.span)
     seeded, derived, form, subject = (
         (x, y, "rule(x, y, dx)", "the tangent that the rule gives and the function's result")
@@ -107,7 +91,7 @@ def _elaborate_rule(
         seed = Arg(seeds.as_tree(ctx, rule.span, seeded.value, iter(parameters)), rule.span)
         given = Arg(site._replace(span=rule.span).apply(rule, [x, result, seed], form), rule.span)
         derivatives = seeds.as_leaves(ctx, given, derived, subject)
-    return [*v.vars_of(result.value), *parameters], block, derivatives
+    return Region([*v.vars_of(result.value), *parameters], block, derivatives)
 
 
 def _tensor_leaves(tree: Value) -> Sequence[Var]:

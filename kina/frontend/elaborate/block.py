@@ -48,6 +48,12 @@ class Block:
         return (var for line in self.lines for var in line.names)
 
 
+class Region(NamedTuple):
+    parameters: Vars
+    block: Block
+    results: Vars
+
+
 def inlined_size(rhs: typed.Computation) -> int:
     """What `rhs` adds to the size of its function, apart from its regions."""
     if isinstance(rhs, typed.Handle):

@@ -2,20 +2,18 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
-
-from xdsl.ir import Operation
+from typing import Any, NamedTuple, Protocol
 
 from kina import limits
-from kina.dialects.kina import Placement, Tensor
+from kina.dialects.kina import CheckIndexOp, Placement, RegionOp, Tensor, TensorOp, Types
 from kina.frontend import typed
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
 from kina.frontend.elaborate import values as v
-from kina.frontend.elaborate.block import Block, Line, inlined_size
+from kina.frontend.elaborate.block import Block, Line, Region, inlined_size
 from kina.frontend.elaborate.free_names import free_names
 from kina.frontend.elaborate.values import Arg, Binding, Scope, Value
 from kina.frontend.source import Source, Span
@@ -23,6 +21,8 @@ from kina.frontend.syntax import tree as syntax
 from kina.frontend.typed import Var, Vars
 
 _PARTS_IN_A_STEP = 4
+
+Primitive = type[TensorOp] | type[CheckIndexOp]
 
 
 class Observer(Protocol):
@@ -140,13 +140,12 @@ class Context(ABC):
         finally:
             self.block = outer
 
-    def bind(
-        self, rhs: typed.Computation, types: Sequence[Tensor], *regions: tuple[Block, Vars]
-    ) -> list[Var]:
-        """Append a let, and give its names. Each region comes with its results."""
+    def bind(self, rhs: typed.Computation, types: Types, *regions: Region) -> list[Var]:
+        """Append a let, and give its names."""
         names = [Var(tensor, rhs.span) for tensor in types]
-        uses = [*rhs.operands, *(var for block, ends in regions for var in block.free_vars(ends))]
-        size = inlined_size(rhs) + sum(block.size for block, _ in regions)
+        captured = (var for region in regions for var in region.block.free_vars(region.results))
+        uses = [*rhs.operands, *captured]
+        size = inlined_size(rhs) + sum(region.block.size for region in regions)
         self.spend(rhs.span, len(uses) + len(names))
         self.block.add(Line(names, rhs, uses, size))
         if self.block.size > limits.INLINED_OPS:
@@ -155,17 +154,22 @@ class Context(ABC):
             raise Failure.at(rhs.span, Code.PROGRAM_SIZE, message, help)
         return names
 
-    def emit(
-        self,
-        span: Span,
-        make: Callable[..., Operation],
-        result: Tensor,
-        operands: Vars,
-        *attributes: object,
-    ) -> Var:
-        """Append the op `make(*operands, *attributes)`, which has the type `result`."""
+    def emit(self, span: Span, op: Primitive, *operands: Var, **parameters: Any) -> Var:
+        """Append `op`, whose operands have been checked. The op gives the type of its result."""
+        result = op.infer(*(var.type for var in operands), **parameters)
         require_within_limits(result, span)
-        return self.bind(typed.Primitive(span, operands, make, attributes), [result])[0]
+        return self.bind(typed.Primitive(span, operands, op, parameters), [result])[0]
+
+    def emit_regions(
+        self, span: Span, op: type[RegionOp], operands: Vars, *regions: Region, **parameters: Any
+    ) -> Iterator[Var]:
+        first_yields = [var.type for var in regions[0].results]
+        types = op.infer([var.type for var in operands], first_yields, **parameters)
+        for tensor in types:
+            require_within_limits(tensor, span)
+        bodies = [typed.Region(each.parameters, each.block.term(each.results)) for each in regions]
+        rhs = typed.Structured(span, operands, op, bodies, parameters)
+        return iter(self.bind(rhs, types, *regions))
 
     def free_names(self, node: syntax.Node) -> tuple[str, ...]:
         if node not in self._free_names:

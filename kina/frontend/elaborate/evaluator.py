@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from kina import limits
-from kina.dialects.kina import Placement
-from kina.frontend import typed
+from kina.dialects.kina import IfOp, Placement
 from kina.frontend.builtins import subscripts
 from kina.frontend.builtins.elementwise import BINARY_OPERATORS, UNARY_OPERATORS, elementwise
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import calls, expect, handlers, names, steps
 from kina.frontend.elaborate import values as v
+from kina.frontend.elaborate.block import Region
 from kina.frontend.elaborate.context import Context, Invocation, Observer
 from kina.frontend.elaborate.describe import require_same, wrong_kind
 from kina.frontend.elaborate.values import Arg, Scope, Value
@@ -188,8 +188,7 @@ class Evaluator(Context):
             on_false = self.argument(node.on_false, scope)
         self.spend(node.span, v.size_of(on_true.value))
         require_same(on_false, on_true, "the branches of this `if`", fix_either=True)
-        trues, falses = v.vars_of(on_true.value), v.vars_of(on_false.value)
-        rhs = typed.If(node.span, [chooser], true_block.term(trues), false_block.term(falses))
-        types = [var.type for var in trues]
-        results = self.bind(rhs, types, (true_block, trues), (false_block, falses))
-        return v.with_vars(on_true.value, iter(results))
+        taken = Region([], true_block, v.vars_of(on_true.value))
+        skipped = Region([], false_block, v.vars_of(on_false.value))
+        results = self.emit_regions(node.span, IfOp, [chooser], taken, skipped)
+        return v.with_vars(on_true.value, results)

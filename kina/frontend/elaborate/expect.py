@@ -128,7 +128,7 @@ def element(arg: Arg, of: DType) -> float:
 
 
 def full(ctx: Context, span: Span, result: Tensor, number: float) -> Var:
-    return ctx.emit(span, k.FullOp, result, (), result, number)
+    return ctx.emit(span, k.FullOp, tensor=result, number=number)
 
 
 def beside(ctx: Context, arg: Arg, other: Tensor) -> Var:

@@ -33,9 +33,9 @@ def handle(ctx: Context, node: s.Handle, scope: Scope) -> Value:
         passed, derived = _cotangents(ctx, node, given, y), varying
     else:
         passed, derived = _tangents(ctx, node, given or [], varying), [y]
-    asked = [leaf.type for arg in derived for leaf in seeds.floating(arg.value)]
+    _, types = handler.infer([var.type for var in operands], callee.function.result_type, wrt)
     rhs = typed.Handle(node.span, [*operands, *passed], handler, callee.function, wrt)
-    results = iter(ctx.bind(rhs, [*callee.function.result_type, *asked]))
+    results = iter(ctx.bind(rhs, types))
     primal = v.with_vars(y.value, results)
     return v.Tuple(
         [primal, *(seeds.as_tree(ctx, node.span, arg.value, results) for arg in derived)]

@@ -104,12 +104,10 @@ def _join(windows: list[Window], tensor: k.Tensor, allow_gaps: bool) -> Term | N
     parts: list[SSAValue] = []
     for index, gap in enumerate(gaps):
         if gap:
-            parts.append(
-                emit.full(tensor.with_shape(k.with_size(tensor.shape, axis, gap)), 0).value
-            )
+            parts.append(emit.full(tensor.with_size(axis, gap), 0).value)
         if index < len(placed):
             parts.append(placed[index][1].value)
-    return emit(k.ConcatOp(parts, axis))
+    return emit(k.ConcatOp(*parts, axis=axis))
 
 
 class Cotangents:

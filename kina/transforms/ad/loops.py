@@ -176,7 +176,7 @@ class _BackwardLoop:
     def _row(self, stack: SSAValue) -> Term:
         """A new item of the backward loop."""
         self._items.append(stack)
-        row = k.Tensor.of(stack).with_shape(k.Tensor.of(stack).shape[1:])
+        row = k.Tensor.of(stack).without([0])
         return self._emit.term(self._backward.insert_arg(row.ir, len(self._backward.args)))
 
     def _load(self, values: Sequence[SSAValue]) -> list[SSAValue]:

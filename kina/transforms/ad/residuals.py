@@ -84,7 +84,8 @@ def as_results(block: Block, values: Sequence[SSAValue], emit: Terms) -> list[SS
         with emit.at(end := terminator(each)):
             ends = new if each is block else [emit.zeros(value) for value in new]
         insert_operands(end, len(op.results), ends)
-    types = (k.stacked(x, op.length.data).ir if isinstance(op, k.ScanOp) else x.type for x in new)
+    tensors = k.types_of(new)
+    types = ((x.stacked(op.length.data) if isinstance(op, k.ScanOp) else x).ir for x in tensors)
     outside.update(zip(new, insert_results(op, len(op.results), types), strict=True))
     return [outside[value] for value in values]
 

@@ -40,10 +40,10 @@ def _apply(region: Block, arguments: Sequence[Term]) -> list[Term]:
     emit, shape = arguments[0].emit, arguments[0].type.shape
     whole = dict[SSAValue, Term](zip(region.args, arguments, strict=True))
     for op in region.ops:
-        if isinstance(op, k.TensorOp):
-            operands, types = [whole[x].value for x in op.operands], [op.type.with_shape(shape).ir]
-            copy = op.create(operands=operands, result_types=types, properties=dict(op.properties))
-            whole[op.result] = emit(copy)
+        if isinstance(op, k.FullOp):
+            whole[op.result] = emit.full(op.type.with_shape(shape), op.number)
+        elif isinstance(op, k.TensorOp):
+            whole[op.result] = emit(op.rebuilt(whole[x].value for x in op.operands))
     return [whole[x] for x in k.yielded(region)]
 
 

@@ -96,7 +96,7 @@ class ScoreRegion:
         operands = [self._element(placed.beside(x)) for x in op.operands]
         if isinstance(op, k.CastOp):
             return self._cast(operands[0], scalar.dtype)
-        return self._add(op.create(operands=operands, result_types=[scalar.ir]))
+        return self._add(op.rebuilt(operands))
 
     def _takes_in(self, op: k.ElementwiseOp, placed: Placed) -> bool:
         if op in self._on_path:

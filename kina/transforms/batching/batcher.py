@@ -71,7 +71,8 @@ class Batcher:
 
     def type(self, value: SSAValue) -> k.Tensor:
         """The type of the copy of `value`."""
-        return k.stacked(value, self.size) if self.is_batched(value) else k.Tensor.of(value)
+        tensor = k.Tensor.of(value)
+        return tensor.stacked(self.size) if self.is_batched(value) else tensor
 
     def masked(self, term: Term) -> Term:
         """A batched term, with zeros in the rows that do not reach this code."""

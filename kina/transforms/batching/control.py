@@ -127,7 +127,7 @@ def batch_custom(op: k.CustomOp, b: Batcher) -> Values:
         derivatives = zip(b.block(old, arguments), op.derived, strict=True)
         end.operands = [_derivative(b, *pair).value for pair in derivatives]
     operands = [b.copy(operand).value for operand in op.operands]
-    return _insert(b, type(op)(operands, body, rule, [name.data for name in op.captured]))
+    return _insert(b, op.of(operands, [body, rule], **op.parameters()))
 
 
 def _derivative(b: Batcher, derivative: SSAValue, of: SSAValue) -> Term:

@@ -17,14 +17,12 @@ _SHORTEST_WRITE = 4
 
 def _on_every_row(op: k.TensorOp, b: Batcher) -> Term:
     """The same op on batched operands, with any axis that it names one further on."""
-    properties = dict(op.properties)
-    if isinstance(axis := properties.get("axis"), k.IntAttr):
-        properties["axis"] = k.IntAttr(axis.data + 1)
-    if isinstance(axes := properties.get("axes"), k.IntsAttr):
-        properties["axes"] = k.IntsAttr(tuple(axis + 1 for axis in axes.data))
-    operands = [b.batched(operand).value for operand in op.operands]
-    result_types = [b.type(op.result).ir]
-    return b.emit(op.create(operands=operands, result_types=result_types, properties=properties))
+    parameters = op.parameters()
+    if "axis" in parameters:
+        parameters["axis"] += 1
+    if "axes" in parameters:
+        parameters["axes"] = [axis + 1 for axis in parameters["axes"]]
+    return b.emit(op.rebuilt([b.batched(operand).value for operand in op.operands], **parameters))
 
 
 def _broadcast(op: k.BroadcastOp, b: Batcher) -> Term:
@@ -55,8 +53,7 @@ def _times_shared(b: Batcher, lhs: Term, rhs: Term) -> Term:
 
 
 def _check_index(op: k.CheckIndexOp, b: Batcher) -> Term:
-    index = b.masked(b.copy(op.index)).value
-    check = op.create(operands=[index], result_types=[index.type], properties=dict(op.properties))
+    check = k.CheckIndexOp(b.masked(b.copy(op.index)).value, op.limit.data)
     b.emit.insert(check)
     return b.emit.term(check.result)
 

@@ -32,7 +32,7 @@ class ExpandArgmax(RewritePattern):
             return
         emit, x, axis = Expansion(op, rewriter), op.x, op.axis.data
         shape, positions = Tensor.of(x).shape, Tensor.of(x).with_dtype(DType.I32)
-        largest = emit(k.ReshapeOp(emit(k.MaxOp(x, [axis])), k.with_size(shape, axis, 1)))
+        largest = emit(k.ReshapeOp(emit(k.MaxOp(x, [axis])), positions.with_size(axis, 1).shape))
         is_largest = emit(k.EqOp(x, emit(k.BroadcastOp(largest, shape))))
         found = emit(k.OrOp(is_largest, emit(k.NeOp(x, x))))
         never = emit(k.FullOp(positions, DType.I32.integers[-1]))

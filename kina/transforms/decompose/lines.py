@@ -13,7 +13,7 @@ def along(line: Term, axis: int, shape: k.Shape) -> Term:
 def take(x: Term, index: Term, axis: int) -> Term:
     """`x` at the positions along `axis` that `index` lists. A vector serves every row."""
     if index.type.rank == 1:
-        index = along(index, axis, k.with_size(x.type.shape, axis, index.type.size))
+        index = along(index, axis, x.type.with_size(axis, index.type.size).shape)
     return x.emit(k.TakeAlongAxisOp(x.value, index.value, axis))
 
 

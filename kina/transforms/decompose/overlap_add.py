@@ -26,7 +26,7 @@ def overlap_add(op: k.OverlapAddOp, x: Term) -> Term:
 
 def _by_slices(x: Term, axis: int, group: Phases, steps: int) -> Term:
     """`[steps, phases]` for one group. Near the ends fewer windows reach, so those are apart."""
-    shape, count = x.type.shape, x.type.shape[axis]
+    count = x.type.shape[axis]
     ends = (end - first for first in group.windows for end in (0, count))
     runs: list[Term] = []
     for start, stop in pairwise(sorted({0, steps, *(end for end in ends if 0 < end < steps)})):
@@ -37,7 +37,7 @@ def _by_slices(x: Term, axis: int, group: Phases, steps: int) -> Term:
         ]
         if terms[1:] and x.type.dtype.is_half:
             terms = [term.cast(DType.F32) for term in terms]
-        run = x.type.with_shape((*shape[:axis], stop - start, group.width, *shape[axis + 2 :]))
+        run = x.type.with_axes(axis, axis + 2, [stop - start, group.width])
         runs.append(reduce(add, terms).cast(run.dtype) if terms else x.emit.full(run, 0))
     return x.emit.concat(runs, axis)
 

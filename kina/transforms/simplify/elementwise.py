@@ -123,10 +123,7 @@ class ComputeBeforeBroadcast(RewritePattern):
         if math.prod(shape) >= op.type.size:
             return
         operands = [_in_shape(maker, shape) for maker in makers]
-        small = op.create(
-            operands=[operand.result for operand in operands],
-            result_types=[op.type.with_shape(shape).ir],
-        )
+        small = op.rebuilt(operand.result for operand in operands)
         replace(rewriter, op, *operands, small, k.BroadcastOp(small.result, op.type.shape))
 
 

@@ -40,7 +40,7 @@ class ShortenArgsort(RewritePattern):
         axis, users = order.axis.data, [use.operation for use in op.x.uses]
         ends = [_end(user) for user in users if _is_fixed_slice(user, axis)]
         if len(ends) == len(users) and max(ends) < order.type.shape[axis]:
-            shorter = order.type.with_shape(k.with_size(order.type.shape, axis, max(ends)))
+            shorter = order.type.with_size(axis, max(ends))
             rewriter.replace_value_with_new_type(order.result, shorter.ir)
 
 

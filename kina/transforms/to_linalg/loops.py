@@ -13,7 +13,7 @@ from kina.transforms.to_linalg.builder import LinalgBuilder, identity, lowered, 
 
 
 def _row_of(type: Tensor) -> Tensor:
-    return type.with_shape(type.shape[1:])
+    return type.without([0])
 
 
 def _for(b: LinalgBuilder, iterations: int, initial: Sequence[SSAValue], body: Block) -> Operation:

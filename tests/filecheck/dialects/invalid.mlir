@@ -168,7 +168,7 @@ func.func @f(%x: tensor<2x3xf32>, %v: tensor<3xf32>) {
 
 // -----
 
-// CHECK: expected a right side of (tensor<3x3xf32>)
+// CHECK: expected a right operand of (tensor<3x3xf32>)
 func.func @f(%x: tensor<2x3xf32>) {
   %0 = kina.matmul %x, %x : (tensor<2x3xf32>, tensor<2x3xf32>) -> tensor<2x3xf32>
   func.return
