@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from kina.dialects import kina as k
-from kina.interpreter.elementwise import FUNCTIONS, saturate
+from kina.dialects.kina.semantics import FUNCTIONS
 from kina.runtime.arrays import Array, numpy_dtype
 
 
@@ -17,6 +17,13 @@ def compute(op: k.TensorOp, operands: Sequence[Array]) -> Array:
         for operand, array in zip(op.operands, operands, strict=True)
     ]
     return np.asarray(unrounded(op, widened)).astype(numpy_dtype(op.type.dtype.name), order="C")
+
+
+def _saturate(x: Array, dtype: np.dtype[Any]) -> Array:
+    """Floats as integers: truncated, held to the range of `dtype`, and 0 for NaN."""
+    limits = np.iinfo(dtype)
+    inside = np.where((x > limits.min) & (x < limits.max), x, 0).astype(dtype)
+    return np.where(x >= limits.max, limits.max, np.where(x <= limits.min, limits.min, inside))
 
 
 def _window(axis: int, start: Array, size: int) -> tuple[slice, ...]:
@@ -54,7 +61,7 @@ def unrounded(op: k.TensorOp, operands: Sequence[Array]) -> Any:
         case k.IotaOp() as iota, []:
             return np.indices(shape)[iota.axis.data]
         case k.CastOp(), [x] if x.dtype.kind == "f" and dtype.is_integer:
-            return saturate(x, numpy_dtype(dtype.name))
+            return _saturate(x, numpy_dtype(dtype.name))
         case k.CastOp() | k.ToOp(), [x]:
             return x
         case k.BroadcastOp(), [x]:

@@ -17,9 +17,11 @@ from kina.dialects import kina as k
 from kina.interpreter.tensors import compute, unrounded
 from kina.runtime.arrays import numpy_dtype
 
-_MATH = (
-    *(k.RsqrtOp, k.ExpOp, k.Expm1Op, k.LogOp, k.Log1pOp, k.SinOp, k.CosOp),
-    *(k.TanhOp, k.ErfOp, k.SigmoidOp, k.PowOp, k.TanOp, k.Atan2Op, k.SigmoidDerivativeOp),
+_MATH = tuple(
+    op
+    for op in k.Kina.operations
+    if getattr(op, "DTYPES", None) == k.FLOATS
+    and op not in (k.SqrtOp, k.FloorOp, k.CeilOp, k.RoundOp)
 )
 _ARITHMETIC = (k.AddOp, k.SubOp, k.MulOp, k.DivOp, k.SqrtOp, k.CastOp)
 _SUMS = (k.SumOp, k.MatmulOp, k.ScatterAddOp, k.CumsumOp, k.OverlapAddOp)

@@ -9,7 +9,7 @@ from kit import ROOT
 BASE = {"errors", "files", "limits", "settings", "signature", "sizes", "specialisation"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, BASE),
-    "dialects": BASE | {"xdsl"},
+    "dialects": BASE | {"xdsl", "numpy"},
     "frontend": BASE | {"xdsl", "numpy", "dialects"},
     "transforms": BASE | {"xdsl", "numpy", "dialects"},
     "interpreter": BASE | {"xdsl", "numpy", "dialects", "runtime"},
@@ -55,6 +55,14 @@ def test_a_part_imports_only_what_is_below_it(part):
     assert {
         (str(file), name) for file in files for name in imports(file) if name not in allowed
     } == set()
+
+
+def test_the_lowering_shares_no_definition_with_the_evaluator():
+    def uses_them(file):
+        return any(name.startswith("kina.dialects.kina.semantics") for name in imported_names(file))
+
+    users = {str(file.relative_to(PACKAGE)) for file in PACKAGE.rglob("*.py") if uses_them(file)}
+    assert users == {"interpreter/tensors.py", "frontend/builtins/folding.py"}
 
 
 def targets_imported_by(folder):

@@ -32,14 +32,14 @@ BINARY_OPERATORS: dict[str, Op] = {
     "&&": k.AndOp,
     "||": k.OrOp,
 }
-_UNARY_FUNCTIONS: Sequence[Op] = (
-    k.AbsOp, k.SignOp, k.SqrtOp, k.RsqrtOp, k.ExpOp, k.Expm1Op, k.LogOp, k.Log1pOp,
-    k.SinOp, k.CosOp, k.TanOp, k.TanhOp, k.ErfOp, k.SigmoidOp, k.FloorOp, k.CeilOp, k.RoundOp,
-)  # fmt: skip
-_BINARY_FUNCTIONS: Sequence[Op] = (
-    k.MaximumOp, k.MinimumOp, k.PowOp, k.Atan2Op,
-    k.BitAndOp, k.BitOrOp, k.BitXorOp, k.ShiftLeftOp, k.ShiftRightOp,
-)  # fmt: skip
+
+# Every other unary or binary op is the built-in of its name.
+_NOT_PLAIN_FUNCTIONS = {
+    *UNARY_OPERATORS.values(),
+    *BINARY_OPERATORS.values(),
+    k.SigmoidDerivativeOp,
+    k.StopGradientOp,
+}
 
 
 def elementwise(site: Site, op: Op, *args: Arg) -> Value:
@@ -76,18 +76,14 @@ def _agreeing(site: Site, args: Sequence[Arg], tensors: Sequence[Arg]) -> list[V
     return [expect.beside(site.ctx, arg, tensor) for arg in args]
 
 
-def _unary(op: Op) -> Callable[..., Value]:
-    def run(site: Site, x: Arg) -> Value:
+def _function(op: Op) -> Callable[..., Value]:
+    def unary(site: Site, x: Arg) -> Value:
         return elementwise(site, op, x)
 
-    return run
-
-
-def _binary(op: Op) -> Callable[..., Value]:
-    def run(site: Site, a: Arg, b: Arg) -> Value:
+    def binary(site: Site, a: Arg, b: Arg) -> Value:
         return elementwise(site, op, a, b)
 
-    return run
+    return unary if issubclass(op, k.UnaryOp) else binary
 
 
 def where(site: Site, c: Arg, a: Arg, b: Arg) -> Value:
@@ -139,8 +135,11 @@ def stop_gradient(site: Site, tree: Arg) -> Value:
 
 
 TABLE: Table = {
-    **{op.name.removeprefix("kina."): _unary(op) for op in _UNARY_FUNCTIONS},
-    **{op.name.removeprefix("kina."): _binary(op) for op in _BINARY_FUNCTIONS},
+    **{
+        op.name.removeprefix("kina."): _function(op)
+        for op in k.Kina.operations
+        if issubclass(op, k.UniformOp) and op not in _NOT_PLAIN_FUNCTIONS
+    },
     "isnan": isnan,
     "isfinite": isfinite,
     "where": where,

@@ -9,6 +9,7 @@ import numpy as np
 
 from kina import limits
 from kina.dialects import kina as k
+from kina.dialects.kina.semantics import FUNCTIONS
 from kina.dialects.kina.types import BOOL, INTEGERS
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
@@ -52,14 +53,6 @@ def _sign(x: v.Number) -> v.Number:
     return type(x)(1 if x > 0 else -1 if x < 0 else x)
 
 
-def _rsqrt(x: float) -> float:
-    return np.divide(1.0, np.sqrt(x))
-
-
-def _sigmoid(x: float) -> float:
-    return np.exp(min(x, 0.0)) / (1 + np.exp(-abs(x)))
-
-
 # These take numbers of either kind, and keep integers exact.
 _ON_NUMBERS: dict[Op, Callable[..., Any]] = {
     k.NegOp: operator.neg,
@@ -88,32 +81,6 @@ _ON_INTEGERS: dict[Op, Callable[..., Value]] = {
     k.ShiftLeftOp: _shift_left,
     k.ShiftRightOp: _shift_right,
 }
-# NumPy's functions give infinities and NaNs where Python's raise.
-_ON_DOUBLES: dict[Op, Callable[..., Any]] = {
-    k.DivOp: np.divide,
-    k.RemOp: np.fmod,
-    k.PowOp: np.power,
-    k.MaximumOp: np.maximum,
-    k.MinimumOp: np.minimum,
-    k.SqrtOp: np.sqrt,
-    k.RsqrtOp: _rsqrt,
-    k.ExpOp: np.exp,
-    k.Expm1Op: np.expm1,
-    k.LogOp: np.log,
-    k.Log1pOp: np.log1p,
-    k.SinOp: np.sin,
-    k.CosOp: np.cos,
-    k.TanOp: np.tan,
-    k.Atan2Op: np.arctan2,
-    k.TanhOp: np.tanh,
-    k.ErfOp: math.erf,
-    k.SigmoidOp: _sigmoid,
-}
-_ON_TRUTHS: dict[Op, Callable[..., Value]] = {
-    k.NotOp: operator.not_,
-    k.AndOp: bool.__and__,
-    k.OrOp: bool.__or__,
-}
 
 
 def fold(site: Site, op: Op, args: Sequence[Arg]) -> Value:
@@ -123,7 +90,7 @@ def fold(site: Site, op: Op, args: Sequence[Arg]) -> Value:
             _require_comparable(arg)
         return _equal(args[0].value, args[1].value) == (op is k.EqOp)
     if op.DTYPES == BOOL:
-        return _ON_TRUTHS[op](*map(expect.boolean, args))
+        return bool(FUNCTIONS[op](*map(expect.boolean, args)))
 
     numbers = [expect.integer(arg) if op.DTYPES == INTEGERS else _number(arg) for arg in args]
     _require_defined(site, op, numbers[-1])
@@ -133,7 +100,7 @@ def fold(site: Site, op: Op, args: Sequence[Arg]) -> Value:
         elif op in _ON_INTEGERS and all(isinstance(number, int) for number in numbers):
             result = _ON_INTEGERS[op](*numbers)
         else:
-            result = float(_ON_DOUBLES[op](*map(float, numbers)))
+            result = float(FUNCTIONS[op](*(np.float64(float(number)) for number in numbers)))
     if isinstance(result, int) and result.bit_length() > limits.INTEGER_BITS:
         raise _too_large()
     return result

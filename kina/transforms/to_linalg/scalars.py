@@ -7,7 +7,8 @@ wide enough that rounding its result again gives the correctly rounded half.
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects.builtin import IntegerType, bf16, f16, f32, f64, i1, i8, i32, i64
-from xdsl.ir import Attribute, SSAValue
+from xdsl.dialects.math import Math
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from kina.dialects import kina as k
 from kina.dialects.builder import INDEX, Builder
@@ -181,7 +182,11 @@ def _shift(e: Builder, dtype: DType, xs: Sequence[SSAValue], left: bool) -> SSAV
     return e.select(e.compare("ult", count, width), e("shli" if left else "shrui", x, count), 0)
 
 
-RULES: dict[type[k.ElementwiseOp], Rule] = {
+_MATH = {op.name.replace("math.", "kina."): op.name for op in Math.operations}
+
+RULES: dict[type[Operation], Rule] = {
+    # An op is the `math` op of the same name, unless it has a rule below.
+    **{op: _op(_MATH[op.name]) for op in k.Kina.operations if op.name in _MATH},
     k.AddOp: _op("addf", "addi"),
     k.SubOp: _op("subf", "subi"),
     k.MulOp: _op("mulf", "muli"),
@@ -193,23 +198,10 @@ RULES: dict[type[k.ElementwiseOp], Rule] = {
     k.AbsOp: _abs,
     k.SignOp: _sign,
     k.PowOp: _op("math.powf"),
-    k.SqrtOp: _op("math.sqrt"),
     k.RsqrtOp: lambda e, _, xs: e("divf", 1, e("math.sqrt", *xs)),
-    k.ExpOp: _op("math.exp"),
-    k.Expm1Op: _op("math.expm1"),
-    k.LogOp: _op("math.log"),
-    k.Log1pOp: _op("math.log1p"),
-    k.SinOp: _op("math.sin"),
-    k.CosOp: _op("math.cos"),
-    k.TanOp: _op("math.tan"),
-    k.Atan2Op: _op("math.atan2"),
-    k.TanhOp: _op("math.tanh"),
-    k.ErfOp: _op("math.erf"),
     k.SigmoidOp: _sigmoid,
     k.SigmoidDerivativeOp: _sigmoid_derivative,
-    k.FloorOp: _op("math.floor"),
     k.RoundOp: _op("math.roundeven"),
-    k.CeilOp: _op("math.ceil"),
     k.NotOp: lambda e, _, xs: e("xori", *xs, 1),
     k.AndOp: _op("", "andi"),
     k.OrOp: _op("", "ori"),

@@ -1,14 +1,20 @@
-"""What each elementwise op means, in NumPy. Floats arrive as F64, and are rounded afterwards."""
+"""What each elementwise op means, in NumPy. Floats arrive as F64, and are rounded afterwards.
+
+The reference evaluator and the frontend's numbers use this. No pass may, or it would be checked
+against itself.
+"""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from xdsl.ir import Operation
 
 from kina.dialects import kina as k
-from kina.runtime.arrays import Array
+
+Array = NDArray[Any]
 
 
 def _remainder(a: Array, b: Array) -> Array:
@@ -86,10 +92,3 @@ FUNCTIONS: dict[type[Operation], Callable[..., Any]] = {
     k.GeOp: np.greater_equal,
     k.WhereOp: np.where,
 }
-
-
-def saturate(x: Array, dtype: np.dtype[Any]) -> Array:
-    """Floats as integers: truncated, held to the range of `dtype`, and 0 for NaN."""
-    limits = np.iinfo(dtype)
-    inside = np.where((x > limits.min) & (x < limits.max), x, 0).astype(dtype)
-    return np.where(x >= limits.max, limits.max, np.where(x <= limits.min, limits.min, inside))
