@@ -1,4 +1,4 @@
-"""The built-in functions. Each module here has one group of them, in a table at its end."""
+"""The built-in functions. Each module here has one group of them, in its `BUILTINS`."""
 
 from kina.dialects.kina import DType
 from kina.frontend.builtins import (
@@ -33,7 +33,7 @@ _GROUPS = (
     printing,
 )
 
-BUILTINS = {name: builtin(name, run) for group in _GROUPS for name, run in group.TABLE.items()}
+BUILTINS = {name: builtin(name, run) for group in _GROUPS for name, run in group.BUILTINS.items()}
 
 PREDEFINED: dict[str, Value] = {**BUILTINS, "none": NONE, **DType.__members__}
 """The names that have a value until a program defines them itself."""

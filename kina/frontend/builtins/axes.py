@@ -5,7 +5,7 @@ from kina.dialects.kina.types import NUMERIC
 from kina.frontend.builtins import compose
 from kina.frontend.builtins.constructors import element
 from kina.frontend.builtins.reductions import axes_of, require_positions_fit
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate.describe import blame, require_same
@@ -63,10 +63,10 @@ def pad(site: Site, x: Arg, axis: Arg, before: Arg, after: Arg, value: Arg | Non
     def margin(arg: Arg, name: str) -> list[Var]:
         width = _at_least(0, arg, name, "to drop elements, take a slice")
         shape = var.type.with_size(along, width).shape
-        return [compose.stretched(site, fill, shape)] if width else []
+        return [compose.broadcast_to(site, fill, shape)] if width else []
 
     parts = [*margin(before, "before"), var, *margin(after, "after")]
-    return compose.joined(site, parts, along) if len(parts) > 1 else var
+    return compose.concatenated(site, parts, along) if len(parts) > 1 else var
 
 
 def windows(
@@ -83,7 +83,7 @@ def windows(
     return compose.windowed(site, var, along, (length - extent) // step + 1, taps, (step, spacing))
 
 
-TABLE: Table = {
+BUILTINS = {
     "cumsum": cumsum,
     "sort": sort,
     "argsort": argsort,

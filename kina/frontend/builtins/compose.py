@@ -41,7 +41,7 @@ def with_new_axis(site: Site, x: Var, axis: int) -> Var:
     return reshaped(site, x, x.type.with_axes(axis, axis, [1]).shape)
 
 
-def stretched(site: Site, x: Var, shape: Sequence[int]) -> Var:
+def broadcast_to(site: Site, x: Var, shape: Sequence[int]) -> Var:
     return x if tuple(shape) == x.type.shape else site.emit(k.BroadcastOp, x, shape=tuple(shape))
 
 
@@ -49,7 +49,7 @@ def transposed(site: Site, x: Var, order: Sequence[int]) -> Var:
     return x if list(order) == sorted(order) else site.emit(k.TransposeOp, x, permutation=order)
 
 
-def joined(site: Site, parts: Sequence[Var], axis: int) -> Var:
+def concatenated(site: Site, parts: Sequence[Var], axis: int) -> Var:
     return site.emit(k.ConcatOp, *parts, axis=axis)
 
 

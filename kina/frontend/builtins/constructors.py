@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Tensor
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
@@ -75,7 +75,7 @@ def constant(site: Site, T: Arg, values: Arg, placement: Arg | None = None) -> V
     return site.emit(k.ConstantOp, tensor=tensor, numbers=elements)
 
 
-TABLE: Table = {
+BUILTINS = {
     "full": full,
     "zeros": _filled(0),
     "ones": _filled(1),

@@ -11,7 +11,7 @@ import numpy as np
 from kina.dialects import kina as k
 from kina.dialects.kina.types import MULTIPLIABLE
 from kina.frontend.builtins import compose
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure, counted
 from kina.frontend.elaborate.describe import blame, require_same, wrong_kind
 from kina.frontend.elaborate.values import Arg, Value
@@ -153,8 +153,8 @@ def _diagonal(site: Site, factor: _Factor) -> _Factor:
     others = [axis for axis in range(len(letters)) if axis not in pair]
     moved = compose.transposed(site, x, [*others, *pair])
     flat = compose.reshaped(site, moved, [*moved.type.shape[:-2], size * size])
-    line = compose.selected(site, flat, len(others), range(0, size * size, size + 1))
-    return _diagonal(site, _Factor(line, "".join(letters[axis] for axis in others) + letter))
+    diagonal = compose.selected(site, flat, len(others), range(0, size * size, size + 1))
+    return _diagonal(site, _Factor(diagonal, "".join(letters[axis] for axis in others) + letter))
 
 
 def _summed(site: Site, factor: _Factor, needed: str) -> _Factor:
@@ -189,11 +189,11 @@ def _multiplied(site: Site, a: _Factor, b: _Factor, needed: str) -> _Factor:
 
     def spread(factor: _Factor) -> Var:
         x = _arranged(site, factor, *(_among(letter, factor.letters) for letter in letters))
-        return compose.stretched(site, compose.widened(site, x), shape)
+        return compose.broadcast_to(site, compose.widened(site, x), shape)
 
     terms = _Factor(compose.applied(site, k.MulOp, spread(a), spread(b)), letters)
     total, kept = _summed(site, terms, needed)
     return _Factor(compose.converted(site, total, a.var.type.dtype), kept)
 
 
-TABLE: Table = {"einsum": einsum}
+BUILTINS = {"einsum": einsum}

@@ -8,7 +8,7 @@ from kina.dialects.kina import DType
 from kina.dialects.kina.types import BOOL, NUMERIC
 from kina.frontend.builtins.compose import applied, converted, moved, widened
 from kina.frontend.builtins.folding import Op, fold
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
@@ -134,7 +134,7 @@ def stop_gradient(site: Site, tree: Arg) -> Value:
     return v.with_vars(tree.value, stopped)
 
 
-TABLE: Table = {
+BUILTINS = {
     **{
         op.name.removeprefix("kina."): _function(op)
         for op in k.Kina.operations

@@ -7,7 +7,7 @@ from kina.dialects.kina import DType, Tensor
 from kina.dialects.kina.types import INTEGERS, NUMERIC
 from kina.frontend.builtins import compose
 from kina.frontend.builtins.shapes import require_same_off_axis
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate.describe import blame, require_same, wrong_kind
@@ -82,7 +82,7 @@ def gathered(site: Site, table: Arg, i: Arg, axis: int) -> Var:
         return compose.with_axis_as(site, compose.sliced(site, x, axis, index, 1), axis, [])
     if not after:  # each row is read on its own, so nothing is transposed
         flat = compose.reshaped(site, index, [math.prod(sizes)])
-        each = compose.stretched(site, flat, [*before, *flat.type.shape])
+        each = compose.broadcast_to(site, flat, [*before, *flat.type.shape])
         found = site.emit(k.TakeAlongAxisOp, x, each, axis=axis)
         return compose.with_axis_as(site, found, axis, sizes)
     moved = compose.transposed(site, x, [axis, *range(axis), *range(axis + 1, x.type.rank)])
@@ -115,7 +115,7 @@ def take_along_axis(site: Site, x: Arg, i: Arg, axis: Arg) -> Value:
     return site.emit(k.TakeAlongAxisOp, var, index, axis=along)
 
 
-TABLE: Table = {
+BUILTINS = {
     "slice": slice,
     "update_slice": update_slice,
     "gather": gather,

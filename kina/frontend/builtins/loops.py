@@ -1,7 +1,7 @@
 """`fold`, `scan`, `map` and `while_loop`."""
 
 from kina.dialects import kina as k
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
@@ -112,4 +112,4 @@ def while_loop(site: Site, condition: Arg, step: Arg, init: Arg) -> Value:
     return v.with_vars(following, ctx.emit_regions(site.span, k.WhileOp, initial, *regions))
 
 
-TABLE: Table = {"fold": fold, "scan": scan, "map": map_rows, "while_loop": while_loop}
+BUILTINS = {"fold": fold, "scan": scan, "map": map_rows, "while_loop": while_loop}

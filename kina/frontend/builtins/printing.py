@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from kina.dialects import kina as k
 from kina.frontend import typed
 from kina.frontend.builtins.compose import moved
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.describe import require_run_time, wrong_kind
 from kina.frontend.elaborate.values import Arg, Value
@@ -40,4 +40,4 @@ def _one_line(text: str) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-TABLE: Table = {"print": print_}
+BUILTINS = {"print": print_}

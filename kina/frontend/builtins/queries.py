@@ -1,7 +1,7 @@
 """Built-ins that work at compile time only."""
 
 from kina import limits
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
@@ -58,7 +58,7 @@ def static_assert(site: Site, condition: Arg, message: Arg) -> Value:
     return True
 
 
-TABLE: Table = {
+BUILTINS = {
     "shape": shape,
     "rank": rank,
     "size": size,

@@ -18,7 +18,7 @@ from kina.frontend.builtins.compose import (
     widened,
     with_axis_as,
 )
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
@@ -169,7 +169,7 @@ def _require_product_shapes(a: Arg, b: Arg) -> None:
     raise blame(a, Code.MATMUL, f"cannot multiply {list(left)} by {list(right)}: {reason}", help, b)
 
 
-TABLE: Table = {
+BUILTINS = {
     "sum": _reduction(k.SumOp),
     "max": _reduction(k.MaxOp),
     "min": _reduction(k.MinOp),

@@ -3,8 +3,14 @@
 import math
 
 from kina.dialects import kina as k
-from kina.frontend.builtins.compose import joined, reshaped, stretched, transposed, with_new_axis
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.compose import (
+    broadcast_to,
+    concatenated,
+    reshaped,
+    transposed,
+    with_new_axis,
+)
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
@@ -20,7 +26,7 @@ def broadcast(site: Site, x: Arg, shape: Arg) -> Value:
     var = expect.tensor(x)
     source = var.type.shape
     if k.broadcasts(source, target):
-        return stretched(site, var, target)
+        return broadcast_to(site, var, target)
 
     message = f"cannot broadcast {list(source)} to {list(target)}"
     help = "trailing axes are aligned, and only size 1 stretches: `reshape` to add such an axis"
@@ -85,7 +91,7 @@ def concat(site: Site, parts: Arg, axis: Arg) -> Value:
     along = expect.axis(axis, args[0], tensors[0].type.rank)
     for arg in args[1:]:
         require_same_off_axis(arg, args[0], along, "the parts of `concat`")
-    return joined(site, tensors, along)
+    return concatenated(site, tensors, along)
 
 
 def stack(site: Site, parts: Arg, axis: Arg | None = None) -> Value:
@@ -94,10 +100,10 @@ def stack(site: Site, parts: Arg, axis: Arg | None = None) -> Value:
     along = expect.axis(axis, args[0], tensors[0].type.rank + 1) if axis else 0
     for arg in args[1:]:
         require_same(arg, args[0], "the parts of `stack`")
-    return joined(site, [with_new_axis(site, tensor, along) for tensor in tensors], along)
+    return concatenated(site, [with_new_axis(site, tensor, along) for tensor in tensors], along)
 
 
-TABLE: Table = {
+BUILTINS = {
     "broadcast": broadcast,
     "reshape": reshape,
     "transpose": transpose,

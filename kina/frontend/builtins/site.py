@@ -60,6 +60,3 @@ def builtin(name: str, run: Callable[..., Value]) -> Builtin:
     fixed = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
     required = {p.name: p.default is p.empty for p in fixed}
     return Builtin(name, run, required, is_variadic=len(fixed) < len(parameters))
-
-
-Table = dict[str, Callable[..., Value]]

@@ -6,7 +6,7 @@ from functools import partial
 from xdsl.dialects.builtin import ArrayAttr, StringAttr
 
 from kina.dialects import kina as k
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import seeds
 from kina.frontend.elaborate import values as v
@@ -23,7 +23,7 @@ def _transformed(site: Site, run: Callable[..., Value], **functions: Arg) -> Val
             help = f"`{site.name}` gives a function, which is then called: `{site.name}(...)(x)`"
             raise wrong_kind(function, "a function", help)
     held = {name: Binding(*function) for name, function in functions.items()}
-    key, tensors = site.ctx.enclose(site, held)
+    key, tensors = site.ctx.capture(site, held)
     return v.Transformed(site.name, key, held, tensors, tensors, run)
 
 
@@ -100,11 +100,11 @@ def _tensor_leaves(tree: Value) -> Sequence[Var]:
 
 def _name_of(var: Var, function: Value) -> str:
     """The name by which `function` knows a tensor that it captures."""
-    if isinstance(function, v.Enclosure) and var in function.vars:
+    if isinstance(function, v.Capturing) and var in function.vars:
         for name, (value, _) in function.open(function.held).items():
             if value is not None and var in v.vars_of(value):
                 return _name_of(var, value) if isinstance(value, v.FUNCTIONS) else name
     return var.name or "a tensor"
 
 
-TABLE: Table = {"checkpoint": checkpoint, "custom_jvp": custom_jvp, "custom_vjp": custom_vjp}
+BUILTINS = {"checkpoint": checkpoint, "custom_jvp": custom_jvp, "custom_vjp": custom_vjp}

@@ -1,7 +1,7 @@
 """Built-ins over the leaves of trees."""
 
 from kina.frontend.builtins.loops import carry_and_output, unrolled
-from kina.frontend.builtins.site import Site, Table
+from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.describe import blame, show
@@ -43,4 +43,4 @@ def tree_scan(site: Site, f: Arg, init: Arg, a: Arg) -> Value:
     return v.Tuple([carry, v.with_leaves(a.value, iter(results))])
 
 
-TABLE: Table = {"tree_map": tree_map, "tree_reduce": tree_reduce, "tree_scan": tree_scan}
+BUILTINS = {"tree_map": tree_map, "tree_reduce": tree_reduce, "tree_scan": tree_scan}

@@ -40,7 +40,7 @@ def alias_value(ctx: Context, node: s.Alias, scope: Scope) -> Value:
     if not node.generics:
         return v.Type(example_of(ctx, node.type, scope))
     held = ctx.captured(node, scope)
-    key, tensors = ctx.enclose(node, held)
+    key, tensors = ctx.capture(node, held)
     return v.GenericAlias(node.name.text, key, held, tensors, tensors, node, scope)
 
 

@@ -11,7 +11,7 @@ from kina.frontend.typed import Var, Vars
 _HANDLER_GROWTH = 3
 
 
-class Line(NamedTuple):
+class Statement(NamedTuple):
     names: Vars
     rhs: typed.Computation
     uses: Vars
@@ -22,17 +22,17 @@ class Line(NamedTuple):
 
 @dataclass
 class Block:
-    lines: list[Line] = field(default_factory=list[Line])
+    statements: list[Statement] = field(default_factory=list[Statement])
     size: int = 0
 
-    def add(self, line: Line) -> None:
-        self.lines.append(line)
-        self.size += line.size
+    def add(self, statement: Statement) -> None:
+        self.statements.append(statement)
+        self.size += statement.size
 
     def term(self, results: Vars) -> typed.Term:
         term: typed.Term = typed.Result(results)
         result_type = [var.type for var in results]
-        for names, rhs, _, _ in reversed(self.lines):
+        for names, rhs, _, _ in reversed(self.statements):
             if len(names) == 1 and not isinstance(rhs, typed.Components):
                 term = typed.Let(names[0], rhs, term)
             else:
@@ -40,12 +40,12 @@ class Block:
         return term
 
     def free_vars(self, results: Vars) -> set[Var]:
-        """The tensors that the lines and `results` use, and that no line defines."""
-        used = {var for line in self.lines for var in line.uses}.union(results)
+        """The tensors that the statements and `results` use, and that no statement defines."""
+        used = {var for statement in self.statements for var in statement.uses}.union(results)
         return used.difference(self.defined())
 
     def defined(self) -> Iterator[Var]:
-        return (var for line in self.lines for var in line.names)
+        return (var for statement in self.statements for var in statement.names)
 
 
 class Region(NamedTuple):

@@ -26,7 +26,7 @@ Slots = Sequence[Arg | None]
 
 def make_closure(ctx: Context, node: s.Function, scope: Scope, name: str) -> v.Closure:
     held = ctx.captured(node, scope)
-    key, tensors = ctx.enclose(node, held)
+    key, tensors = ctx.capture(node, held)
     closure = v.Closure(name, key, held, tensors, tensors, node, scope)
     if is_fully_annotated(node):
         as_declared(ctx, closure)

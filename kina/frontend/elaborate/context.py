@@ -13,7 +13,7 @@ from kina.dialects.kina import CheckIndexOp, Placement, RegionOp, Tensor, Tensor
 from kina.frontend import typed
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
 from kina.frontend.elaborate import values as v
-from kina.frontend.elaborate.block import Block, Line, Region, inlined_size
+from kina.frontend.elaborate.block import Block, Region, Statement, inlined_size
 from kina.frontend.elaborate.free_names import free_names
 from kina.frontend.elaborate.values import Arg, Binding, Scope, Value
 from kina.frontend.source import Source, Span
@@ -47,8 +47,8 @@ class Invocation(NamedTuple):
     """How a built-in calls the function that it is given, since the source does not show that."""
 
 
-class Maker(Protocol):
-    """A syntax node or a call of a built-in, which makes an enclosure."""
+class Located(Protocol):
+    """A syntax node or a call of a built-in, which makes a value that captures names."""
 
     @property
     def span(self) -> Span: ...
@@ -79,7 +79,7 @@ class Context(ABC):
         self.declared: dict[int, tuple[Specialisation, Sequence[Value]]] = {}
         """By closure key: a function at its declared types, and its parameters' values."""
         self._free_names: dict[syntax.Node, tuple[str, ...]] = {}
-        self._enclosure_keys: dict[Hashable, int] = {}
+        self._capture_keys: dict[Hashable, int] = {}
         self._work = 0
         self._call_depth = 0
 
@@ -147,7 +147,7 @@ class Context(ABC):
         uses = [*rhs.operands, *captured]
         size = inlined_size(rhs) + sum(region.block.size for region in regions)
         self.spend(rhs.span, len(uses) + len(names))
-        self.block.add(Line(names, rhs, uses, size))
+        self.block.add(Statement(names, rhs, uses, size))
         if self.block.size > limits.INLINED_OPS:
             message = f"with its calls inlined, this has more than {limits.INLINED_OPS:,} ops"
             help = "repeat work with `fold` or `scan` over a tensor, which stays a loop"
@@ -179,18 +179,18 @@ class Context(ABC):
     def captured(self, node: syntax.Node, scope: Scope) -> dict[str, Binding]:
         return {name: scope.names[name] for name in self.free_names(node) if name in scope.names}
 
-    def enclose(self, node: Maker, held: Mapping[str, Binding]) -> tuple[int, tuple[Var, ...]]:
-        """The key and the tensors of the enclosure that `node` makes around `held`."""
+    def capture(self, node: Located, held: Mapping[str, Binding]) -> tuple[int, tuple[Var, ...]]:
+        """The key and the tensors of the value that `node` makes, which captures `held`."""
         values = [value for value, _ in held.values()]
         present = [value for value in values if value is not None]
         self.spend(node.span, sum(map(v.size_of, present)))
-        # Each tensor is held once, lest closures of closures hold exponentially many.
+        # Each tensor is held once, or closures of closures would hold exponentially many.
         positions: dict[Var, int] = {}
         sharing = [
             positions.setdefault(var, len(positions)) for x in present for var in v.vars_of(x)
         ]
         key = node, tuple(map(v.key_of, values)), tuple(sharing)
-        return self._enclosure_keys.setdefault(key, len(self._enclosure_keys)), tuple(positions)
+        return self._capture_keys.setdefault(key, len(self._capture_keys)), tuple(positions)
 
 
 def require_within_limits(tensor: Tensor, span: Span) -> None:

@@ -20,7 +20,7 @@ _KINDS: dict[type, str] = {
     v.Record: "the record",
     Var: "a",
 }
-# A fix that may cast either side casts towards the end, so that following it loses least.
+# A fix that may cast either operand casts towards the end, so that following it loses least.
 _WIDENING = [
     DType[name] for name in ("Bool", "U8", "I8", "U32", "I32", "I64", "F16", "BF16", "F32", "F64")
 ]
@@ -29,14 +29,14 @@ _WIDENING = [
 def show(value: Value, width: int = 160) -> str:
     """A compile-time value as it is written, with its type in place of each tensor."""
     text = ""
-    for piece in _pieces(value):
-        text += piece
+    for fragment in _fragments(value):
+        text += fragment
         if len(text) > width:
             return text[:width] + "..."
     return text
 
 
-def _pieces(value: Value) -> Iterator[str]:
+def _fragments(value: Value) -> Iterator[str]:
     match value:
         case v.Group():
             is_record = isinstance(value, v.Record)
@@ -45,18 +45,18 @@ def _pieces(value: Value) -> Iterator[str]:
             yield brackets[0]
             for index, item in enumerate(value.items):
                 yield (", " if index else "") + next(prefixes, "")
-                yield from _pieces(item)
+                yield from _fragments(item)
             yield brackets[1]
         case v.Type():
             yield "type "
-            yield from _pieces(value.example)
+            yield from _fragments(value.example)
         case v.Module():
             yield f"module {value.name}"
         case v.GenericAlias():
             yield f"type {value.name}<{', '.join(name.text for name in value.node.generics)}>"
         case v.Closure():
             yield f"fn({', '.join(' '.join(p.span.text.split()) for p in value.node.parameters)})"
-        case v.Enclosure() | v.Builtin():
+        case v.Capturing() | v.Builtin():
             yield f"built-in {value.name}"
         case Var():
             yield str(value.type)
@@ -155,19 +155,19 @@ def _first_difference(a: Value, b: Value) -> tuple[str, Value, Value]:
 def _tensor_difference(
     a: Tensor, b: Tensor, a_text: str, b_text: str
 ) -> tuple[Code, str, list[str], str]:
-    """The code, the aspect that differs, the two sides of it followed by notes, and the fix."""
+    """The code, the aspect that differs, its two values followed by notes, and the fix."""
     if a.shape != b.shape:
-        sides = f"{list(a.shape)} against {list(b.shape)}"
+        values = f"{list(a.shape)} against {list(b.shape)}"
         help = _shape_fix(a.shape, b.shape, a_text, b_text)
-        return Code.SHAPE_MISMATCH, "shape", [sides, differing_axes(a.shape, b.shape)], help
+        return Code.SHAPE_MISMATCH, "shape", [values, differing_axes(a.shape, b.shape)], help
     if a.dtype is not b.dtype:
         is_lossy = b_text and _WIDENING.index(b.dtype) < _WIDENING.index(a.dtype)
         text, dtype = (b_text, a.dtype) if is_lossy else (a_text, b.dtype)
         help = f"no dtype is converted implicitly: write `{text}.cast({dtype.name})`"
         return Code.DTYPE_MISMATCH, "dtype", [f"{a.dtype.name} against {b.dtype.name}"], help
-    sides = f"{a.placement.value} against {b.placement.value}"
+    values = f"{a.placement.value} against {b.placement.value}"
     help = f"no tensor is moved implicitly: write `{a_text}.to({b.placement.value})`"
-    return Code.PLACEMENT_MISMATCH, "placement", [sides], help
+    return Code.PLACEMENT_MISMATCH, "placement", [values], help
 
 
 def differing_axes(a: Shape, b: Shape) -> str:

@@ -21,7 +21,7 @@ from kina.frontend.syntax import tree as s
 
 G = TypeVar("G", bound=v.Group)
 
-# A compile-time left side with this value decides the result, and the right is not looked at.
+# A compile-time left operand with this value decides the result, and the right one is skipped.
 _DECIDES = {"&&": False, "||": True}
 
 

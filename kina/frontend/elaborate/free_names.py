@@ -1,4 +1,4 @@
-"""Which names a piece of syntax takes from its surroundings."""
+"""Which names a syntax node takes from its surroundings."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence

@@ -21,7 +21,7 @@ _FORM = "write `name=function<value, ...>`"
 
 
 def parse_instance(text: str) -> tuple[s.Name, s.NamedType]:
-    """The two sides of `name=f<2, 3>`. The right one is spelled like the use of a type alias."""
+    """The two parts of `name=f<2, 3>`. The second is written like the use of a type alias."""
     parser = Parser(tokenize(Source("--export", text)))
     name = parser.name(_FORM)
     parser.expect("=", _FORM)

@@ -67,8 +67,8 @@ class _EntryFile:
         self.inputs: dict[str, Var] = {}
         self.functions: dict[str, tuple[v.Closure, Span]] = {}
         self.main: typed.Export | None = None
-        self.line_of: dict[Var, int] = {}
-        """Which top-level line defines each tensor."""
+        self.statement_of: dict[Var, int] = {}
+        """Which top-level statement defines each tensor."""
         self.exported: set[typed.Function] = set()
 
     def failure(self, code: Code, message: str, help: str) -> Failure:
@@ -89,8 +89,10 @@ class _EntryFile:
                     self.functions[name.text] = value, name.span
         if self.file.body:
             self.main = self.final_expression(self.file.body, scope)
-        lines = self.top_level.lines
-        self.line_of = {var: index for index, line in enumerate(lines) for var in line.names}
+        statements = self.top_level.statements
+        self.statement_of = {
+            var: index for index, statement in enumerate(statements) for var in statement.names
+        }
 
     def overrides(self, defines: Mapping[str, object]) -> dict[s.Let, v.Number]:
         settings = {
@@ -218,27 +220,27 @@ class _EntryFile:
         block = self.computing(list(body.free_vars(v.vars_of(result)).difference(own)))
         if block is None or not v.is_run_time(result):
             raise _not_exported(name, span, _USES_INPUT if block is None else _NOT_TENSORS)
-        for line in body.lines:
-            block.add(line)
+        for statement in body.statements:
+            block.add(statement)
         signature = Signature(dict.fromkeys(instances.leaf_names(call)), _tree(result))
         return typed.Export(name, signature, calls.finish(name, span, own, block, result).function)
 
     def computing(self, tensors: Vars) -> Block | None:
-        """The top-level lines that `tensors` need, or None if they need an input."""
-        lines, inputs = self.top_level.lines, set(self.inputs.values())
+        """The top-level statements that `tensors` need, or None if they need an input."""
+        statements, inputs = self.top_level.statements, set(self.inputs.values())
         needed: set[int] = set()
         pending = list(tensors)
         while pending:
             if (var := pending.pop()) in inputs:
                 return None
-            index = self.line_of.get(var)  # a loop's own parameters have none
+            index = self.statement_of.get(var)  # a loop's own parameters have none
             if index is not None and index not in needed:
                 needed.add(index)
-                pending += lines[index].uses
-                self.ctx.spend(lines[index].rhs.span, len(lines[index].uses))
+                pending += statements[index].uses
+                self.ctx.spend(statements[index].rhs.span, len(statements[index].uses))
         block = Block()
         for index in sorted(needed):
-            block.add(lines[index])
+            block.add(statements[index])
         return block
 
 

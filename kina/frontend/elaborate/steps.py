@@ -18,7 +18,7 @@ from kina.frontend.stack import recursive
 from kina.frontend.syntax import tree as s
 from kina.frontend.syntax.parser import parse_file
 
-# After one of these, going on would only meet it again.
+# These errors end the check, since every later step would repeat them.
 _FINAL = (Code.WORK, Code.CALL_DEPTH, Code.PROGRAM_SIZE)
 
 
@@ -131,6 +131,6 @@ def _load(ctx: Context, step: s.Import, path: Path, source: Source) -> Specialis
     members = scope.names
     if step.path is None:  # the library's helpers are no part of the language
         members = {name: binding for name, binding in members.items() if not name.startswith("_")}
-    key, tensors = ctx.enclose(file, members)
+    key, tensors = ctx.capture(file, members)
     module = v.Module(step.name.text, key, members, tensors, tensors)
     return calls.finish(step.name.text, file.span, (), block, module)

@@ -88,8 +88,8 @@ class Binding(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Enclosure:
-    """A value that holds names. Giving it other tensors costs nothing until it is opened."""
+class Capturing:
+    """A value that captures names. Giving it other tensors costs nothing until it is opened."""
 
     name: str
     key: int
@@ -110,18 +110,18 @@ class Enclosure:
 
 
 @dataclass(frozen=True, eq=False)
-class Module(Enclosure):
+class Module(Capturing):
     pass
 
 
 @dataclass(frozen=True, eq=False)
-class Closure(Enclosure):
+class Closure(Capturing):
     node: syntax.Function
     surroundings: "Scope"
 
 
 @dataclass(frozen=True, eq=False)
-class Transformed(Enclosure):
+class Transformed(Capturing):
     """The function that a built-in such as `checkpoint` makes of the functions that it holds."""
 
     run: Callable[..., "Value"]
@@ -129,7 +129,7 @@ class Transformed(Enclosure):
 
 
 @dataclass(frozen=True, eq=False)
-class GenericAlias(Enclosure):
+class GenericAlias(Capturing):
     node: syntax.Alias
     surroundings: "Scope"
 
@@ -163,7 +163,7 @@ class Nothing(Enum):
 NONE = Nothing.NONE
 
 Number = int | float
-Value = bool | Number | str | Nothing | DType | Placement | Var | Group | Type | Enclosure | Builtin
+Value = bool | Number | str | Nothing | DType | Placement | Var | Group | Type | Capturing | Builtin
 
 
 class Arg(NamedTuple):
@@ -181,7 +181,7 @@ def vars_of(value: Value) -> Sequence[Var]:
     """Every run-time tensor in `value`, captured ones too."""
     if isinstance(value, Var):
         return (value,)
-    return value.vars if isinstance(value, Group | Enclosure) else ()
+    return value.vars if isinstance(value, Group | Capturing) else ()
 
 
 def size_of(value: Value) -> int:
@@ -196,7 +196,7 @@ def with_vars(value: Value, tensors: Iterator[Var]) -> Value:
         return next(tensors)
     if isinstance(value, Group) and value.vars:
         return value.with_items([with_vars(item, tensors) for item in value.items])
-    if isinstance(value, Enclosure) and value.vars:
+    if isinstance(value, Capturing) and value.vars:
         return replace(value, vars=tuple([next(tensors) for _ in value.vars]))
     return value
 
@@ -212,8 +212,8 @@ def key_of(value: Value | None) -> Hashable:
         return value.type
     if isinstance(value, Group):
         return value.layout, *[key_of(item) for item in value.items]
-    if isinstance(value, Enclosure):
-        return Enclosure, value.key
+    if isinstance(value, Capturing):
+        return Capturing, value.key
     if isinstance(value, Type):
         return Type, key_of(value.example)
     # As text, 1, 1.0 and true differ, as do 0.0 and -0.0, and NaN equals NaN.

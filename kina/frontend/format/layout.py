@@ -83,7 +83,7 @@ class Fill(Row):
 
 
 class Hang(Row):
-    """After a space, unless going to the next line keeps `value` in one piece."""
+    """After a space, unless going to the next line keeps `value` on one line."""
 
     def __init__(self, value: Layout):
         super().__init__(Break(" "), value)
@@ -109,7 +109,7 @@ def render(layout: Layout) -> str:
 class _Renderer:
     def __init__(self) -> None:
         self.lines: list[str] = []
-        self.pieces: list[str] = []
+        self.fragments: list[str] = []
         """Those of the last line. Its indentation is written with the first."""
         self.column = 0
         self.pending: list[tuple[Layout, int, bool]] = []
@@ -161,17 +161,17 @@ class _Renderer:
         return column <= COLUMNS
 
     def write(self, text: str) -> None:
-        if not self.pieces:
+        if not self.fragments:
             if not (text := text.lstrip(" ")):
                 return
-            self.pieces.append(" " * self.column)
-        self.pieces.append(text)
+            self.fragments.append(" " * self.column)
+        self.fragments.append(text)
         self.column += len(text)
 
     def start_line(self, indent: int) -> None:
-        if self.pieces:
-            self.lines.append("".join(self.pieces).rstrip(" "))
-        self.pieces, self.column = [], indent
+        if self.fragments:
+            self.lines.append("".join(self.fragments).rstrip(" "))
+        self.fragments, self.column = [], indent
 
     def comment(self, comment: Comment, indent: int) -> None:
         self.start_line(indent)

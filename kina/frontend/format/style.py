@@ -1,4 +1,4 @@
-"""The one style: a layout for each piece of syntax.
+"""The one style: a layout for each syntax node.
 
 The tree says what comes next, and the text is taken from the tokens. So literals and parentheses
 stay as they were written, and each comment stays between the same two tokens.
@@ -211,13 +211,13 @@ class Styler:
         """A colon binds more loosely than any operator, so beside one it has spaces too."""
         parts = node.start, node.stop, node.step
         space = " " if any(isinstance(part, s.Binary) for part in parts) else ""
-        pieces = [self.node(node.start)] if node.start else []
+        layouts = [self.node(node.start)] if node.start else []
         for before, part in pairwise(parts):
             if self.tokens.next.span.start < node.span.end:  # the second colon may be left out
-                pieces.append(Row(space if before else "", self.take()))
+                layouts.append(Row(space if before else "", self.take()))
             if part:
-                pieces.append(Row(space, self.node(part)))
-        return Row(*pieces)
+                layouts.append(Row(space, self.node(part)))
+        return Row(*layouts)
 
     def arguments(self, nodes: Sequence[s.Argument]) -> Layout:
         """A function among short arguments, or a lone list or tree, opens on the call's line."""

@@ -1,1 +1,1 @@
-"""Text to the syntax tree, in both spellings, and back to S-expressions."""
+"""Text to the syntax tree, from either syntax, and back to S-expressions."""

@@ -1,4 +1,4 @@
-"""Text to tokens, for both spellings of the language."""
+"""Text to tokens, for both syntaxes of the language."""
 
 import math
 import re

@@ -24,7 +24,7 @@ _UNSPELLED: dict[type[s.Node], str] = {
     s.Let: "an annotated `let`",
 }
 
-_Piece = str | s.Node
+_Fragment = str | s.Node
 
 
 def write_sexp(file: s.File) -> str:
@@ -32,11 +32,11 @@ def write_sexp(file: s.File) -> str:
     written: list[str] = []
     pending = _chain(file.steps, file.body, "\n")[::-1]
     while pending:
-        piece = pending.pop()
-        if isinstance(piece, str):
-            written.append(piece)
+        fragment = pending.pop()
+        if isinstance(fragment, str):
+            written.append(fragment)
         else:
-            pending += reversed(_pieces(piece))
+            pending += reversed(_fragments(fragment))
     text = "".join(written) + "\n"
     try:
         read_sexp(Source("written.sexp", text))
@@ -50,24 +50,26 @@ def _unspelled(node: s.Node, what: str) -> Failure:
     return Failure.at(node.span, Code.NO_SEXP, message, "keep this program in a `.kina` file")
 
 
-def _list(items: Iterable[_Piece], brackets: str = "()") -> list[_Piece]:
-    spaced = [piece for item in items for piece in (" ", item)]
+def _list(items: Iterable[_Fragment], brackets: str = "()") -> list[_Fragment]:
+    spaced = [fragment for item in items for fragment in (" ", item)]
     return [brackets[0], *spaced[1:], brackets[1]]
 
 
-def _chain(steps: Sequence[s.Step], body: s.Expr | None, gap: str) -> list[_Piece]:
-    pieces: list[_Piece] = [piece for item in (*steps, body) if item for piece in (gap, item)]
-    return [*pieces[1:], ")" * len(steps)]
+def _chain(steps: Sequence[s.Step], body: s.Expr | None, gap: str) -> list[_Fragment]:
+    fragments: list[_Fragment] = [
+        fragment for item in (*steps, body) if item for fragment in (gap, item)
+    ]
+    return [*fragments[1:], ")" * len(steps)]
 
 
-def _call(node: s.Node, callee: s.Expr, arguments: Sequence[s.Node]) -> list[_Piece]:
+def _call(node: s.Node, callee: s.Expr, arguments: Sequence[s.Node]) -> list[_Fragment]:
     head = callee.text if isinstance(callee, s.Name) else ""
     if head in BINARY_HEADS or head in UNARY_HEADS or (head in SHAPE_FIRST and len(arguments) != 2):
         raise _unspelled(node, f"this call of `{head}`")
     return _list([callee, *(reversed(arguments) if head in SHAPE_FIRST else arguments)])
 
 
-def _pieces(node: s.Node) -> list[_Piece]:
+def _fragments(node: s.Node) -> list[_Fragment]:
     match node:
         case s.Name() | s.Literal() | s.Wildcard() | s.OtherAxes():
             return [node.span.text]
