@@ -20,7 +20,7 @@ DEVICE_SYMBOLS = (
     "kina_device_call",
     "kina_device_failure",
     "kina_device_call_with_numbers",
-    "kina_device_read_tree",
+    "kina_device_find_arrays",
 )
 
 
@@ -72,6 +72,20 @@ ELEMENTS = {
     "U8": Element("uint8", "uint8_t", 1),
 }
 """A built library knows a dtype by its position here, so a new one goes at the end."""
+
+
+_C_CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
+ARGUMENT_FLAGS = _C_CONTIGUOUS | _ALIGNED
+"""NumPy's flags of an array that compiled code can read as it is."""
+RESULT_FLAGS = ARGUMENT_FLAGS | _WRITEABLE
+
+C_DEFINES = {
+    **{f"KINA_{code.name}": code.value for code in Status},
+    "KINA_DTYPE_COUNT": len(ELEMENTS),
+    "KINA_ARGUMENT_FLAGS": ARGUMENT_FLAGS,
+    "KINA_RESULT_FLAGS": RESULT_FLAGS,
+}
+"""How the support C knows the above."""
 
 
 @dataclass(frozen=True, repr=False)

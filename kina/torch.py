@@ -18,9 +18,9 @@ from kina.compiler.jit import Specialiser, require_unchanged
 from kina.compiler.request import Pullback, Request
 from kina.errors import ArgumentError, LoadError
 from kina.runtime.argument_keys import Key, dtype_key, plain_key, tensor_key
+from kina.runtime.arguments import bind, is_number, mismatch, require_kind, require_type
 from kina.runtime.arrays import describe, numpy_dtype
-from kina.runtime.function import in_order
-from kina.runtime.trees import flatten, map_leaves, unflatten
+from kina.runtime.trees import Structure
 from kina.signature import ELEMENTS, Export, TensorType
 from kina.specialisation import Call, Parameter
 
@@ -31,11 +31,20 @@ torch: Any = importlib.import_module("torch")
 
 _DTYPES = {name: getattr(torch, element.numpy_name) for name, element in ELEMENTS.items()}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_NUMPY_NAMES = {dtype: ELEMENTS[name].numpy_name for dtype, name in _NAMES.items()}
+_PLACEMENTS = {"cpu": "host", "cuda": "device"}
+_MOVE_TO = {
+    "host": "; it must be dense, and on the CPU",
+    "device": "; it must be dense, and on the GPU",
+}
 _FORWARD_MODE = torch.autograd.forward_ad
 _concrete = importlib.import_module("torch.fx.experimental.symbolic_shapes").guard_scalar
 """Makes `torch.compile` trace again for another value of a number, and not keep it symbolic."""
-_RECORDS: Any = (dict, torch.nn.ParameterDict)
-_TUPLES: Any = (tuple, list, torch.nn.ParameterList)
+
+
+class _TorchStructure(Structure):
+    records = (Mapping, torch.nn.ParameterDict)
+    tuples = (tuple, list, torch.nn.ParameterList)
 
 
 def function(
@@ -69,10 +78,10 @@ class TorchFunction(ABC):
         leaves: list[Any] = []
         try:
             program = self._select(arguments, named, leaves)
-            tensors = [_as_tensor(x, *leaf) for x, leaf in zip(leaves, program.leaves, strict=True)]
+            tensors = list(map(_as_tensor, leaves, program.inputs.leaves, program.inputs.paths))
         except ArgumentError as error:
             raise ArgumentError(f"{self._name}: {error}") from None
-        return unflatten(program.export.result, iter(_call(tensors, program.key)))
+        return program.outputs.unflatten(_call(tensors, program.key))
 
     def __deepcopy__(self, _: object) -> "TorchFunction":
         return self
@@ -93,9 +102,8 @@ class _ExportedFunction(TorchFunction):
     ) -> "_Program":
         parameters = self._program.export.parameters
         if named or len(arguments) != len(parameters):
-            arguments = in_order(list(parameters), arguments, named)
-        for value, (name, tree) in zip(arguments, parameters.items(), strict=True):
-            flatten(_with_dicts(value), tree, name, leaves)
+            arguments = bind(list(parameters), arguments, named)
+        leaves += self._program.inputs.flatten_children(arguments)
         return _placed(self._program, leaves)
 
     def __repr__(self) -> str:
@@ -104,7 +112,7 @@ class _ExportedFunction(TorchFunction):
 
 def _placed(program: "_Program", leaves: Sequence[Any]) -> "_Program":
     """`program`, or its build for the GPU if it is given a CUDA tensor that it cannot take."""
-    for value, (_, needed) in zip(leaves, program.leaves, strict=True):
+    for value, needed in zip(leaves, program.inputs.leaves, strict=True):
         if isinstance(value, torch.Tensor) and value.is_cuda and needed.placement == "host":
             return getattr(_PROGRAMS, _key_on_device(program.key))
     return program
@@ -120,8 +128,7 @@ class _SpecialisingFunction(TorchFunction):
         self, request: Request, files: Files, name: str, parameters: Sequence[Parameter]
     ) -> None:
         def build(call: Call) -> str:
-            found: list[Any] = []
-            map_leaves(lambda leaf, _: found.append(leaf), call.arguments, "")
+            found = Structure(call.arguments).leaves
             on_gpu = any(isinstance(x, TensorType) and x.placement == "device" for x in found)
             placed = request._replace(call=call, placement="device" if on_gpu else "host")
             return _registered(_Program(placed, files)).key
@@ -162,9 +169,9 @@ def _key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
         leaves.append(value)
         shape = tuple([_concrete(size) for size in value.shape])
         return tensor_key(_NAMES[dtype], shape, "device" if value.is_cuda else "host")
-    if isinstance(value, _RECORDS):
+    if isinstance(value, _TorchStructure.records):
         value = dict(value.items())
-    elif isinstance(value, _TUPLES):
+    elif isinstance(value, _TorchStructure.tuples):
         value = list(value) if isinstance(value, list | torch.Size) else tuple(value)
     elif isinstance(value, int | float) and not has_type:
         value = _concrete(value)
@@ -187,36 +194,16 @@ def _restore(version: int, *given: Any) -> TorchFunction:
     return function(path, name, defines=defines)
 
 
-def _with_dicts(value: Any) -> Any:
-    """`value`, with plain containers in place of PyTorch's containers of parameters."""
-    if isinstance(value, _RECORDS):
-        return {key: _with_dicts(child) for key, child in value.items()}
-    if isinstance(value, _TUPLES):
-        return [_with_dicts(child) for child in value]
+def _as_tensor(value: Any, needed: TensorType, name: str) -> Any:
+    if not needed.shape and is_number(value):
+        require_kind(value, needed, name)
+        return _number_as_tensor(value, _DTYPES[needed.dtype])
+    if not isinstance(value, torch.Tensor):
+        raise mismatch(name, needed, f"{describe(value)}, which is not a torch.Tensor")
+    placement = _PLACEMENTS.get(value.device.type, "") if value.layout == torch.strided else ""
+    found = placement, _NUMPY_NAMES.get(value.dtype, ""), tuple(value.shape)
+    require_type(value, found, needed, name, (_MOVE_TO[needed.placement], ""))
     return value
-
-
-def _as_tensor(value: Any, name: str, needed: TensorType) -> Any:
-    dtype = _DTYPES[needed.dtype]
-    if isinstance(value, torch.Tensor):
-        kind, where = ("cpu", "the CPU") if needed.placement == "host" else ("cuda", "the GPU")
-        if value.device.type != kind or value.layout != torch.strided:
-            got = f"a {value.layout} tensor on {value.device}; it must be dense, and on {where}"
-        elif value.dtype != dtype or tuple(value.shape) != needed.shape:
-            got = f"a tensor of {value.dtype} with shape {list(value.shape)}"
-        else:
-            return value
-    elif not needed.shape and _is_number_of(value, dtype):
-        return _number_as_tensor(value, dtype)
-    else:
-        got = f"{describe(value)}, which is not a torch.Tensor"
-    raise ArgumentError(f"`{name}` needs {needed}, but got {got}")
-
-
-def _is_number_of(value: Any, dtype: Any) -> bool:
-    if dtype == torch.bool:
-        return type(value) is bool
-    return type(value) is int or (type(value) is float and dtype.is_floating_point)
 
 
 def _number_as_tensor(value: Any, dtype: Any) -> Any:
@@ -243,26 +230,25 @@ class _Program:
         self.request, self.files, self.function = request, files, library[name]
         self.key = key or _key_of_request(request, files)
         self.export = Export(name, self.function.parameters, self.function.result)
-        self.leaves = self.export.parameter_leaves
-        self.parameters = tuple(self.export.parameters.values())
-        self.results = [(t.shape, _DTYPES[t.dtype]) for _, t in self.export.result_leaves]
-        self._are_on_gpu = [t.placement == "device" for _, t in self.export.result_leaves]
+        self.inputs = _TorchStructure(self.export.parameters)
+        self.outputs = Structure(self.export.result)
 
     def new_results(self, tensors: Sequence[Any]) -> list[Any]:
         gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), "cuda")
+        devices = {"host": "cpu", "device": gpu}
         return [
-            torch.empty(shape, dtype=dtype, device=gpu if is_on_gpu else "cpu")
-            for (shape, dtype), is_on_gpu in zip(self.results, self._are_on_gpu, strict=True)
+            torch.empty(result.shape, dtype=_DTYPES[result.dtype], device=devices[result.placement])
+            for result in self.outputs.leaves
         ]
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
         results = self.new_results(tensors)
-        out = unflatten(self.export.result, map(_view, results))
         values = (
-            tensor.item() if _is_number(tensor, needed) else _view(tensor)
-            for tensor, (_, needed) in zip(tensors, self.leaves, strict=True)
+            tensor.item() if _holds_number(tensor, needed) else _view(tensor)
+            for tensor, needed in zip(tensors, self.inputs.leaves, strict=True)
         )
-        self.function(*unflatten(self.parameters, values), out=out)
+        arguments = self.inputs.unflatten(values).values()
+        self.function(*arguments, out=self.outputs.unflatten(map(_view, results)))
         return results
 
 
@@ -302,7 +288,7 @@ def _program(key: str) -> _Program:
     return getattr(_PROGRAMS, key)
 
 
-def _is_number(tensor: Any, needed: TensorType) -> bool:
+def _holds_number(tensor: Any, needed: TensorType) -> bool:
     """Whether `_number_as_tensor` made it."""
     return tensor.dtype != _DTYPES[needed.dtype] or tensor.is_cuda != (needed.placement == "device")
 
@@ -332,12 +318,12 @@ def _save(ctx: Any, inputs: tuple[Sequence[Any], str], output: object) -> None:
 
 
 def _backward(ctx: Any, cotangents: Sequence[Any]) -> tuple[list[Any], None]:
-    tensors, program = ctx.saved_tensors, _program(ctx.key)
+    tensors = ctx.saved_tensors
     wrt = tuple(position for position, needed in enumerate(ctx.needs_input_grad[0]) if needed)
     seeds = {
         position: cotangent
         for position, cotangent in enumerate(cotangents)
-        if cotangent is not None and program.results[position][1].is_floating_point
+        if cotangent is not None and cotangent.is_floating_point()
     }
     gradients: dict[int, Any] = {}
     if seeds:

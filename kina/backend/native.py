@@ -15,7 +15,7 @@ from kina.backend.toolchain import (
     run_tool,
 )
 from kina.errors import CompileError
-from kina.signature import Status
+from kina.signature import C_DEFINES
 
 _PACKAGE = Path(__file__).parents[1]
 C_FILES = {path.name: path for path in sorted(_PACKAGE.rglob("*.[ch]"))}
@@ -174,7 +174,7 @@ class NativeBuild:
 
     def _c_support(self, wanted: CObject) -> None:
         machine, path = self._machine, C_FILES[f"{wanted.source}.c"]
-        defines = {**machine.defines, **{f"KINA_{code.name}": code.value for code in Status}}
+        defines = {**machine.defines, **C_DEFINES}
         flags = [
             *_CC,
             "-O2",

@@ -11,14 +11,14 @@ from xdsl.dialects.builtin import ModuleOp
 
 from kina.backend.exports import read_exports
 from kina.dialects.parsing import new_context
-from kina.errors import RunError
 from kina.interpreter import evaluate
 from kina.interpreter.nan_trap import NanTrap
-from kina.runtime.arrays import Array, numpy_dtype
+from kina.runtime.arguments import is_ready
+from kina.runtime.arrays import Array
 from kina.runtime.function import Function
 from kina.runtime.library import Library
 from kina.runtime.trees import map_leaves
-from kina.signature import Export, Status, TensorType
+from kina.signature import ARGUMENT_FLAGS, RESULT_FLAGS, Export, Status
 from kina.transforms.ad import ReverseADPass
 from kina.transforms.batching import MapsToScansPass
 from kina.transforms.destructure import DestructurePass
@@ -55,7 +55,7 @@ class EvaluatedLibrary(Library):
 
 def _on_host(export: Export) -> Export:
     trees = export.parameters, export.result
-    return Export(export.name, *map_leaves(lambda x, _: replace(x, placement="host"), trees, ""))
+    return Export(export.name, *map_leaves(lambda x, _: replace(x, placement="host"), trees))
 
 
 def _call(export: Export, run: _Evaluate, *leaves: Any) -> int:
@@ -63,21 +63,11 @@ def _call(export: Export, run: _Evaluate, *leaves: Any) -> int:
     count = len(export.parameter_leaves)
     inputs, outs = leaves[:count], leaves[count:]
     types = [tensor for _, tensor in export.parameter_leaves + export.result_leaves]
-    if not all(map(_is_array_of, types, leaves)) or not all(
-        out.flags.writeable and out.flags.c_contiguous for out in outs
-    ):
+    flags = [ARGUMENT_FLAGS] * len(inputs) + [RESULT_FLAGS] * len(outs)
+    if not all(map(is_ready, leaves, types, flags)):
         return Status.BAD_DESCRIPTOR
     if any(itertools.starmap(np.shares_memory, itertools.combinations(outs, 2))):
         return Status.OVERLAPPING_RESULTS
-    try:
-        results = run(list(inputs))
-    except RunError as error:
-        raise RunError(f"{export.name}: {error}", error.code) from None
-    for out, result in zip(outs, results, strict=True):
+    for out, result in zip(outs, run(list(inputs)), strict=True):
         out[...] = result
     return Status.OK
-
-
-def _is_array_of(tensor: TensorType, value: Any) -> bool:
-    wanted = np.ndarray, numpy_dtype(tensor.dtype), tensor.shape
-    return wanted == (value.__class__, getattr(value, "dtype", None), getattr(value, "shape", None))

@@ -10,7 +10,8 @@ from kina.compiler.cached import Files, load_outline, load_with_files, new_reque
 from kina.compiler.request import Request
 from kina.errors import ArgumentError, CompileError
 from kina.runtime.argument_keys import OMITTED, TOO_DEEP, Key, KeyOf, argument_of, key_of
-from kina.runtime.function import Function, LoadedCode, in_order
+from kina.runtime.arguments import bind
+from kina.runtime.function import Function, LoadedCode
 from kina.runtime.library import Exports, Library, profile
 from kina.specialisation import Call, Parameter
 
@@ -61,7 +62,7 @@ class Specialiser(Generic[Built]):
         parameters = self.parameters
         if named or len(arguments) != len(parameters):
             omitted = {p.name: _DEFAULT for p in parameters[len(arguments) :] if p.has_default}
-            arguments = in_order([p.name for p in parameters], arguments, omitted | named)
+            arguments = bind([p.name for p in parameters], arguments, omitted | named)
         try:
             return tuple(
                 [

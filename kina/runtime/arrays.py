@@ -1,8 +1,6 @@
-"""From whatever a caller has to the dense NumPy arrays that compiled code takes."""
+"""Seeing what a caller has as a NumPy array."""
 
-import ctypes
 import importlib
-import math
 from functools import cache
 from typing import Any, TypeAlias, cast
 
@@ -10,11 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kina.errors import ArgumentError, KinaError
-from kina.signature import ELEMENTS, TensorType
+from kina.runtime.capsules import CUDA, TYPE_CODES, open_capsule
+from kina.signature import ARGUMENT_FLAGS, ELEMENTS, TensorType
 
 Array: TypeAlias = NDArray[Any]
 
-DLPACK_CUDA = 2
 KINA_NAMES = {element.numpy_name: name for name, element in ELEMENTS.items()}
 
 
@@ -34,48 +32,26 @@ def describe(value: object) -> str:
         dtype = array.dtype.name
         spelled = f" ({KINA_NAMES[dtype]})" if dtype in KINA_NAMES else ""
         return f"an array of {dtype}{spelled} with shape {list(array.shape)}"
+    if isinstance(value, TensorType):
+        return repr(value)
     if isinstance(value, np.generic):
         return f"a NumPy {type(value).__name__} scalar"  # pyright: ignore[reportUnknownArgumentType]
     if isinstance(value, bool | int | float):
         return f"the Python {type(value).__name__} {value if abs(value) < 1e300 else '...'}"
+    if all(hasattr(value, name) for name in ("dtype", "shape", "device")):
+        tensor = cast(Any, value)
+        return f"a tensor of {tensor.dtype} with shape {list(tensor.shape)} on {tensor.device}"
     return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
-def as_argument(value: object, tensor: TensorType, name: str) -> Array:
-    """A dense array with the values of `value`, copied only if its layout is otherwise."""
-    # NumPy's float64 is a kind of Python float, but it has a dtype, which must not be converted.
-    if isinstance(value, int | float) and not tensor.shape and not hasattr(value, "dtype"):
-        return from_number(value, tensor, name)
-    array = view_of(value, tensor, name)
-    dtype = numpy_dtype(tensor.dtype)
-    return (array if is_dense(array) else array.astype(dtype, order="C")).view(dtype)
-
-
 def is_dense(array: Array) -> bool:
-    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
-
-
-def view_of(value: object, tensor: TensorType, name: str, *, may_copy: bool = True) -> Array:
-    """The memory of `value` as a plain array of the right dtype and shape, in any layout."""
-    array = as_array(value, name, may_copy=may_copy)
-    dtype = numpy_dtype(tensor.dtype)
-    if array is None:
-        is_list = value.__class__ is list
-        fix = f"; make an array with `np.array(..., '{dtype}')`" if is_list else ""
-        raise _mismatch(name, tensor, describe(value) + fix)
-    if array.dtype.name != dtype.name:
-        if isinstance(value, np.generic):
-            raise _mismatch(name, tensor, f"{describe(array[()])}; pass its `.item()`")
-        raise _mismatch(name, tensor, f"{describe(array)}; convert it with `.astype('{dtype}')`")
-    if array.shape != tensor.shape:
-        raise _mismatch(name, tensor, describe(array))
-    return array
+    return array.flags.num & ARGUMENT_FLAGS == ARGUMENT_FLAGS and array.dtype.isnative
 
 
 def is_on_gpu(value: object) -> bool:
     where = getattr(value, "__dlpack_device__", None)
     try:
-        return where is not None and where()[0] == DLPACK_CUDA
+        return where is not None and where()[0] == CUDA
     except (BufferError, RuntimeError, TypeError, ValueError):
         return False  # Reading it will say what is wrong.
 
@@ -109,50 +85,13 @@ def as_array(value: object, name: str, *, may_copy: bool = True) -> Array | None
         raise ArgumentError(f"`{name}` cannot be {use} through DLPack: {error}") from None
 
 
-def from_number(number: float, tensor: TensorType, name: str) -> Array:
-    """`number` as an array of rank 0, unless it is of the wrong kind or out of range."""
-    dtype = numpy_dtype(tensor.dtype)
-    is_exact = dtype.kind in "iub"
-    if isinstance(number, bool) != (dtype.kind == "b") or (is_exact and isinstance(number, float)):
-        raise _mismatch(name, tensor, describe(number))
-    try:
-        if is_exact:
-            return np.array(number, dtype)
-        if math.isfinite(number) and abs(number) >= _OVERFLOWS[tensor.dtype]:
-            raise OverflowError
-        return np.array(float(number), dtype)
-    except OverflowError:
-        raise _mismatch(name, tensor, f"{describe(number)}, which is out of range") from None
-
-
-# The least magnitude that rounds to infinity.
-_OVERFLOWS = {
-    "F16": 2.0**16 - 2.0**4,
-    "BF16": 2.0**128 - 2.0**119,
-    "F32": 2.0**128 - 2.0**103,
-    "F64": math.inf,
-}
-
-
-def _mismatch(name: str, tensor: TensorType, got: str) -> ArgumentError:
-    return ArgumentError(f"`{name}` needs {tensor}, but got {got}")
-
-
 class _BFloat16Bits:
     """Presents a DLPack tensor of bfloat16, which NumPy refuses, as one of 16-bit integers."""
-
-    _UNSIGNED = 1
-    # Where the dtype's code is in each kind of capsule.
-    _CODE_OFFSETS = ((b"dltensor", 20), (b"dltensor_versioned", 52))
 
     def __init__(self, tensor: Any) -> None:
         self._tensor = tensor
 
     def __dlpack__(self, **options: object) -> object:
         capsule = self._tensor.__dlpack__(**options)
-        get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)
-        get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-        kind = get_name(("PyCapsule_GetName", ctypes.pythonapi))(capsule)
-        address = get_pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, kind)
-        ctypes.c_uint8.from_address(address + dict(self._CODE_OFFSETS)[kind]).value = self._UNSIGNED
+        open_capsule(capsule)[0].code = TYPE_CODES["U"]
         return capsule

@@ -1,5 +1,6 @@
-"""The words for a code that compiled code returned, on the host or on the GPU."""
+"""The exception for a code that compiled code returned, on the host or on the GPU."""
 
+from kina.errors import ArgumentError, KinaError, RunError
 from kina.signature import STATUS_TEXT, Status
 
 _TEXT = STATUS_TEXT | {Status.STRAY_ACCESS: "stray access"}
@@ -10,9 +11,11 @@ _FIXES = {
 }
 
 
-def failure_text(code: int, cause: str = "") -> str:
+def failure(code: int, cause: str = "") -> KinaError:
     status = Status(code)
+    if status is Status.OVERLAPPING_RESULTS:
+        return ArgumentError("two leaves of `out` overlap in memory")
     # Only an old library does not name the index itself.
     needs_fix = status in _FIXES and not (cause and status is Status.INDEX_OUT_OF_RANGE)
     fix = f"; {_FIXES[status]}" if needs_fix else ""
-    return f"{_TEXT[status]}{': ' if cause else ''}{cause}{fix}"
+    return RunError(f"{_TEXT[status]}{': ' if cause else ''}{cause}{fix}", int(code))

@@ -3,7 +3,7 @@
 import json
 import os
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -12,13 +12,8 @@ import numpy as np
 from kina.errors import ArgumentError, KinaError, LoadError
 from kina.files import replacing
 from kina.runtime.arrays import Array, as_array, describe, is_dense
-from kina.runtime.tensor_files import (
-    DTYPES,
-    StoredTensor,
-    import_safetensors,
-    open_tensors,
-    read_header,
-)
+from kina.runtime.tensor_files import DTYPES, StoredTensor, import_safetensors, open_tensors
+from kina.runtime.trees import Structure, map_leaves
 
 Tensor = TypeVar("Tensor", Array, StoredTensor)
 
@@ -35,8 +30,7 @@ def save_tree(
     path: str | os.PathLike[str], tree: Any, metadata: Mapping[str, str] | None = None
 ) -> None:
     """Saves arrays in tuples and dicts, with text `metadata`. A failure leaves the old file."""
-    tensors: dict[str, Array] = {}
-    structure = _take_apart(tree, "", tensors)
+    tensors, names = _take_apart(tree)
     header = dict(metadata or {})
     for key, value in cast(dict[object, object], header).items():
         if not isinstance(key, str) or not isinstance(value, str) or key.startswith(_OWN_PREFIX):
@@ -44,7 +38,7 @@ def save_tree(
                 f"metadata maps strings to strings, and keys that start with `{_OWN_PREFIX}` are "
                 f"Kina's, but got {key!r}: {value!r}"
             )
-    header |= {_FORMAT_KEY: str(TREE_FORMAT), _TREE_KEY: json.dumps(structure)}
+    header |= {_FORMAT_KEY: str(TREE_FORMAT), _TREE_KEY: json.dumps(names)}
     header[_CHECKSUM_KEY] = _checksum(header, tensors, np.asarray)
     safetensors = import_safetensors()
     with replacing(Path(path)) as draft:
@@ -60,8 +54,8 @@ def save_tree(
 def _sort_header(path: Path) -> None:
     """safetensors writes metadata in a random order, and equal trees should give equal files."""
     with path.open("r+b") as file:
-        header, start = read_header(file)
-        size = start - 8
+        size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(size))
         header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
         text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
         if len(text) <= size:
@@ -75,7 +69,7 @@ def load_tree(path: str | os.PathLike[str]) -> tuple[Any, dict[str, str]]:
     metadata = {key: value for key, value in header.items() if not key.startswith(_OWN_PREFIX)}
     if _TREE_KEY not in header:
         return tensors, metadata
-    return _put_together(json.loads(header[_TREE_KEY]), tensors), metadata
+    return map_leaves(lambda name, _: tensors[name], json.loads(header[_TREE_KEY])), metadata
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
@@ -116,37 +110,28 @@ def _checksum(
     return f"{checksum:08x}"
 
 
-def _take_apart(tree: object, path: str, tensors: dict[str, Array]) -> Any:
-    """Puts the leaves in `tensors`, and gives the tree with each one's name in its place."""
-    prefix = f"{path}." if path else ""
-    if isinstance(tree, Mapping):
-        fields = cast(Mapping[object, object], tree)
-        if not all(isinstance(key, str) for key in fields):
+def _take_apart(tree: object) -> tuple[dict[str, Array], Any]:
+    """The leaves by name, and the tree with each one's name in its place."""
+    structure, tensors = Structure(tree), dict[str, Array]()
+    for _, _, keys, _, path in structure.branches:
+        if not all(isinstance(key, str) for key in keys or ()):
             raise ArgumentError(f"the keys of `{path or 'tree'}` must be strings")
-        return {key: _take_apart(child, f"{prefix}{key}", tensors) for key, child in fields.items()}
-    if isinstance(tree, tuple | list):
-        items = enumerate(cast(Sequence[object], tree))
-        return [_take_apart(child, f"{prefix}{index}", tensors) for index, child in items]
-    name = path or LONE_LEAF
-    array = as_array(tree, name)
+    for leaf, path in zip(structure.leaves, structure.paths, strict=True):
+        name = path or LONE_LEAF
+        if name in tensors or name == "__metadata__":
+            raise ArgumentError(f"the name `{name}` is taken, so that leaf cannot be saved")
+        tensors[name] = _as_storable(leaf, name)
+    return tensors, structure.unflatten(tensors)
+
+
+def _as_storable(leaf: object, name: str) -> Array:
+    array = as_array(leaf, name)
     if array is None:
         raise ArgumentError(
-            f"`{name}` must be an array, a tuple or a dict, but is {describe(tree)}"
+            f"`{name}` must be an array, a tuple or a dict, but is {describe(leaf)}"
         )
     if array.dtype.kind in "OSUMm" or array.dtype.names:
         raise ArgumentError(f"`{name}` must hold numbers, but is {describe(array)}")
     if array.dtype.name not in DTYPES.values():
         raise ArgumentError(f"cannot save `{name}`: safetensors has no dtype {array.dtype.name}")
-    if name in tensors or name == "__metadata__":
-        raise ArgumentError(f"the name `{name}` is taken, so that leaf cannot be saved")
-    tensors[name] = array if is_dense(array) else array.astype(array.dtype.newbyteorder("="), "C")
-    return name
-
-
-def _put_together(structure: Any, tensors: dict[str, Array]) -> Any:
-    if isinstance(structure, dict):
-        fields = cast(dict[str, Any], structure)
-        return {key: _put_together(child, tensors) for key, child in fields.items()}
-    if isinstance(structure, list):
-        return tuple(_put_together(child, tensors) for child in cast(list[Any], structure))
-    return tensors[structure]
+    return array if is_dense(array) else array.astype(array.dtype.newbyteorder("="), "C")

@@ -1,12 +1,12 @@
 """Reading safetensors files one tensor at a time."""
 
 import importlib
-import json
 import math
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,8 +30,7 @@ DTYPES = {
 
 
 class StoredTensor(NamedTuple):
-    file: BinaryIO
-    offset: int
+    read: Callable[[], Array]
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
 
@@ -39,46 +38,32 @@ class StoredTensor(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def read(self) -> Array:
-        # safetensors would map the file, and its pages would count beside their copies.
-        self.file.seek(self.offset)
-        data = np.fromfile(self.file, np.uint8, self.nbytes)
-        if data.size != self.nbytes:
-            raise LoadError(f"{self.file.name} was cut short while it was being read")
-        return data.view(self.dtype).reshape(self.shape)
-
 
 @contextmanager
 def open_tensors(path: Path) -> Generator[tuple[dict[str, StoredTensor], dict[str, str]]]:
     """The tensors of a file by name, which can be read within the block, and its metadata."""
-    safetensors = import_safetensors()
-    try:
-        file = path.open("rb")
-    except OSError as error:
-        raise LoadError(f"cannot read {path}: {error.strerror or error}") from None
+    with _reading(path):
+        # The pages of a mapped file would count beside their copies.
+        file = import_safetensors().safe_open(path, framework="np", backend="pread")
+
+    def stored(name: str) -> StoredTensor:
+        entry = file.get_slice(name)
+        dtype = _dtype(entry.get_dtype(), f"`{name}` in {path}")
+        read = _reading(path)(partial(file.get_tensor, name))
+        return StoredTensor(read, dtype, tuple(entry.get_shape()))
+
     with file:
-        try:
-            with safetensors.safe_open(path, framework="np"):  # checks the header and the size
-                header, start = read_header(file)
-        except (safetensors.SafetensorError, OSError) as error:
-            raise LoadError(f"{path} is damaged, or is not a safetensors file: {error}") from None
-        metadata: dict[str, str] = header.pop("__metadata__", None) or {}
-        tensors = {
-            name: StoredTensor(
-                file,
-                start + entry["data_offsets"][0],
-                _dtype(entry["dtype"], f"`{name}` in {path}"),
-                tuple(entry["shape"]),
-            )
-            for name, entry in sorted(header.items())
-        }
-        yield tensors, metadata
+        yield {name: stored(name) for name in sorted(file.keys())}, file.metadata() or {}
 
 
-def read_header(file: BinaryIO) -> tuple[dict[str, Any], int]:
-    """The header of a file that is known to be sound, and where its data starts."""
-    size = int.from_bytes(file.read(8), "little")
-    return json.loads(file.read(size)), 8 + size
+@contextmanager
+def _reading(path: Path) -> Generator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error}") from None
+    except import_safetensors().SafetensorError as error:
+        raise LoadError(f"{path} is damaged, or is not a safetensors file: {error}") from None
 
 
 def _dtype(stored: str, subject: str) -> np.dtype[Any]:
@@ -87,15 +72,18 @@ def _dtype(stored: str, subject: str) -> np.dtype[Any]:
     with suppress(ImportError):
         importlib.import_module("ml_dtypes")  # teaches NumPy the names of its dtypes
     try:
-        return np.dtype(DTYPES[stored])
+        dtype = np.dtype(DTYPES[stored])
     except TypeError:
         message = f"{subject} has the dtype {stored}, which needs the package ml_dtypes"
         raise LoadError(f"{message}: pip install --upgrade ml_dtypes") from None
+    if stored.startswith("F8"):  # safetensors looks for these among NumPy's attributes
+        setattr(np, dtype.name, dtype.type)
+    return dtype
 
 
 def import_safetensors() -> Any:
     try:
-        importlib.import_module("safetensors.numpy")
-    except ImportError:
-        raise KinaError("this needs the package safetensors: pip install safetensors") from None
+        importlib.import_module("safetensors.numpy").TensorSpec  # noqa: B018, new in 0.8
+    except (ImportError, AttributeError):
+        raise KinaError("this needs a package: pip install 'safetensors>=0.8'") from None
     return importlib.import_module("safetensors")

@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from kina.errors import ArgumentError, LoadError
 from kina.runtime.arrays import Array, as_array, describe
 from kina.runtime.saving import verify
 from kina.runtime.tensor_files import StoredTensor, open_tensors
-from kina.runtime.trees import map_leaves
+from kina.runtime.trees import Structure, map_leaves
 
 Convert: TypeAlias = Callable[[str, Array], Any]
 
@@ -58,7 +58,7 @@ def _choose_file(path: Path) -> Path:
 
 def _read_file(path: Path, open_files: ExitStack) -> dict[str, StoredTensor]:
     tensors, metadata = open_files.enter_context(open_tensors(path))
-    verify(path, metadata, tensors, StoredTensor.read)
+    verify(path, metadata, tensors, lambda tensor: tensor.read())
     return tensors
 
 
@@ -127,11 +127,11 @@ class _Reader:
             if index:
                 rows.append(self.tree(siblings[index]))
             if stack is not None and _type_of(rows[index]) == kind:
-                rows[index] = _move_into(stack, index, rows[index])
+                rows.append(_move_into(stack, index, stack.flatten(rows.pop())))
             else:
                 stack = None
         if stack is not None:
-            return stack
+            return stack.unflatten(stack.leaves)
         if any(row is None for row in rows):
             return _record({str(index): row for index, row in enumerate(rows)})
         return tuple(rows)
@@ -156,21 +156,16 @@ def _require_array(leaf: object, name: str) -> Array:
 
 
 def _type_of(tree: Any) -> Any:
-    return tree if tree is None else map_leaves(lambda leaf, _: [leaf.dtype, leaf.shape], tree, "")
+    return tree if tree is None else map_leaves(lambda leaf, _: [leaf.dtype, leaf.shape], tree)
 
 
-def _new_stack(row: Any, count: int) -> Any:
+def _new_stack(row: Any, count: int) -> Structure:
     """It takes memory only as it is written."""
-    return map_leaves(lambda leaf, _: np.empty((count, *leaf.shape), leaf.dtype), row, "")
+    return Structure(map_leaves(lambda leaf, _: np.empty((count, *leaf.shape), leaf.dtype), row))
 
 
-def _move_into(stack: Any, index: int, row: Any) -> Any:
-    """Copies `row`, and gives the same values as views of the stack."""
-    if isinstance(stack, dict):
-        fields = cast(dict[str, Any], stack)
-        return {field: _move_into(part, index, row.pop(field)) for field, part in fields.items()}
-    if isinstance(stack, tuple):
-        parts = cast(Iterator[tuple[Any, Any]], zip(cast(Any, stack), row, strict=True))
-        return tuple(_move_into(part, index, item) for part, item in parts)
-    stack[index] = row
-    return stack[index, ...]
+def _move_into(stack: Structure, index: int, leaves: list[Array]) -> Any:
+    """Lets go of each leaf once it is copied, and gives the same values as views of the stack."""
+    for whole in stack.leaves:
+        whole[index] = leaves.pop(0)
+    return stack.unflatten(whole[index, ...] for whole in stack.leaves)

@@ -4,16 +4,17 @@ import re
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
 from kina.errors import ArgumentError, LoadError
 from kina.files import replacing
-from kina.runtime.arrays import Array, as_argument, from_number, numpy_dtype
+from kina.runtime.arguments import as_argument, from_number
+from kina.runtime.arrays import Array, numpy_dtype
 from kina.runtime.saving import LONE_LEAF, read_safetensors, save_tree
-from kina.runtime.trees import unflatten
-from kina.signature import Export, TensorType, leaves
+from kina.runtime.trees import Structure
+from kina.signature import Export, TensorType
 from kina.tools.command import parse_number
 
 RESULT_SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -105,10 +106,9 @@ def _format(array: Array) -> str:
 
 
 def write_results(path: Path, export: Export, results: Sequence[Array]) -> None:
-    names = [name or LONE_LEAF for name, _ in leaves(export.result, "")]
-    arrays: dict[str, Any] = dict(zip(names, results, strict=True))
+    structure = Structure(export.result)
     if path.suffix == ".safetensors":
-        save_tree(path, unflatten(export.result, iter(results)))
+        save_tree(path, structure.unflatten(results))
         return
     if path.suffix == ".npy" and len(results) != 1:
         raise ArgumentError(f"a .npy file holds one tensor, not {len(results)}: write to a .npz")
@@ -119,6 +119,6 @@ def write_results(path: Path, export: Export, results: Sequence[Array]) -> None:
             return
         # `np.savez` would take a leaf named `file` for its own parameter.
         with zipfile.ZipFile(draft, "w") as archive:
-            for name, array in arrays.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+            for name, array in zip(structure.paths, results, strict=True):
+                with archive.open(f"{name or LONE_LEAF}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)

@@ -15,9 +15,7 @@ from kina.compiler.cached import load_cached
 from kina.compiler.request import Request
 from kina.errors import KinaError
 from kina.files import write_all_atomically
-from kina.runtime.arrays import Array
-from kina.runtime.trees import flatten, unflatten
-from kina.signature import leaves
+from kina.runtime.trees import Structure
 from kina.targets.cpu.processors import CPUS
 from kina.targets.cuda.description import ARCHITECTURES, DEFAULT_ARCHITECTURE, NATIVE
 from kina.tools import data_files
@@ -307,11 +305,10 @@ def _run(request: Request, options: argparse.Namespace) -> None:
         function = (compilation.evaluated() if options.interpret else load_cached(only))[
             export.name
         ]
-        types = tuple(function.parameters.values())
-        tensors = zip(inputs, leaves(types, ""), strict=True)
-        placed = (kina.to_device(x) if t.placement == "device" else x for x, (_, t) in tensors)
-        results: list[Array] = []
-        flatten(kina.to_host(function(*unflatten(types, placed))), export.result, "result", results)
+        types = Structure(tuple(function.parameters.values()))
+        tensors = zip(inputs, types.leaves, strict=True)
+        placed = (kina.to_device(x) if t.placement == "device" else x for x, t in tensors)
+        results = Structure(kina.to_host(function(*types.unflatten(placed)))).leaves
     if options.output:
         data_files.write_results(options.output, export, results)
     else:

@@ -101,8 +101,8 @@ def nested(depth):
         (lambda m: m.late({"by": 1}, 1), kina.CompileError, r"m\.kina:9:"),
         (lambda m: m.count(X), kina.CompileError, "does not return a tensor"),
         (lambda m: m.scale(X, True), kina.ArgumentError, r"scale: `by` needs tensor<F32, \[\]>"),
-        (lambda m: m.scale(X), kina.ArgumentError, "scale: `by` is missing"),
-        (lambda m: m.total(X, axes=1), kina.ArgumentError, "`axes` is not a parameter"),
+        (lambda m: m.scale(X), kina.ArgumentError, "scale: missing .* 'by'"),
+        (lambda m: m.total(X, axes=1), kina.ArgumentError, "keyword argument 'axes'"),
         (lambda m: m.total({"w": X.astype("i2")}), kina.ArgumentError, "`p.w` has the dtype int16"),
         (lambda m: m.total({1: X}), kina.ArgumentError, "keys of `p` must be strings"),
         (

@@ -23,6 +23,6 @@ def test_cells_become_functions_and_errors_have_no_traceback(tmp_path):
             InteractiveShell.instance().run_cell(cell)"""
     result = command("python", "-c", script, env={"IPYTHONDIR": tmp_path})
     shown = result.stdout + result.stderr
-    for words in "[2. 4.]", "%%kina m:2:", "`x` is missing", "%%kina bad:3:1", "`%%kina NAME`":
+    for words in "[2. 4.]", "%%kina m:2:", "argument: 'x'", "%%kina bad:3:1", "`%%kina NAME`":
         assert words in shown
     assert "Traceback" not in shown and ".py" not in shown

@@ -16,6 +16,8 @@ import pytest
 from kit import f32, f64, i32, normal, same
 
 import kina
+from kina.runtime.arguments import is_ready
+from kina.signature import ARGUMENT_FLAGS, RESULT_FLAGS
 
 SOURCE = """
 type M = tensor<F32, [3, 4]> in
@@ -68,11 +70,11 @@ def test_arguments_go_by_position_or_name(m, a, b):
 
 
 def test_wrong_count_or_names(m, a):
-    refused(m.add, a, saying=["add", "`b` is missing"])
-    refused(m.add, a, a, a, saying=["3 arguments", "(a, b)"])
-    refused(m.add, a, a=a, saying=["`a` is given twice"])
-    refused(m.add, a, c=a, saying=["`c` is not a parameter"])
-    refused(m.named, out=a, saying=["`out` is missing", "by position"])
+    refused(m.add, a, saying=["add", "missing a required argument: 'b'"])
+    refused(m.add, a, a, a, saying=["too many", "(a, b)"])
+    refused(m.add, a, a=a, saying=["multiple values for argument 'a'"])
+    refused(m.add, a, a, c=a, saying=["unexpected keyword argument 'c'"])
+    refused(m.named, out=a, saying=["argument: 'out'", "by position"])
 
 
 def test_wrong_leaf_names_the_parameter_what_it_needs_and_what_it_got(m, a):
@@ -129,6 +131,17 @@ def test_any_layout(m, a, b):
     ):
         same(m.add(view, b), f32(view) + b)
     same(m.wide(np.array([1, 2], np.longlong)), np.array([2, 3]))
+
+
+def test_compiled_code_takes_just_the_arrays_that_are_ready(m, a):
+    frozen = a.copy()
+    frozen.flags.writeable = False
+    unaligned = np.frombuffer(bytearray(49), np.float32, offset=1).reshape(3, 4)
+    others = np.asfortranarray(a), a.astype(">f4"), a.view(np.recarray), f64(a), a[None], a[:2], 1.0
+    needed, enter = m.add.result, m.add._call
+    for x in a.copy(), frozen, unaligned, a.T.copy(), *others:
+        assert (enter(a, x, a.copy()) == 0) == is_ready(x, needed, ARGUMENT_FLAGS)
+        assert (enter(a, a, x) == 0) == is_ready(x, needed, RESULT_FLAGS)
 
 
 def test_empty_and_half_tensors(m):

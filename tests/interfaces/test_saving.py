@@ -21,6 +21,7 @@ def test_round_trip(path):
         "w": normal(3, 2).T,
         "layers": ({"0": f32([np.nan, -0.0]), "é": i32(7)}, np.zeros((0, 2), np.uint32), {}),
         "half": np.array([1.5], ml_dtypes.bfloat16),
+        "byte": np.array([1.5], ml_dtypes.float8_e4m3fn),
         "mask": np.array([True, False]),
     }
     kina.save_tree(path, tree, {"step": "12"})
@@ -78,6 +79,12 @@ def test_a_failed_save_leaves_the_old_file(path, tree, metadata, message):
         kina.save_tree(path, tree, metadata)
     same(kina.load_tree(path)[0], i32(5))
     assert os.listdir(path.parent) == [path.name]
+
+
+def test_a_tree_that_holds_itself_is_refused(path):
+    (tree := []).append(tree)
+    with pytest.raises(kina.ArgumentError, match="holds itself"):
+        kina.save_tree(path, tree)
 
 
 def test_saving_again_keeps_a_private_file_private(tmp_path):

@@ -128,7 +128,7 @@ def test_bad_arguments_are_named(f, p):
         ((p, IDS, 0.5), "`at` needs tensor<I32, []>, but got the Python float"),
         ((p, IDS, 2**31), "`at` needs"),
         (({"w": p["w"]}, IDS, 0), "lacks 'b'"),
-        ((p, IDS), "`at` is missing"),
+        ((p, IDS), "argument: 'at'"),
     ]:
         with pytest.raises(kina.ArgumentError, match=f"^f: .*{re.escape(words)}"):
             f(*arguments)

@@ -21,7 +21,6 @@ typedef struct {
   int flags;
 } array;
 
-enum { C_CONTIGUOUS = 0x1, ALIGNED = 0x100, WRITEABLE = 0x400, DTYPES = 10 };
 enum { MILLISECONDS_BETWEEN_SIGNAL_CHECKS = 50, RAISE_INTERRUPTION = -1 };
 
 typedef struct {
@@ -40,14 +39,15 @@ struct {
   void *(*new_int)(long);
   void *(*release_gil)(void);
   void (*acquire_gil)(void *thread);
-  const void *dtypes[DTYPES];
+  const void *dtypes[KINA_DTYPE_COUNT];
 } kina_python = {.call = call_export};
 
+// `is_ready` of `kina/runtime/arguments.py`. The compiler wrote `leaf` from the parameter's type.
 static int locate_array(const void *context, int32_t index, const kina_leaf *leaf, char **data) {
   const arguments *given = context;
   const array *fields = (const array *)(given->objects[index] + kina_python.header_bytes);
   if (((const void *const *)fields)[-1] != kina_python.array_type) return 0;
-  int wanted = C_CONTIGUOUS | ALIGNED | (index < given->function->parameter_count ? 0 : WRITEABLE);
+  int wanted = index < given->function->parameter_count ? KINA_ARGUMENT_FLAGS : KINA_RESULT_FLAGS;
   if (fields->dtype != kina_python.dtypes[leaf->dtype] || fields->rank != leaf->rank ||
       (fields->flags & wanted) != wanted)
     return 0;

@@ -7,15 +7,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from kina.errors import ArgumentError
-from kina.runtime.arrays import (
-    DLPACK_CUDA,
-    KINA_NAMES,
-    Array,
-    as_array,
-    describe,
-    is_on_gpu,
-    numpy_dtype,
-)
+from kina.runtime.arguments import is_number
+from kina.runtime.arrays import KINA_NAMES, Array, as_array, describe, is_on_gpu, numpy_dtype
+from kina.runtime.capsules import CUDA
 from kina.runtime.cuda.dlpack import Borrowed, host_capsule, new_capsule
 from kina.runtime.cuda.driver import Allocation, Driver, driver
 from kina.runtime.trees import map_leaves
@@ -34,7 +28,7 @@ def type_key(type: TensorType, owner: Driver) -> object:
 class DeviceArray:
     """A dense tensor on the GPU. `kina.to_host` copies it back, and DLPack shares it."""
 
-    __slots__ = ("__weakref__", "_address", "_key", "_memory", "_type")
+    __slots__ = ("__weakref__", "_handle", "_memory", "_type")
 
     def __init__(self, type: TensorType) -> None:
         """Its elements are unspecified, so it serves as an `out=`."""
@@ -42,8 +36,8 @@ class DeviceArray:
             type if type.placement == "device" else TensorType(type.dtype, type.shape, "device")
         )
         self._memory = Allocation(type.nbytes)
-        # `leaves.py` has a library read these two.
-        self._key, self._address = type_key(self._type, self._memory.driver), self._memory.address
+        # `kina_device_find_arrays` reads this.
+        self._handle = type_key(self._type, self._memory.driver), self._memory.address
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,7 +58,7 @@ class DeviceArray:
         return to_device, (to_host(self),)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return DLPACK_CUDA, self._memory.driver.ordinal
+        return CUDA, self._memory.driver.ordinal
 
     def __dlpack__(
         self,
@@ -127,8 +121,7 @@ def upload(array: Array, name: str) -> DeviceArray:
 
 def _map_tensors(change: Callable[[Any, str], Any], tree: object) -> Any:
     def unless_a_number(leaf: object, name: str) -> object:
-        is_number = isinstance(leaf, int | float) and not hasattr(leaf, "dtype")
-        return leaf if is_number else change(leaf, name)
+        return leaf if is_number(leaf) else change(leaf, name)
 
     return map_leaves(unless_a_number, tree, "tree")
 

@@ -1,70 +1,25 @@
 """DLPack capsules of CUDA memory, which NumPy can neither read nor make."""
 
-import ctypes
-from ctypes import POINTER, c_int32, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
-from kina.runtime.arrays import DLPACK_CUDA, Array, require_plain_memory
+from kina.runtime.arrays import Array, require_plain_memory
+from kina.runtime.capsules import CUDA, TYPE_CODES, VERSION, Versioned, open_capsule
 from kina.runtime.cuda.driver import GPU_VARIABLE, Allocation, driver
 from kina.signature import ELEMENTS, TensorType
 
 LEGACY_STREAM = 1
-VERSION = (1, 0)
 
 _READ_ONLY, _IS_COPIED = 1, 2
-_CODES = {"I": 0, "U": 1, "F": 2, "BF": 4, "Bool": 6}
-_DTYPES = {name: (_CODES[name.rstrip("123468")], 8 * e.itemsize, 1) for name, e in ELEMENTS.items()}
+_DTYPES = {
+    name: (TYPE_CODES[name.rstrip("123468")], 8 * e.itemsize, 1) for name, e in ELEMENTS.items()
+}
 _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
-    ("PyCapsule_GetName", ctypes.pythonapi)
-)
-_capsule_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
-
-class _Tensor(ctypes.Structure):
-    _fields_ = (
-        ("data", c_uint64),
-        ("device_type", c_int32),
-        ("device_id", c_int32),
-        ("rank", c_int32),
-        ("code", c_uint8),
-        ("bits", c_uint8),
-        ("lanes", c_uint16),
-        ("shape", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        ("byte_offset", c_uint64),
-    )
-
-
-class _Versioned(ctypes.Structure):
-    _fields_ = (
-        ("major", c_uint32),
-        ("minor", c_uint32),
-        ("manager", c_void_p),
-        ("deleter", c_void_p),
-        ("flags", c_uint64),
-        ("tensor", _Tensor),
-    )
-
-
-def _open(capsule: object) -> tuple[_Tensor, _Versioned | None]:
-    """What a capsule holds. Only a versioned one has flags."""
-    name = _capsule_name(capsule)
-    if name == b"dltensor":
-        return _Tensor.from_address(_capsule_pointer(capsule, name)), None
-    managed = _Versioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
-    if managed.major != VERSION[0]:
-        raise BufferError(f"it is of DLPack version {managed.major}")
-    return managed.tensor, managed
-
-
-def _require_writable(managed: _Versioned | None) -> None:
+def _require_writable(managed: Versioned | None) -> None:
     if managed is None:
         raise BufferError("its library is of a DLPack before 1.0, which cannot allow writing")
     if managed.flags & _READ_ONLY:
@@ -84,7 +39,7 @@ class Borrowed:
             self._capsule = value.__dlpack__(stream=LEGACY_STREAM, **options)
         except TypeError:
             self._capsule = value.__dlpack__(stream=LEGACY_STREAM)
-        tensor, managed = _open(self._capsule)
+        tensor, managed = open_capsule(self._capsule)
         if to_write:
             _require_writable(managed)
         if (dtype := _NAMES.get((tensor.code, tensor.bits, tensor.lanes))) is None:
@@ -121,7 +76,7 @@ def _capsule(
     So the deleter is NumPy's, which any thread may call, and which lets go of the array.
     """
     capsule = bits.__dlpack__(max_version=max_version)
-    tensor, managed = _open(capsule)
+    tensor, managed = open_capsule(capsule)
     tensor.code, tensor.bits, tensor.lanes = _DTYPES[type.dtype]
     if managed and is_copy:
         managed.flags |= _IS_COPIED
@@ -143,7 +98,7 @@ def new_capsule(
     }
     never_read = np.asarray(SimpleNamespace(__array_interface__=interface, owner=memory))
     capsule = _capsule(never_read, type, max_version, is_copy)
-    tensor, _ = _open(capsule)
+    tensor, _ = open_capsule(capsule)
     tensor.data, tensor.byte_offset = memory.address, 0
-    tensor.device_type, tensor.device_id = DLPACK_CUDA, memory.driver.ordinal
+    tensor.device_type, tensor.device_id = CUDA, memory.driver.ordinal
     return capsule

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from kina.errors import RunError
-from kina.runtime.failures import failure_text
+from kina.runtime.failures import failure
 from kina.signature import Status
 
 GPU_VARIABLE = "KINA_GPU"
@@ -29,10 +29,6 @@ _C_TYPES = {
 }
 _MOST_IDLE_BYTES = 256 << 20
 """Freed memory that is kept for later results, since the driver is slow to give and take it."""
-
-
-def _failure(status: Status, cause: str) -> RunError:
-    return RunError(failure_text(status, cause), int(status))
 
 
 class _Interface:
@@ -52,9 +48,9 @@ class _Interface:
                 self.functions[name] = ctypes.CFUNCTYPE(c_uint, *types)((name, library))
         except OSError as error:
             cause = f"the NVIDIA driver is not installed ({error})"
-            raise _failure(Status.NO_DEVICE, cause) from None
+            raise failure(Status.NO_DEVICE, cause) from None
         except AttributeError as error:
-            raise _failure(Status.NO_DEVICE, f"the NVIDIA driver is too old ({error})") from None
+            raise failure(Status.NO_DEVICE, f"the NVIDIA driver is too old ({error})") from None
         self.call("cuInit", 0, status=Status.NO_DEVICE)
 
     def call(self, name: str, *arguments: object, status: Status = Status.DEVICE_FAILED) -> None:
@@ -66,7 +62,7 @@ class _Interface:
             self.functions["cuGetErrorName"](result, byref(text))
             if result == self.constants["CUDA_ERROR_OUT_OF_MEMORY"]:
                 status = Status.OUT_OF_MEMORY
-            raise _failure(status, f"{name} gave {(text.value or b'an unknown error').decode()}")
+            raise failure(status, f"{name} gave {(text.value or b'an unknown error').decode()}")
 
     def integer(self, name: str, *arguments: object) -> int:
         self.call(name, byref(result := c_int()), *arguments)
@@ -76,7 +72,7 @@ class _Interface:
         choice, count = os.environ.get(GPU_VARIABLE) or "0", self.integer("cuDeviceGetCount")
         if not (choice.isascii() and choice.isdecimal() and int(choice) < count):
             cause = f"{GPU_VARIABLE} is `{choice}`, and must be a number below {count}"
-            raise _failure(Status.NO_DEVICE, cause)
+            raise failure(Status.NO_DEVICE, cause)
         return int(choice)
 
 
@@ -155,7 +151,7 @@ class Driver:
         except RunError as error:
             if error.code != Status.OUT_OF_MEMORY:
                 raise
-            raise _failure(Status.OUT_OF_MEMORY, f"the GPU has no room for {size} bytes") from None
+            raise failure(Status.OUT_OF_MEMORY, f"the GPU has no room for {size} bytes") from None
         return address.value
 
     def release(self, address: int, size: int, was_shared: bool) -> None:

@@ -1,63 +1,64 @@
 // Finds the addresses of a Python call's `DeviceArray`s. Python itself would take longer over a
-// large tree than a GPU takes over a small model. `kina/runtime/cuda/leaves.py` fills in these
-// structures, and calls with the interpreter's lock held.
+// large tree than a GPU takes over a small model. The caller holds the interpreter's lock.
 #include <stddef.h>
-#include <stdint.h>
 
-typedef const char object;
+typedef struct object object;
 
-// The nodes of a tree come in the order of its text.
-typedef struct {
-  object *type;
-  object *name;  // in its parent, unless that is a tuple
-  object *key;   // what a leaf's array must have as `_key`; NULL for a tuple or a dict
-  ptrdiff_t size;  // of a tuple or a dict; for a leaf, whether it may be a number
-} node;
-
-typedef struct {
-  const node *nodes;
-  size_t type_offset, key_offset, address_offset;
-  ptrdiff_t (*size_of)(object *);
-  object *(*dict_item)(object *, object *);
-  object *(*tuple_item)(object *, ptrdiff_t);
-  void *(*as_pointer)(object *);
-  int (*append)(object *, object *);
-} tree_reader;
+// These are there only in a process that runs Python.
+__attribute__((weak)) extern object PyTuple_Type, PyDict_Type;
+__attribute__((weak)) object *PyObject_Type(object *), *PyObject_GetAttr(object *, object *),
+    *PyTuple_GetItem(object *, ptrdiff_t), *PyDict_GetItem(object *, object *);
+__attribute__((weak)) ptrdiff_t PyObject_Size(object *);
+__attribute__((weak)) void Py_DecRef(object *), *PyLong_AsVoidPtr(object *);
+__attribute__((weak)) int PyDict_Next(object *, ptrdiff_t *, object **, object **),
+    PyList_Append(object *, object *);
 
 typedef struct {
-  const tree_reader *reader;
-  const node *next;
+  object *array_type, *handle_name, *others;
   void **address;
-  object *numbers;
-} walk;
+} search;
 
-static object *field(object *value, size_t offset) { return *(object *const *)(value + offset); }
+static object *type_of(object *value) {
+  object *type = PyObject_Type(value);
+  Py_DecRef(type);  // `value` keeps it alive
+  return type;
+}
 
-static int visit(walk *state, object *value) {
-  const tree_reader *python = state->reader;
-  const node *expected = state->next++;
-  const int has_type = field(value, python->type_offset) == expected->type;
-  if (expected->key && !has_type) {
-    *state->address++ = NULL;
-    return expected->size && !python->append(state->numbers, value);
+static int read_array(search *state, object *key, object *array) {
+  object *handle = PyObject_GetAttr(array, state->handle_name);
+  if (!handle) return 0;
+  const int has_key = PyTuple_GetItem(handle, 0) == key;
+  if (has_key) *state->address++ = PyLong_AsVoidPtr(PyTuple_GetItem(handle, 1));
+  Py_DecRef(handle);
+  return has_key;
+}
+
+static int find_arrays(search *state, object *keys, object *tree) {
+  object *type = type_of(tree);
+  if (type == state->array_type) return read_array(state, keys, tree);
+  object *wanted = type_of(keys);
+  if (wanted != &PyTuple_Type && wanted != &PyDict_Type) {
+    state->address++;
+    return !PyList_Append(state->others, tree);
   }
-  if (expected->key) {
-    if (field(value, python->key_offset) != expected->key) return 0;
-    *state->address++ = python->as_pointer(field(value, python->address_offset));
-    return 1;
-  }
-  if (!has_type || python->size_of(value) != expected->size) return 0;
-  for (ptrdiff_t i = 0; i < expected->size; i++) {
-    object *name = state->next->name;
-    object *child = name ? python->dict_item(value, name) : python->tuple_item(value, i);
-    if (!child || !visit(state, child)) return 0;
+  const ptrdiff_t size = PyObject_Size(keys);
+  if (type != wanted || PyObject_Size(tree) != size) return 0;
+  for (ptrdiff_t i = 0, position = 0; i < size; i++) {
+    object *name, *key, *child;
+    if (type == &PyDict_Type && PyDict_Next(keys, &position, &name, &key)) {
+      child = PyDict_GetItem(tree, name);
+    } else {
+      key = PyTuple_GetItem(keys, i);
+      child = PyTuple_GetItem(tree, i);
+    }
+    if (!child || !find_arrays(state, key, child)) return 0;
   }
   return 1;
 }
 
-// Gives 0 unless `tree` is just as the nodes say. What stands where a number may is appended to the
-// list `numbers`, and gets a null address.
-int kina_device_read_tree(const tree_reader *reader, object *tree, void **addresses,
-                          object *numbers) {
-  return visit(&(walk){reader, reader->nodes, addresses, numbers}, tree);
+// `pattern` has the arrays' class, the name of their handle, and a tree of the key that each must
+// have. Any other leaf is appended to the list `others`. Gives 0 on a mismatch.
+int kina_device_find_arrays(object *pattern, object *tree, void **addresses, object *others) {
+  search state = {PyTuple_GetItem(pattern, 0), PyTuple_GetItem(pattern, 1), others, addresses};
+  return find_arrays(&state, PyTuple_GetItem(pattern, 2), tree);
 }
