@@ -15,6 +15,9 @@ from typing import NamedTuple
 # By default OpenBLAS's idle threads spin for about 0.1 s, which would be all of Kina's turn.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
+import peers_at_best  # noqa: F401
+
+# isort: split
 import numpy as np
 
 import kina

@@ -13,6 +13,9 @@ from typing import NamedTuple
 
 os.environ.update(KINA_NUM_THREADS="1", OMP_NUM_THREADS="1")
 
+import peers_at_best  # noqa: F401
+
+# isort: split
 import numpy as np
 import torch
 

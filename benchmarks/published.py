@@ -11,6 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+import peers_at_best  # noqa: F401
+
+# isort: split
 import numpy as np
 import peft
 import torch

@@ -2,6 +2,7 @@
 
 import argparse
 import faulthandler
+import os
 import sys
 import tempfile
 import time
@@ -49,6 +50,7 @@ def main():
     parser.add_argument("--shrink", type=float, default=0, help="seconds to spend on each failure")
     options = parser.parse_args()
     faulthandler.enable()
+    os.environ.setdefault("KINA_CHECKED", "1")
     counts, start = Counter(failures=0), time.monotonic()
     for failure in kinds[options.kind](options, counts):
         print(failure, end="\n\n", flush=True)

@@ -1,8 +1,19 @@
 import os
+from pathlib import Path
 
 import kit
 import numpy as np
 import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption("--list-skipped", type=Path, help="a file for `pytest @FILE` to run later")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.getoption("list_skipped"):
+        tests = {report.nodeid for report in terminalreporter.stats.get("skipped", [])}
+        path.write_text("".join(f"{test}\n" for test in sorted(tests)), "utf-8")
 
 
 @pytest.hookimpl(trylast=True)

@@ -7,9 +7,14 @@ round. The weights are random, so this says nothing of values: those are for the
 
 import argparse
 import importlib
+import sys
 import tempfile
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+import peers_at_best  # noqa: F401
+
+# isort: split
 from workload import JOBS
 
 WIDTHS = 32, 16, 8, 4

@@ -17,6 +17,10 @@ import tempfile
 import time
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1]))
+import peers_at_best  # noqa: F401
+
+# isort: split
 import numpy as np
 from workloads import NAMES, SIZES
 

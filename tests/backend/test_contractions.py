@@ -3,6 +3,7 @@
 import os
 import re
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,12 +18,12 @@ pytestmark = pytest.mark.skipif(os.uname().machine != "x86_64", reason="runs x86
 
 
 @cache
+@mock.patch.dict(os.environ, KINA_CHECKED="1")
 def built(cpu):
     with compiling(Request(SOURCE, {}, cpu=cpu)) as compilation:
         return compilation.build("shared", "export").binary
 
 
-# Valgrind's x86-64-v3 run finds any access past an array, in the code that all of them share.
 @pytest.mark.parametrize(
     ("cpu", "environment"),
     [

@@ -39,7 +39,7 @@ def test_no_iteration_moves_the_whole_table(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_updates_in_place_give_what_the_evaluator_does(seed):
+def test_updates_in_place_give_what_the_evaluator_does(seed, checked_build):
     indices = np.random.default_rng(seed).integers(0, 5, (2, loops.ITERATIONS), np.int32)
     rows = normal(loops.ITERATIONS, 1, loops.WIDTH)
     arguments = normal(HEIGHT, loops.WIDTH), *indices, rows

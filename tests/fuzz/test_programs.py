@@ -8,7 +8,7 @@ from fuzz import differential
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_random_programs(seed):
+def test_random_programs(seed, checked_build):
     counts = Counter()
     failures = differential.check(differential.generate(seed, 200), counts)
     assert not failures, "\n\n".join(map(str, failures))

@@ -19,7 +19,7 @@ from hard import families
         families.carried_buffers,
     ],
 )
-def test_family(family):
+def test_family(family, checked_build):
     counts = Counter()
     failures = differential.check(list(family()), counts)
     assert not failures, "\n\n".join(map(str, failures))

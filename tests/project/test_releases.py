@@ -14,7 +14,7 @@ from kit import ROOT, command, f32, same
 
 import kina
 
-RELEASES = ["df6307a"]
+RELEASES = ["df6307a", "72951f2"]
 
 SOURCE = """import nn in import random in
 // Names that later releases give a meaning.
@@ -41,6 +41,24 @@ int main(void) {
   kina_memref_f32_1 a = kina_view_f32_1(x, 4), b = kina_view_f32_1(y, 4);
   return p_g(&a, &b) || y[3] != 0.25f;
 }
+"""
+ADAPTER = """import sys
+from pathlib import Path
+sys.path += ["examples", "tests", "tests/examples"]
+from llama import adapters, architecture
+from llama_kit import LLAMA, publish
+
+base, folder = Path(sys.argv[1], "base"), Path(sys.argv[1], "adapter")
+if sys.argv[2] == "save":
+    publish(base, LLAMA)
+    folder.mkdir()
+    adapter = adapters.new(architecture.read(base), ["q", "down"], 2, 6, 0)
+    adapter.tree["q"]["b"] += 0.5
+    adapters.save(folder, adapter, "base")
+else:
+    adapter = adapters.load(folder, architecture.read(base))
+for name, pair in adapter.tree.items():
+    print(name, adapter.scale, {key: matrix.tolist() for key, matrix in pair.items()})
 """
 
 
@@ -124,6 +142,12 @@ def test_a_storylm_run(old):
     sample = ["examples/storylm/sample.py", "--from", old / "run", "--prompt", "The", "--argmax"]
     assert python(*sample, "--tokens", "20") == python(*sample, "--tokens", "20", code=old)
     assert python(train, *flags, "--resume").split()[-1] == then.split()[-1]
+
+
+@pytest.mark.parametrize("old", RELEASES[1:], indirect=True)
+def test_a_lora_adapter(old):
+    saved = python("-c", ADAPTER, old, "save", code=old)
+    assert python("-c", ADAPTER, old, "load") == saved and "0.5, 0.5" in saved
 
 
 def test_an_old_header_with_a_new_library(old):

@@ -3,8 +3,6 @@
 import random
 
 import pytest
-import torch
-import torch.nn.functional as F
 from kit import close, normal, signature
 from ops.oracles import compiled, interpreted
 
@@ -15,6 +13,9 @@ from kina.targets.cpu.processors import find_processor
 from kina.transforms.ad import ReverseADPass
 from kina.transforms.convolution import TransposeConvolutionsPass
 from kina.transforms.simplify import SimplifyPass
+
+torch = pytest.importorskip("torch")
+F = torch.nn.functional
 
 
 def rewritten(text):
