@@ -37,7 +37,8 @@ from kina.dialects.plan.nest import KernelOp, NestOp
 from kina.dialects.plan.ops import CheckIndexOp, CopyOp, LaunchOp, LoadOp, ScatterAddOp
 from kina.dialects.plan.printing import PrintOp
 from kina.dialects.plan.scalars import STORE, YieldOp
-from kina.dialects.plan.views import DynamicOffset, View, coalesced, moved_to_front, row_major
+from kina.dialects.plan.views import DynamicOffset, View, coalesced, moved_to_front
+from kina.dialects.reshaping import row_major
 
 Plan = Dialect(
     "plan",

@@ -17,7 +17,8 @@ from xdsl.printer import Printer
 from kina.dialects.kina.base import IntsAttr, require
 from kina.dialects.kina.types import Placement
 from kina.dialects.plan.buffers import ConstantOp, is_positions, placement_of, size_of
-from kina.dialects.plan.views import DynamicOffset, View, row_major
+from kina.dialects.plan.views import DynamicOffset, View
+from kina.dialects.reshaping import row_major
 
 
 class Layout(NamedTuple):

@@ -2,9 +2,12 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from operator import ge, mul
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
+
+from kina.dialects.reshaping import coordinates, factors, row_major
 
 
 class DynamicOffset(NamedTuple):
@@ -89,6 +92,15 @@ class View(NamedTuple):
         axes[axis : axis + 1] = (size // inner, stride * inner), (inner, stride)
         return self.with_axes(axes)
 
+    def splits_for(self, shape: Sequence[int]) -> list[tuple[int, int]] | None:
+        """The calls of `split` after which each axis runs along only one of a buffer's `shape`."""
+        splits: list[tuple[int, int]] = []
+        for axis, (size, stride) in reversed(list(enumerate(self.axes))):
+            if (along := factors(size, stride, shape)) is None:
+                return None
+            splits += [(axis, inner.size) for inner in reversed(along[1:])]
+        return splits
+
     def reshaped(self, shape: Sequence[int]) -> "View | None":
         """The same elements in another shape, if strides can say so."""
         return View.dense(self.buffer, shape).placed_in(self)
@@ -102,35 +114,21 @@ class View(NamedTuple):
         if place.is_dense:
             offset, dynamic = place.offset + self.offset, place.dynamic + self.dynamic
             return View(place.buffer, self.shape, self.strides, offset, dynamic)
-        # A position in the buffer is a number with a digit for each axis of `place`. The mapping
-        # is linear as long as no digit carries.
-        units = row_major(place.shape)
-
-        def digits(position: int) -> list[int]:
-            return [position // unit % size for unit, size in zip(units, place.shape, strict=True)]
-
-        def distance(position: int) -> int:
-            return sum(d * s for d, s in zip(digits(position), place.strides, strict=True))
-
-        reach = digits(self.offset)
+        # Each axis must run along one axis of `place`, and together they must stay within it.
+        reach = coordinates(self.offset, place.shape)
+        offset = place.offset + sum(map(mul, reach, place.strides))
+        strides: list[int] = []
         for size, stride in (*self.axes, *((d.limit, d.stride) for d in self.dynamic)):
-            reach = [far + (size - 1) * d for far, d in zip(reach, digits(stride), strict=True)]
-        if any(far >= size for far, size in zip(reach, place.shape, strict=True)):
+            if (along := factors(size, stride, place.shape)) is None or len(along) > 1:
+                return None
+            strides.append(sum(step * place.strides[axis] for axis, _, step in along))
+            for axis, _, step in along:
+                reach[axis] += (size - 1) * step
+        if any(map(ge, reach, place.shape)):
             return None
-        strides = tuple(distance(stride) for stride in self.strides)
-        offset = place.offset + distance(self.offset)
-        moved = (d._replace(stride=distance(d.stride)) for d in self.dynamic)
-        dynamic = (*place.dynamic, *(d for d in moved if d.stride))
-        return View(place.buffer, self.shape, strides, offset, dynamic)
-
-
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    strides: list[int] = []
-    stride = 1
-    for size in reversed(shape):
-        strides.append(stride if size > 1 else 0)
-        stride *= size
-    return tuple(reversed(strides))
+        moves = zip(self.dynamic, strides[len(self.shape) :], strict=True)
+        dynamic = (*place.dynamic, *(d._replace(stride=stride) for d, stride in moves if stride))
+        return View(place.buffer, self.shape, tuple(strides[: len(self.shape)]), offset, dynamic)
 
 
 def placed_in_each(view: View, places: Sequence[View]) -> list[View] | None:

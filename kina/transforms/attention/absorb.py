@@ -4,6 +4,8 @@ Recognition sees one function at a time. A mask that a differentiated function c
 parameter there, and shows what it is made of once the handler has been expanded.
 """
 
+import math
+
 from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
@@ -35,16 +37,12 @@ def _absorb(op: k.ScoredOp, position: int) -> bool:
     region, all_heads = ScoreRegion(input, op.score_type), Placed(op.q, axes[:-2])
     if input.behind_views() in region.inputs:
         return False
-    if common_batch([all_heads, *region.inputs]) != all_heads.digits:
+    if common_batch([all_heads, *region.inputs], math.prod(heads)) != all_heads.digits:
         return False
 
-    terms = Terms(op, op.location)
+    emit = Terms(op, op.location)
     digits = [axis[0] if axis else Digit(Role.FEATURE, 1) for axis in axes]
-
-    def emit(new: k.TensorOp) -> SSAValue:
-        return terms(new).value
-
-    added = [smallest(x, emit).arranged(digits, emit) for x in region.inputs]
+    added = [smallest(x, emit).arranged(digits, emit).value for x in region.inputs]
     at = len(op.operands) - len(op.inputs) + position
     op.operands = [*op.operands[:at], *added, *op.operands[at + 1 :]]
     for own in op.regions:

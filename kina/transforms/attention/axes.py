@@ -1,16 +1,15 @@
 """Follows a value back through broadcasts, transposes and reshapes, keeping track of its axes."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum, auto
-from itertools import pairwise
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
-
-Emit = Callable[[k.TensorOp], SSAValue]
+from kina.dialects.reshaping import Factor, regrouped, row_major
+from kina.transforms.labelled import Labelled
+from kina.transforms.terms import Term, Terms
 
 
 class Role(Enum):
@@ -75,34 +74,26 @@ class Placed(NamedTuple):
             placed = placed.beside(cast.x).behind_views()
         return placed
 
-    def arranged(self, digits: Sequence[Digit], emit: Emit) -> SSAValue:
+    def arranged(self, digits: Sequence[Digit], emit: Terms) -> Term:
         """The value with an axis for each of `digits`, of size 1 where it does not vary."""
         own = [part for digit in self.digits for part in digits if _covers(digit, part)]
-        value = reshape(self.value, [digit.size for digit in own], emit)
-        order = [own.index(digit) for digit in digits if digit in own]
-        if order != sorted(order):
-            value = emit(k.TransposeOp(value, order))
-        return reshape(value, [digit.size if digit in own else 1 for digit in digits], emit)
-
-
-def reshape(value: SSAValue, shape: Sequence[int], emit: Emit) -> SSAValue:
-    return value if k.Tensor.of(value).shape == tuple(shape) else emit(k.ReshapeOp(value, shape))
+        return Labelled.of(emit.term(self.value), own).arranged([[digit] for digit in digits])
 
 
 def batch_axes(shape: k.Shape) -> tuple[Axis, ...]:
-    return tuple(
-        (Digit(Role.BATCH, size, math.prod(shape[axis + 1 :])),) if size > 1 else ()
-        for axis, size in enumerate(shape)
-    )
+    axes = zip(shape, row_major(shape), strict=True)
+    return tuple((Digit(Role.BATCH, size, unit),) if size > 1 else () for size, unit in axes)
 
 
-def common_batch(values: Iterable[Placed]) -> list[Digit] | None:
-    """The fewest digits of the batch that tell every value's apart, if there are such."""
-    digits = [d for placed in values for d in placed.digits if d.role is Role.BATCH]
-    cuts = sorted({cut for d in digits for cut in (d.unit, d.unit * d.size)}, reverse=True)
-    if any(high % low for high, low in pairwise(cuts)):
-        return None
-    return [Digit(Role.BATCH, high // low, low) for high, low in pairwise(cuts)]
+def common_batch(values: Iterable[Placed], size: int) -> list[Digit] | None:
+    """The fewest digits of a batch of `size` that tell every value's apart, if there are such."""
+    shape = (size,)
+    for digit in (d for placed in values for d in placed.digits if d.role is Role.BATCH):
+        groups = regrouped(shape, (size // (digit.size * digit.unit), digit.size, digit.unit))
+        if groups is None:
+            return None
+        shape = tuple(factor.size for group in groups for factor in group)
+    return [digit for axis in batch_axes(shape) for digit in axis]
 
 
 def _covers(digit: Digit, part: Digit) -> bool:
@@ -126,22 +117,17 @@ def _source_axes(placed: Placed) -> tuple[Axis, ...] | None:
 
 
 def _regrouped(digits: Sequence[Digit], shape: k.Shape) -> tuple[Axis, ...] | None:
-    left: list[Digit] = []
+    merged: list[Digit] = []
     for digit in digits:
-        if left and left[-1].role is digit.role and left[-1].unit == digit.unit * digit.size:
-            digit = digit._replace(size=left.pop().size * digit.size)
-        left.append(digit)
-    axes: list[Axis] = []
-    for size in shape:
-        axis: list[Digit] = []
-        while size > 1:
-            digit = left.pop(0)
-            if size % digit.size:
-                if digit.size % size or digit.role is not Role.BATCH:
-                    return None
-                left.insert(0, rest := digit._replace(size=digit.size // size))
-                digit = Digit(Role.BATCH, size, rest.unit * rest.size)
-            axis.append(digit)
-            size //= digit.size
-        axes.append(tuple(axis))
-    return tuple(axes)
+        if merged and merged[-1].role is digit.role and merged[-1].unit == digit.unit * digit.size:
+            digit = digit._replace(size=merged.pop().size * digit.size)
+        merged.append(digit)
+    if (groups := regrouped([digit.size for digit in merged], shape)) is None:
+        return None
+
+    def part(digit: Digit, factor: Factor) -> Digit:
+        return Digit(digit.role, factor.size, digit.unit * factor.step)
+
+    axes = tuple(tuple(part(merged[f.axis], f) for f in group) for group in groups)
+    is_whole = (digit.role is Role.BATCH or digit in merged for axis in axes for digit in axis)
+    return axes if all(is_whole) else None

@@ -1,10 +1,11 @@
 """The pattern that finds a product, a softmax and a second product, and makes them one op."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from kina.dialects import kina as k
@@ -16,10 +17,10 @@ from kina.transforms.attention.axes import (
     Role,
     batch_axes,
     common_batch,
-    reshape,
     whole,
 )
 from kina.transforms.attention.scores import MOST_OPS, ScoreRegion, products_behind, smallest
+from kina.transforms.terms import Terms
 
 HasKernel = Callable[[k.ScoredOp], bool]
 """Whether the target runs this op whole, and gains by it."""
@@ -103,36 +104,26 @@ def _fused(found: _Weighing, product: Placed) -> list[Operation] | None:
     region = ScoreRegion(scores, first.type, product, on_path)
     q, keys, v = (side.behind_casts(rounding=False) for side in (*sides, found.v))
     operands = [q, keys, v, *region.inputs]
-    batch = common_batch([*operands, found.result])
+    batch = common_batch([*operands, found.result], math.prod(last.type.shape[:-2]))
     if batch is None or any(operand.value.owner in on_path for operand in operands):
         return None
 
-    ops: list[Operation] = []
-
-    def emit(op: k.TensorOp) -> SSAValue:
-        ops.append(op)
-        return op.result
-
-    def filled(value: SSAValue, shape: list[int]) -> SSAValue:
-        fits = k.Tensor.of(value).shape == tuple(shape)
-        return value if fits else emit(k.BroadcastOp(value, shape))
-
+    emit = Terms(end := k.YieldOp(), last.location)
+    block = Block([end])
     query, key, e = (Digit(*pair) for pair in found.sizes.items())
     d = Digit(Role.FEATURE, k.Tensor.of(first.lhs).shape[-1])
-    queries = filled(q.arranged([*batch, query, d], emit), [x.size for x in (*batch, query, d)])
+    shape = tuple(digit.size for digit in (*batch, query, d))
+    queries = q.arranged([*batch, query, d], emit).broadcast(shape)
     cache = keys.arranged([*batch, key, d], emit), v.arranged([*batch, key, e], emit)
-    heads = list(map(max, *(k.Tensor.of(x).shape[:-2] for x in cache)))
-    values = [filled(x, [*heads, key.size, y.size]) for x, y in zip(cache, (d, e), strict=True)]
+    heads = list(map(max, *(x.type.shape[:-2] for x in cache)))
+    values = [x.broadcast((*heads, key.size, y.size)) for x, y in zip(cache, (d, e), strict=True)]
     inputs = [smallest(x, emit).arranged([*batch, query, key], emit) for x in region.inputs]
-    zeros = found.softmax.zero_if_masked
-    ops.append(
-        op := k.AttentionOp([queries, *values, *inputs], region.block, last.type.dtype, zeros)
-    )
-    result = op.result
-    if found.result.axes[-2:] != (whole(*query[:2]), whole(*e[:2])):
-        result = emit(k.TransposeOp(result, [*range(len(batch)), len(batch) + 1, len(batch)]))
-    reshape(result, last.type.shape, emit)
-    return ops
+    arguments, zeros = [x.value for x in (queries, *values, *inputs)], found.softmax.zero_if_masked
+    emit.insert(op := k.AttentionOp(arguments, region.block, last.type.dtype, zeros))
+    is_transposed = found.result.axes[-2:] != (whole(*query[:2]), whole(*e[:2]))
+    result = emit.term(op.result)
+    (result.transpose() if is_transposed else result).reshape(last.type.shape)
+    return [block.detach_op(op) for op in list(block.ops)[:-1]]
 
 
 @dataclass

@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.attention.axes import Emit, Placed, Role
+from kina.transforms.attention.axes import Placed, Role
+from kina.transforms.terms import Terms
 
 _CHEAP = (
     *(k.AddOp, k.SubOp, k.MulOp, k.NegOp, k.AbsOp, k.MaximumOp, k.MinimumOp, k.CastOp),
@@ -109,11 +110,10 @@ class ScoreRegion:
         return self._budget >= 0 and spans >= (1 if isinstance(op, _CHEAP) else 2)
 
 
-def smallest(placed: Placed, emit: Emit) -> Placed:
+def smallest(placed: Placed, emit: Terms) -> Placed:
     """An iota is made along its own axis alone."""
     if not isinstance(op := placed.value.owner, k.IotaOp):
         return placed
     axis = op.axis.data
-    return Placed(
-        emit(k.IotaOp(op.type.with_shape([op.type.shape[axis]]), 0)), (placed.axes[axis],)
-    )
+    line = emit(k.IotaOp(op.type.with_shape([op.type.shape[axis]]), 0))
+    return Placed(line.value, (placed.axes[axis],))

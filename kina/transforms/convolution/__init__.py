@@ -16,15 +16,10 @@ from xdsl.passes import ModulePass
 
 from kina.dialects import kina as k
 from kina.sizes import ceil_div
-from kina.transforms.convolution.labels import (
-    Label,
-    Labelled,
-    leaves,
-    matrix_product,
-    summed_product,
-)
+from kina.transforms.convolution.labels import Label, leaves, matrix_product, summed_product
 from kina.transforms.convolution.match import Overlap, Side, TransposedConvolution, match
 from kina.transforms.decompose.phases import MOST_GROUPS, Phases, phases
+from kina.transforms.labelled import Labelled
 from kina.transforms.simplify import SimplifyPass
 from kina.transforms.terms import Term, Terms
 

@@ -1,11 +1,10 @@
-"""Tensors whose axes have labels, so that a product can be followed through its views."""
+"""Labels for axes, by which a product is followed through its views and made again."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from kina.transforms.terms import Term
+from kina.dialects import reshaping
+from kina.transforms.labelled import Labelled
 
 
 @dataclass(eq=False)
@@ -28,46 +27,17 @@ def leaves(labels: Iterable[Label]) -> list[Label]:
 
 def regrouped(labels: Sequence[Label], shape: Sequence[int]) -> list[list[Label]] | None:
     """The labels of each axis after a reshape. None if one would have to be split unevenly."""
-    pending, groups = leaves(labels)[::-1], list[list[Label]]()
-    for size in shape:
-        groups.append([])
-        while size > 1:
-            label = pending.pop()
-            if size % label.size:
-                if label.size % size:
-                    return None
-                label.parts = [Label(size), Label(label.size // size)]
-                label, rest = label.parts
-                pending.append(rest)
-            groups[-1].append(label)
-            size //= label.size
-    return groups
+    old = leaves(labels)
+    if (groups := reshaping.regrouped([label.size for label in old], shape)) is None:
+        return None
 
+    def part(label: Label, size: int) -> Label:
+        if size == label.size:
+            return label
+        label.parts.append(Label(size))
+        return label.parts[-1]
 
-class Labelled(NamedTuple):
-    """A tensor with a label for each axis."""
-
-    term: Term
-    labels: list[Label]
-
-    @staticmethod
-    def of(term: Term, labels: Sequence[Label]) -> "Labelled":
-        return Labelled(term.reshape(tuple(label.size for label in labels)), list(labels))
-
-    def axis(self, label: Label) -> int:
-        return self.labels.index(label)
-
-    def relabelled(self, term: Term, old: Label, *new: Label) -> "Labelled":
-        """`term`, which has the axes of this tensor, but `new` in place of `old`."""
-        axis = self.axis(old)
-        return Labelled(term, [*self.labels[:axis], *new, *self.labels[axis + 1 :]])
-
-    def arranged(self, groups: Sequence[Sequence[Label]]) -> Term:
-        """The tensor with one axis for each group. A label that it lacks counts as size 1."""
-        own = [[label for label in group if label in self.labels] for group in groups]
-        order = [self.axis(label) for group in own for label in group]
-        moved = self.term if order == sorted(order) else self.term.transpose(order)
-        return moved.reshape(tuple(math.prod(label.size for label in group) for group in own))
+    return [[part(old[axis], size) for axis, size, _ in group] for group in groups]
 
 
 def matrix_product(a: Labelled, b: Labelled, kept: Sequence[Label]) -> Labelled:

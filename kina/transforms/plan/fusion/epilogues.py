@@ -1,7 +1,5 @@
 """Gives a contraction the elementwise work that follows it, to run while the sums are at hand."""
 
-from itertools import accumulate, pairwise
-from operator import mul
 from typing import cast
 
 from xdsl.ir import Block, Operation
@@ -33,7 +31,10 @@ class AttachEpilogue(RewritePattern):
             return
         if nest.reduces or nest.tables or (views := _in_order_of(result, nest)) is None:
             return
-        _split_to_match(op, views[0].shape)
+        if (splits := result.splits_for(views[0].shape)) is None:
+            return
+        for axis, inner in splits:
+            op.split_loop(op.loop_of("outputs", axis), inner)
         (result,) = op.outputs
         views = [cast(View, view.reshaped(result.shape)) for view in views]
         _take_in(op, nest, views)
@@ -62,11 +63,6 @@ class AttachEpilogue(RewritePattern):
         return min(steps, key=self._positions.__getitem__, default=None)
 
 
-def _units(shape: tuple[int, ...]) -> set[int]:
-    """The distances, in row-major order, at which each axis ends."""
-    return set(accumulate(reversed(shape), mul))
-
-
 def _in_order_of(result: View, nest: NestOp) -> list[View] | None:
     """The nest's views, with loops that take each element of `result` once and in order."""
     read, *others = {view for view in nest.inputs if view.buffer is result.buffer}
@@ -74,16 +70,7 @@ def _in_order_of(result: View, nest: NestOp) -> list[View] | None:
     views = plan.coalesced([view.permuted(order) for view in (read, *nest.loop_views)])
     if others or views[0] != View.dense(result.buffer, views[0].shape) or read.size != result.size:
         return None
-    units = sorted(_units(result.shape) | _units(views[0].shape))
-    return None if any(b % a for a, b in pairwise(units)) else views[1:]
-
-
-def _split_to_match(op: ContractOp, shape: tuple[int, ...]) -> None:
-    """Splits the loops of `op`, so that each axis of `shape` is some of them."""
-    for unit in _units(shape):
-        for axis, (size, stride) in enumerate(op.outputs[0].axes):
-            if stride < unit < size * stride:
-                op.split_loop(op.loop_of("outputs", axis), unit // stride)
+    return views[1:]
 
 
 def _take_in(op: ContractOp, nest: NestOp, views: list[View]) -> None:

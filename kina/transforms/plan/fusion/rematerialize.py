@@ -4,7 +4,6 @@ That covers widening casts, unpacked bits and their scales, masks from iotas, an
 reshape of windows needs. None of them reaches memory, whether a nest or a contraction reads it.
 """
 
-from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 from xdsl.dialects.builtin import IntegerType
@@ -143,23 +142,13 @@ def _sources(
         # A broadcast would repeat the arithmetic, and split loops would not line up with others.
         is_repeated = read.footprint < read.size and len(set(recipe.inputs)) > 1
         return None if is_repeated else placed_in_each(read, recipe.inputs)
-    splits = list(_splits(read, recipe.inputs))
+    splits = read.splits_for(plan.coalesced(recipe.inputs)[0].shape) or []
     for axis, inner in splits:
         read = read.split(axis, inner)
     if (sources := placed_in_each(read, recipe.inputs)) is not None:
         for axis, inner in splits:
             op.split_loop(op.loop_of(name, axis), inner)
     return sources
-
-
-def _splits(read: View, inputs: Sequence[View]) -> Iterator[tuple[int, int]]:
-    """Where the axes of `read` cross from one axis of the inputs to the next, last first."""
-    units = plan.row_major(plan.coalesced(inputs)[0].shape)
-    for axis, (size, stride) in reversed(list(enumerate(read.axes))):
-        for unit in reversed(units):
-            if 0 < stride < unit < size * stride and not unit % stride and not size * stride % unit:
-                yield axis, unit // stride
-                size, stride = size * stride // unit, unit
 
 
 def _substitute(
