@@ -64,7 +64,6 @@ class InlineCall(RewritePattern):
         rewriter.replace(op, body, results)
 
 
-@dataclass(frozen=True)
 class InlinePass(ModulePass):
     """Inlines every `func.call`, and drops the private functions that no handler names."""
 

@@ -1,20 +1,17 @@
 """Takes a long reduction in blocks, so that a sum does not stall and threads can share it."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
-from xdsl.pattern_rewriter import (
-    PatternRewriter,
-    RewritePattern,
-)
 
 from kina.dialects import kina as k
-from kina.dialects.kina import DType, Tensor
 from kina.transforms.costs import CostsByPlacement
-from kina.transforms.decompose import DECOMPOSITIONS, Expansion
+from kina.transforms.decompose import DECOMPOSITIONS
+from kina.transforms.decompose.restate import Restate
 from kina.transforms.editing import apply_patterns
+from kina.transforms.terms import Term
 
 _COMBINE: dict[type[k.ReduceOp], type[k.BinaryOp]] = {
     k.SumOp: k.AddOp,
@@ -30,56 +27,44 @@ def _nearest_divisor(length: int, aim: int) -> int:
     return min(divisors, key=lambda size: abs(math.log(size / aim)), default=aim)
 
 
-class SplitScatteredAxes(RewritePattern):
+def _reduced(op: k.ReduceOp, x: Term, axes: Sequence[int]) -> Term:
+    return x.emit(type(op)(x.value, axes))
+
+
+def _split_scattered_axes(op: k.ReduceOp, x: Term) -> Term | None:
     """A long reduction of axes that are not adjacent takes the last adjacent ones first."""
-
-    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if not isinstance(op, k.ReduceOp):
-            return
-        axes = op.axes.data
-        first = [
-            axis for position, axis in enumerate(axes) if axes[-1] - axis >= len(axes) - position
-        ]
-        if first and Tensor.of(op.x).size > _LONGEST_SCATTERED * op.type.size:
-            emit = Expansion(op, rewriter)
-            emit.finish(type(op)(emit(type(op)(op.x, axes[len(first) :])), first))
+    axes = op.axes.data
+    first = [axis for position, axis in enumerate(axes) if axes[-1] - axis >= len(axes) - position]
+    if not first or x.type.size <= _LONGEST_SCATTERED * op.type.size:
+        return None
+    return _reduced(op, _reduced(op, x, axes[len(first) :]), first)
 
 
-@dataclass
-class SplitLongAxes(RewritePattern):
+def _split_long_axes(costs: CostsByPlacement, op: k.ReduceOp, x: Term) -> Term | None:
     """Reduces blocks and then their results. What is left over is reduced by itself."""
+    if not (axes := op.axes.data):
+        return None
+    axis, shape = axes[0], x.type.shape
+    before, after = shape[:axis], shape[axes[-1] + 1 :]
+    length = math.prod(shape[axis : axes[-1] + 1])
+    aim = costs[op.type.placement].reduction_block(math.prod(before), length, math.prod(after))
+    if aim is None or axes[-1] - axis >= len(axes):
+        return None
+    block = _nearest_divisor(length, aim)
+    blocks, rest = divmod(length, block)
 
-    costs: CostsByPlacement
+    def in_blocks(whole: Term) -> Term:
+        split = whole.reshape((*before, blocks, block, *after))
+        return _reduced(op, _reduced(op, split, [axis + 1]), [axis])
 
-    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if not isinstance(op, k.ReduceOp) or not (axes := op.axes.data):
-            return
-        axis, shape = axes[0], Tensor.of(op.x).shape
-        before, after = shape[:axis], shape[axes[-1] + 1 :]
-        length = math.prod(shape[axis : axes[-1] + 1])
-        costs = self.costs[op.type.placement]
-        aim = costs.reduction_block(math.prod(before), length, math.prod(after))
-        if aim is None or axes[-1] - axis >= len(axes):
-            return
-        block = _nearest_divisor(length, aim)
-        emit, reduce = Expansion(op, rewriter), type(op)
-        blocks, rest = divmod(length, block)
-
-        def in_blocks(x: SSAValue) -> k.ReduceOp:
-            split = emit(k.ReshapeOp(x, (*before, blocks, block, *after)))
-            return reduce(emit(reduce(split, [axis + 1])), [axis])
-
-        def part(x: SSAValue, start: int, size: int) -> SSAValue:
-            at = emit(k.FullOp(Tensor(DType.I64, (), op.type.placement), start))
-            return emit(k.SliceOp(x, at, axis, size))
-
-        if not rest:
-            return emit.finish(in_blocks(op.x))
-        flat = emit(k.ReshapeOp(op.x, (*before, length, *after)))
-        most = emit(in_blocks(part(flat, 0, length - rest)))
-        emit.finish(_COMBINE[reduce](most, emit(reduce(part(flat, length - rest, rest), [axis]))))
+    if not rest:
+        return in_blocks(x)
+    flat = x.reshape((*before, length, *after))
+    most = in_blocks(flat.slice(axis, 0, length - rest))
+    left_over = _reduced(op, flat.slice(axis, length - rest, rest), [axis])
+    return most.apply(_COMBINE[type(op)], left_over)
 
 
 def split_reductions(module: ModuleOp, costs: CostsByPlacement) -> None:
-    patterns = [*DECOMPOSITIONS, SplitScatteredAxes(), SplitLongAxes(costs)]
-    apply_patterns(module.body, patterns)
+    rules = _split_scattered_axes, partial(_split_long_axes, costs)
+    apply_patterns(module.body, [*DECOMPOSITIONS, *(Restate(k.ReduceOp, rule) for rule in rules)])

@@ -1,4 +1,4 @@
-"""The notation of derivative and batching rules: arithmetic on a `Term` emits `kina` ops."""
+"""The notation of rules that make ops: arithmetic on a `Term` emits `kina` ops."""
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from xdsl.dialects.builtin import LocationAttr
 from xdsl.ir import Block, Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter
 
 from kina.dialects import kina as k
 
@@ -16,11 +17,15 @@ class Terms:
 
     anchor: Operation
     location: LocationAttr
+    rewriter: PatternRewriter | None = None
+    """Is told of each op, so that other patterns see it."""
 
     def insert(self, op: Operation) -> None:
         assert self.anchor.parent is not None
         op.location = self.location
         self.anchor.parent.insert_op_before(op, self.anchor)
+        if self.rewriter:
+            self.rewriter.handle_operation_insertion(op)
 
     def __call__(self, op: k.TensorOp) -> "Term":
         self.insert(op)

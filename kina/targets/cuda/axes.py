@@ -10,7 +10,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import kina as k
 from kina.targets.cuda.tile.memory import LONGEST_AXIS
-from kina.transforms.decompose.axes import EXPAND_ARGSORT, EXPAND_CUMSUM, WidenAlongAxis
+from kina.transforms.decompose.axes import EXPAND_ARGSORT, EXPAND_CUMSUM, WIDEN_ALONG_AXIS
 from kina.transforms.editing import apply_patterns
 from kina.transforms.simplify.views import FoldEmpty
 
@@ -40,4 +40,4 @@ class ExpandDeviceAxesPass(ModulePass):
     tiles: bool = False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        apply_patterns(op.body, [FoldEmpty(), WidenAlongAxis(), _ExpandOnDevice(self.tiles)])
+        apply_patterns(op.body, [FoldEmpty(), WIDEN_ALONG_AXIS, _ExpandOnDevice(self.tiles)])

@@ -18,8 +18,6 @@
 Derivatives are made of `kina` ops, so an outer handler or `map` transforms them like any others.
 """
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -38,7 +36,6 @@ from kina.transforms.simplify.dead_code import remove_dead_code
 from kina.transforms.size_limits import require_computable
 
 
-@dataclass(frozen=True)
 class ReverseADPass(ModulePass):
     """Expands every handler and `kina.map`, innermost first, and then drops the custom rules."""
 

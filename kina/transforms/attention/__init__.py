@@ -11,8 +11,6 @@
 The derivative is in `ad/attention.py`, and what a mask hides is worked out in `plan/masks.py`.
 """
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -27,7 +25,6 @@ from kina.transforms.attention.recognise import HasKernel, RecogniseAttention
 from kina.transforms.simplify.dead_code import remove_dead_code
 
 
-@dataclass(frozen=True)
 class RecogniseAttentionPass(ModulePass):
     """Make one op of a product, elementwise work, a softmax and a second product."""
 
@@ -37,7 +34,6 @@ class RecogniseAttentionPass(ModulePass):
         recognise_attention(op, lambda _: True)
 
 
-@dataclass(frozen=True)
 class AbsorbAttentionInputsPass(ModulePass):
     """Work out attention's masks inside its regions, where the plan can tell what they hide."""
 
@@ -47,7 +43,6 @@ class AbsorbAttentionInputsPass(ModulePass):
         _rewrite(op, AbsorbInputs(), k.ScoredOp)
 
 
-@dataclass(frozen=True)
 class DecomposeAttentionPass(ModulePass):
     """Write attention and its gradient in plain ops."""
 

@@ -12,7 +12,6 @@ and is computed once.
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
@@ -58,7 +57,6 @@ def _replace_by_scan(op: k.MapOp) -> None:
     Rewriter.replace_op(op, loop)
 
 
-@dataclass(frozen=True)
 class MapsToScansPass(ModulePass):
     """Replaces each `kina.map` by the loop that it means, as the reference evaluator runs it."""
 

@@ -7,7 +7,6 @@ sums are products that read windows of the cotangent, and those store nothing bu
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from xdsl.context import Context
@@ -135,7 +134,6 @@ def _rewrite(product: k.MatmulOp | k.MulOp) -> bool:
     return True
 
 
-@dataclass(frozen=True)
 class TransposeConvolutionsPass(ModulePass):
     """Turn a product that is overlap-added into products that read windows."""
 

@@ -1,7 +1,5 @@
 """kina-simplify: removes work without changing a bit of any result."""
 
-from dataclasses import dataclass
-
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -16,7 +14,6 @@ from kina.transforms.simplify.duplicates import merge_duplicates
 from kina.transforms.simplify.seeds import keeping_computed_seeds
 
 
-@dataclass(frozen=True)
 class SimplifyPass(ModulePass):
     """Folds, hoists, merges and deletes ops, and moves index checks to the front."""
 
