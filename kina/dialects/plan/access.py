@@ -135,7 +135,7 @@ def var_view_def(*, written: bool = False) -> list[View]:
 
 
 class AccessOp(IRDLOperation, ABC):
-    """An op on views, which it declares with `view_def` and `var_view_def`.
+    """An op on views, which it declares with `view_def` and `var_view_def`, after its base's.
 
     Analyses that need no names see them in one list, `views`, with the reads first.
     """
@@ -147,10 +147,11 @@ class AccessOp(IRDLOperation, ABC):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        inherited = _GROUPS.get(cls.__mro__[1], ())
         declared = {name: each for name, each in vars(cls).items() if isinstance(each, _Group)}
-        for number, (name, group) in enumerate(declared.items()):
+        for number, (name, group) in enumerate(declared.items(), len(inherited)):
             group.name, group.number = name, number
-        _GROUPS[cls] = tuple(declared.values())
+        _GROUPS[cls] = (*inherited, *declared.values())
 
     @classmethod
     def on(

@@ -29,10 +29,10 @@ class ScoredOp(AccessOp, ABC):
     `i32`, and an element of each input, and yields the score.
     """
 
-    if TYPE_CHECKING:  # each op declares these, in the order of its reads and writes
-        q: View
-        k: View
-        v: View
+    q = view_def()
+    k = view_def()
+    v = view_def()
+    if TYPE_CHECKING:  # the forward op writes some of these, so each subclass declares them
         inputs: list[View]
         result: View
         peak: View
@@ -78,9 +78,6 @@ class AttentionOp(ScoredOp):
     """`result = softmax(scores(q kᵀ)) v`, where a weight is `exp(score - peak) / total`."""
 
     name = "plan.attention"
-    q = view_def()
-    k = view_def()
-    v = view_def()
     inputs = var_view_def()
     result = view_def(written=True)
     peak = view_def(written=True)
@@ -89,8 +86,20 @@ class AttentionOp(ScoredOp):
     scores = region_def("single_block")
 
 
+class BackwardOp(ScoredOp, ABC):
+    """Reads what attention read and wrote, and the cotangent of its result."""
+
+    result = view_def()
+    peak = view_def()
+    total = view_def()
+    cotangent = view_def()
+    inputs = var_view_def()
+    scores = region_def("single_block")
+    pullback = region_def("single_block")
+
+
 @irdl_op_definition
-class AttentionGradientOp(ScoredOp):
+class AttentionGradientOp(BackwardOp):
     """Writes the gradients of `q`, `k` and `v`, in their shapes, for the cotangent of `result`.
 
     `pullback` takes the arguments of `scores` and the cotangent of the score. It yields that of
@@ -99,20 +108,10 @@ class AttentionGradientOp(ScoredOp):
     """
 
     name = "plan.attention_gradient"
-    q = view_def()
-    k = view_def()
-    v = view_def()
-    result = view_def()
-    peak = view_def()
-    total = view_def()
-    cotangent = view_def()
-    inputs = var_view_def()
     dq = view_def(written=True)
     dk = view_def(written=True)
     dv = view_def(written=True)
     input_gradients = var_view_def(written=True)
-    scores = region_def("single_block")
-    pullback = region_def("single_block")
 
     @property
     def beside_scores(self) -> list[View]:

@@ -2,11 +2,11 @@
 
 from xdsl.dialects.builtin import IntegerType, MemRefType, i64
 from xdsl.ir import Attribute
-from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, region_def, result_def
+from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, result_def
 
 from kina.dialects.kina.base import IntAttr, require
 from kina.dialects.plan.access import AccessOp, var_view_def, view_def
-from kina.dialects.plan.attention import ScoredOp
+from kina.dialects.plan.attention import BackwardOp
 from kina.dialects.plan.buffers import DEVICE, buffer_type, element_of
 
 
@@ -79,39 +79,19 @@ class AddRunsOp(AccessOp):
 
 
 @irdl_op_definition
-class QueryGradientOp(ScoredOp):
+class QueryGradientOp(BackwardOp):
     """The first half of a `plan.attention_gradient`. `delta` is each row's `result · cotangent`."""
 
     name = "plan.gpu_attention_dq"
-    q = view_def()
-    k = view_def()
-    v = view_def()
-    result = view_def()
-    peak = view_def()
-    total = view_def()
-    cotangent = view_def()
-    inputs = var_view_def()
     dq = view_def(written=True)
     delta = view_def(written=True)
-    scores = region_def("single_block")
-    pullback = region_def("single_block")
 
 
 @irdl_op_definition
-class KeyGradientOp(ScoredOp):
+class KeyGradientOp(BackwardOp):
     """The second half of a `plan.attention_gradient`."""
 
     name = "plan.gpu_attention_dkv"
-    q = view_def()
-    k = view_def()
-    v = view_def()
-    result = view_def()
-    peak = view_def()
-    total = view_def()
-    cotangent = view_def()
-    inputs = var_view_def()
     delta = view_def()
     dk = view_def(written=True)
     dv = view_def(written=True)
-    scores = region_def("single_block")
-    pullback = region_def("single_block")
