@@ -45,6 +45,16 @@ def bytes_of(values: Iterable[SSAValue]) -> int:
     return sum(tensor.size * tensor.dtype.itemsize for tensor in map(k.Tensor.of, values))
 
 
+def index_dtype(count: int) -> k.DType:
+    """For positions up to `count`. Vectors of I32 are the quicker, and convert on every target."""
+    return k.DType.I32 if count in k.DType.I32.integers else k.DType.I64
+
+
+def inverse_permutation(op: k.TransposeOp) -> list[int]:
+    """For each axis of the operand, the axis of the result that it becomes."""
+    return [op.permutation.data.index(axis) for axis in range(op.type.rank)]
+
+
 def makes_halves(op: Operation) -> bool:
     """Whether `op` computes a half type. Before differentiation, such an op must not be shared.
 

@@ -34,8 +34,7 @@ from kina.dialects.plan.gpu import (
     StatusOp,
 )
 from kina.dialects.plan.nest import KernelOp, NestOp
-from kina.dialects.plan.ops import CheckIndexOp, CopyOp, LaunchOp, LoadOp, ScatterAddOp
-from kina.dialects.plan.printing import PrintOp
+from kina.dialects.plan.ops import CheckIndexOp, CopyOp, LaunchOp, LoadOp, PrintOp, ScatterAddOp
 from kina.dialects.plan.scalars import STORE, YieldOp
 from kina.dialects.plan.views import DynamicOffset, View, coalesced, moved_to_front
 from kina.dialects.reshaping import row_major

@@ -1,8 +1,9 @@
-"""The ops that move elements, check an index, or call an outlined kernel."""
+"""The ops that move or print elements, check an index, or call an outlined kernel."""
 
 from xdsl.dialects.builtin import IntegerType, StringAttr, SymbolRefAttr, UnitAttr
 from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, result_def
 
+from kina.dialects.kina import DType, Placement
 from kina.dialects.kina.base import IntAttr, require, require_types
 from kina.dialects.plan.access import AccessOp, var_view_def, view_def
 from kina.dialects.plan.buffers import element_of, space_of
@@ -108,3 +109,17 @@ class LaunchOp(AccessOp):
     def verify_views(self) -> None:
         require(len({view.shape for view in self.arguments}) <= 1, "needs views of one shape")
         require(min(self.tile.data, self.tasks.data) > 0, "needs a tile and a task")
+
+
+@irdl_op_definition
+class PrintOp(AccessOp):
+    """Writes `label` and some of `source`, whose elements are of the Kina dtype named `dtype`."""
+
+    name = "plan.print"
+    source = view_def()
+    label = prop_def(StringAttr)
+    dtype = prop_def(StringAttr)
+
+    def verify_views(self) -> None:
+        require(self.placement is Placement.HOST, "prints only the host's memory")
+        require(self.dtype.data in DType.__members__, "needs the name of a dtype")

@@ -19,6 +19,7 @@ from kina.dialects.kina import DType, Placement, Tensor
 from kina.transforms.editing import (
     LONGEST_F32_SUM,
     apply_patterns,
+    index_dtype,
     insert_operands,
     insert_results,
     terminator,
@@ -58,7 +59,7 @@ class _Updates(NamedTuple):
     def of(op: k.ScatterAddOp, emit: Terms) -> "_Updates":
         count, (height, *row) = Tensor.of(op.index).size, op.type.shape
         indices, rows = emit.term(op.index).reshape((count,)), emit.term(op.updates)
-        numbers = Tensor(DType.I32 if count in DType.I32.integers else DType.I64, (count,))
+        numbers = Tensor(index_dtype(count), (count,))
         positions = emit(k.IotaOp(numbers, 0))
         if count * count <= height:
             square = (count, count)

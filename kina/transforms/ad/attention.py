@@ -12,7 +12,7 @@ from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.derivatives import FLAT
 from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep, Sweep
 from kina.transforms.attention.decompose import decomposition, summed_to
-from kina.transforms.editing import block_of, terminator
+from kina.transforms.editing import block_of, inverse_permutation, terminator
 from kina.transforms.terms import Term, Terms
 
 
@@ -87,7 +87,7 @@ def _as_stored(x: Term) -> Term:
     stored = _as_stored(x.emit.term(view.result))
     if isinstance(view, k.ReshapeOp):
         return stored.reshape(x.type.shape)
-    return stored.transpose([view.permutation.data.index(axis) for axis in range(x.type.rank)])
+    return stored.transpose(inverse_permutation(view))
 
 
 def reverse_attention(op: k.AttentionOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:

@@ -11,6 +11,7 @@ from xdsl.ir import Operation
 
 from kina.dialects import kina as k
 from kina.transforms.ad.cotangents import Part, Rows, Window
+from kina.transforms.editing import index_dtype, inverse_permutation
 from kina.transforms.terms import Term, where
 
 Transpose = Callable[[Any, int, k.Tensor, Term], Part]
@@ -21,7 +22,7 @@ _MOST_SELECTS = 4
 
 
 def _transpose(op: k.TransposeOp, position: int, x: k.Tensor, t: Term) -> Part:
-    return t.transpose([op.permutation.data.index(axis) for axis in range(x.rank)])
+    return t.transpose(inverse_permutation(op))
 
 
 def _broadcast(op: k.BroadcastOp, position: int, x: k.Tensor, t: Term) -> Part:
@@ -64,7 +65,7 @@ def _take_along_axis(op: k.TakeAlongAxisOp, position: int, x: k.Tensor, t: Term)
 
         return sum(map(select, range(1, count)), select(0))
 
-    index = index.cast(k.DType.I32 if x.size in k.DType.I32.integers else k.DType.I64)
+    index = index.cast(index_dtype(x.size))
     flat = index * math.prod(x.shape[axis + 1 :])
     for other in range(x.rank):
         if other != axis:

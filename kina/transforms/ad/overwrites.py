@@ -8,7 +8,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from kina.dialects import kina as k
 from kina.sizes import CACHE_LINE_BYTES
 from kina.transforms.ad.residuals import as_results
-from kina.transforms.editing import block_of, bytes_of, terminator
+from kina.transforms.editing import block_of, bytes_of, inverse_permutation, terminator
 from kina.transforms.terms import Term, Terms
 
 Fetch = Callable[[SSAValue], SSAValue]
@@ -132,7 +132,7 @@ def _view(op: k.ReshapeOp | k.TransposeOp) -> Overwrite:
     def undo(x: Term, fetch: Fetch) -> Term:
         if isinstance(op, k.ReshapeOp):
             return x.reshape(k.Tensor.of(op.x).shape)
-        return x.transpose([op.permutation.data.index(axis) for axis in range(op.type.rank)])
+        return x.transpose(inverse_permutation(op))
 
     return Overwrite(op.x, op.result, undo, transposes=isinstance(op, k.TransposeOp))
 

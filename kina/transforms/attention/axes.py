@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
 from kina.dialects.reshaping import Factor, regrouped, row_major
+from kina.transforms.editing import inverse_permutation
 from kina.transforms.labelled import Labelled
 from kina.transforms.terms import Term, Terms
 
@@ -108,8 +109,7 @@ def _source_axes(placed: Placed) -> tuple[Axis, ...] | None:
             kept = placed.axes[len(placed.axes) - len(shape) :]
             return tuple(axis if size > 1 else () for axis, size in zip(kept, shape, strict=True))
         case k.TransposeOp():
-            order = view.permutation.data
-            return tuple(placed.axes[order.index(axis)] for axis in range(len(order)))
+            return tuple(placed.axes[axis] for axis in inverse_permutation(view))
         case k.ReshapeOp():
             return _regrouped(placed.digits, k.Tensor.of(view.x).shape)
         case _:

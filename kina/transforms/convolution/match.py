@@ -7,6 +7,7 @@ from xdsl.ir import Operation, SSAValue
 
 from kina.dialects import kina as k
 from kina.transforms.convolution.labels import Label, leaves, regrouped
+from kina.transforms.editing import inverse_permutation
 
 
 @dataclass
@@ -20,8 +21,7 @@ class Side:
     def as_stored(value: SSAValue, labels: list[Label]) -> "Side":
         """`labels` has one for each axis. Padding and flipping are cheapest behind a transpose."""
         if isinstance(view := value.owner, k.TransposeOp):
-            order = view.permutation.data
-            return Side(view.x, [labels[order.index(axis)] for axis in range(len(order))])
+            return Side(view.x, [labels[axis] for axis in inverse_permutation(view)])
         return Side(value, labels)
 
     def has(self, label: Label) -> bool:

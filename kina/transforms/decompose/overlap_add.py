@@ -9,6 +9,7 @@ from kina.dialects.kina import DType
 from kina.sizes import ceil_div
 from kina.transforms.decompose.lines import all_of, along, take
 from kina.transforms.decompose.phases import Phases, phases
+from kina.transforms.editing import index_dtype
 from kina.transforms.terms import Term, where
 
 _MOST_SLICES = 8
@@ -47,7 +48,7 @@ def _by_lookup(op: k.OverlapAddOp, x: Term) -> Term:
     axis, stride, dilation = op.axis.data, op.stride.data, op.dilation.data
     (count, size), length = x.type.shape[axis : axis + 2], op.type.shape[axis]
     covering = min(count, (size - 1) * dilation // stride + 1)
-    dtype = DType.I32 if max(length, count * size) in DType.I32.integers else DType.I64
+    dtype = index_dtype(max(length, count * size))
     grid = k.Tensor(dtype, (min(covering, size), length), x.type.placement)
     term, position = (x.emit(k.IotaOp(grid, each)) for each in (0, 1))
     if size < covering:

@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
-from xdsl.rewriter import InsertPoint
 
 from kina.dialects import kina as k
 from kina.transforms.editing import FREE_OPS, VIEWS, copy_op, insert_operands, may_print
+from kina.transforms.terms import Term, Terms
 
 
 def is_below(index: SSAValue, limit: int) -> bool:
@@ -50,36 +50,26 @@ class CheckRowsBeforeLoop(RewritePattern):
         while isinstance(view := row.owner, k.ReshapeOp | k.TransposeOp | k.BroadcastOp):
             views.append(view)
             row = view.x
-        if (rows := _all_rows(row, loop, rewriter)) is None:
+        emit = Terms(loop, op.location, rewriter)
+        if (rows := _all_rows(row, loop, emit)) is None:
             return
-        check = _insert_before(loop, k.CheckIndexOp(rows, op.limit.data), op, rewriter)
-        insert_operands(loop, len(loop.operands), [check])
+        emit.insert(check := k.CheckIndexOp(rows.value, op.limit.data))
+        insert_operands(loop, len(loop.operands), [check.result])
         body = loop.body.block
         copies: dict[SSAValue, SSAValue] = {row: body.insert_arg(row.type, len(body.args))}
         rewriter.replace(op, [copy_op(view, copies) for view in views[::-1]], [copies[op.index]])
 
 
-def _insert_before(
-    loop: k.ScanOp, new: Operation, origin: Operation, rewriter: PatternRewriter
-) -> SSAValue:
-    new.location = origin.location
-    return rewriter.insert(new, InsertPoint.before(loop)).results[0]
-
-
-def _all_rows(row: SSAValue, loop: k.ScanOp, rewriter: PatternRewriter) -> SSAValue | None:
+def _all_rows(row: SSAValue, loop: k.ScanOp, emit: Terms) -> Term | None:
     """Each iteration's `row`, stacked, if it is an item of `loop` or a fixed part of one."""
     if isinstance(row, BlockArgument):
         is_item = row.block is loop.body.block and row.index >= loop.carried.data
-        return loop.operands[row.index] if is_item else None
+        return emit.term(loop.operands[row.index]) if is_item else None
     part = row.owner
     if not isinstance(part, k.SliceOp) or (start := k.number_of(part.start)) is None:
         return None
-    if (whole := _all_rows(part.x, loop, rewriter)) is None:
-        return None
-    axis = part.axis.data
-    at = _insert_before(loop, k.FullOp(k.Tensor.of(part.start), start), part, rewriter)
-    rows = k.SliceOp(whole, at, axis + 1, part.type.shape[axis])
-    return _insert_before(loop, rows, part, rewriter)
+    whole, axis = _all_rows(part.x, loop, emit), part.axis.data
+    return whole and whole.slice(axis + 1, int(start), part.type.shape[axis])
 
 
 PATTERNS = (DropProvenCheck(), CheckRowsBeforeLoop())

@@ -15,8 +15,8 @@ from xdsl.utils.hints import isa
 from kina.dialects import kina as k
 from kina.dialects.kina import Tensor
 from kina.transforms.decompose import DECOMPOSITIONS
-from kina.transforms.editing import apply_patterns
-from kina.transforms.to_linalg import loops, regions
+from kina.transforms.editing import apply_patterns, inline_region
+from kina.transforms.to_linalg import loops
 from kina.transforms.to_linalg.builder import LinalgBuilder, lowered
 from kina.transforms.to_linalg.composites import outline_composites
 from kina.transforms.to_linalg.tensors import LOWERINGS
@@ -48,9 +48,9 @@ class LowerOp(RewritePattern):
             case k.IfOp():
                 return loops.lower_if(b, op)
             case k.WhileOp():
-                return regions.lower_while(b, op)
-            case k.CheckpointOp():
-                return regions.lower_checkpoint(b, op)
+                return loops.lower_while(b, op)
+            case k.CheckpointOp():  # no later pass merges equal ops, so it needs no fence any more
+                return inline_region(op.body.block, op)
             case k.ScatterAddOp():
                 return loops.lower_scatter_add(b, op)
             case func.CallOp():

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 
 from xdsl.dialects import scf
 from xdsl.ir import Block, Operation, Region, SSAValue
+from xdsl.rewriter import Rewriter
 
 from kina.dialects import kina as k
 from kina.dialects.builder import INDEX
 from kina.dialects.kina import Tensor
+from kina.transforms.editing import inline_region, terminator
 from kina.transforms.to_linalg import scalars
 from kina.transforms.to_linalg.builder import LinalgBuilder, identity, lowered, window
 
@@ -23,17 +25,6 @@ def _for(b: LinalgBuilder, iterations: int, initial: Sequence[SSAValue], body: B
     return b.add(scf.ForOp.create(operands=operands, result_types=types, regions=[Region(body)]))
 
 
-def _take_ops(source: Block, target: Block) -> Sequence[SSAValue]:
-    """Moves the ops of a region to the end of `target`, and gives the values that it yielded."""
-    results = list(k.yielded(source))
-    *ops, terminator = source.ops
-    source.erase_op(terminator)
-    for op in ops:
-        op.detach()
-        target.add_op(op)
-    return results
-
-
 def lower_scan(b: LinalgBuilder, op: k.ScanOp) -> Sequence[SSAValue]:
     """Stacks are carried too, and each iteration inserts its row."""
     carried, length, old = op.carried.data, op.length.data, op.body.block
@@ -41,34 +32,53 @@ def lower_scan(b: LinalgBuilder, op: k.ScanOp) -> Sequence[SSAValue]:
     stacks = [b.empty(type) for type in types[carried:]]
     if length == 0:
         return [*op.initial, *stacks]
-    body = Block(arg_types=[INDEX, *map(lowered, types)])
-    inner, (iteration, *state) = LinalgBuilder(op, body.add_op), body.args
+    body = Block([end := scf.YieldOp()], arg_types=[INDEX, *map(lowered, types)])
+    iteration, *state = body.args
+    inner = LinalgBuilder(op, lambda new: body.insert_op_before(new, end))
     row = inner("subi", length - 1, iteration) if op.reverse else iteration
     rows = [
         inner.extract(item, window(Tensor.of(item), 0, row, 1), _row_of(Tensor.of(item)))
         for item in op.items
     ]
-    for argument, value in zip(old.args, [*state[:carried], *rows], strict=True):
-        argument.replace_all_uses_with(value)
-    results = _take_ops(old, body)
+    results = inline_region(old, end, [*state[:carried], *rows])
     filled = [
         inner.insert(value, stack, window(type, 0, row, 1), type)
         for value, stack, type in zip(
             results[carried:], state[carried:], types[carried:], strict=True
         )
     ]
-    inner.add(scf.YieldOp(*results[:carried], *filled))
+    end.operands = [*results[:carried], *filled]
     return _for(b, length, [*op.initial, *stacks], body).results
 
 
 def lower_if(b: LinalgBuilder, op: k.IfOp) -> Sequence[SSAValue]:
     type = Tensor.of(op.condition)
     condition = scalars.widen(b, b.element(op.condition, type), type.dtype)
-    branches = [Block(), Block()]
-    for region, branch in zip(op.regions, branches, strict=True):
-        branch.add_op(scf.YieldOp(*_take_ops(region.block, branch)))
+    branches = [region.detach_block(0) for region in op.regions]
+    for branch in branches:
+        Rewriter.replace_op(terminator(branch), scf.YieldOp(*k.yielded(branch)))
     types = [lowered(Tensor.of(result)) for result in op.results]
     return b.add(scf.IfOp(condition, types, Region(branches[0]), Region(branches[1]))).results
+
+
+def lower_while(b: LinalgBuilder, op: k.WhileOp) -> Sequence[SSAValue]:
+    types = [lowered(Tensor.of(result)) for result in op.results]
+    before, after = blocks = [region.detach_block(0) for region in op.regions]
+    (goes_on,) = k.yielded(before)
+    # The regions are lowered first, so the condition may have either form of its type by now.
+    on_device = Tensor(k.DType.Bool, (), k.Placement.DEVICE)
+    is_on_device = goes_on.type in (on_device.ir, lowered(on_device))
+    type = on_device if is_on_device else Tensor(k.DType.Bool, ())
+
+    before.erase_op(terminator(before))
+    test = LinalgBuilder(op, before.add_op)
+    condition = scalars.widen(test, test.element(goes_on, type), k.DType.Bool)
+    test.add(scf.ConditionOp(condition, *before.args))
+    Rewriter.replace_op(terminator(after), scf.YieldOp(*k.yielded(after)))
+    for block in blocks:
+        for argument, new_type in zip(block.args, types, strict=True):
+            Rewriter.replace_value_with_new_type(argument, new_type)
+    return b.add(scf.WhileOp(op.inputs, types, Region(before), Region(after))).results
 
 
 def lower_scatter_add(b: LinalgBuilder, op: k.ScatterAddOp) -> Sequence[SSAValue]:

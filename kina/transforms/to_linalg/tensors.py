@@ -20,6 +20,7 @@ from kina.dialects import kina as k
 from kina.dialects.builder import Builder
 from kina.dialects.kina import DType, Tensor
 from kina.dialects.plan.scalars import identity_of
+from kina.transforms.editing import index_dtype, inverse_permutation
 from kina.transforms.to_linalg import scalars
 from kina.transforms.to_linalg.builder import (
     Axes,
@@ -91,8 +92,7 @@ def _to(b: LinalgBuilder, op: k.ToOp) -> SSAValue:
 
 def _iota(b: LinalgBuilder, op: k.IotaOp) -> SSAValue:
     dtype, axis = op.type.dtype, op.axis.data
-    # Vectors of I32 convert to floats on every target, and those of I64 do not.
-    counter = DType.I32 if op.type.shape[axis] in DType.I32.integers else DType.I64
+    counter = index_dtype(op.type.shape[axis])
 
     def payload(e: Builder, _: Sequence[SSAValue]) -> SSAValue:
         position = e.convert("index_cast", _position(e, axis), STORED[counter])
@@ -109,7 +109,7 @@ def _broadcast(b: LinalgBuilder, op: k.BroadcastOp) -> SSAValue:
 
 
 def _transpose(b: LinalgBuilder, op: k.TransposeOp) -> SSAValue:
-    axes = tuple(op.permutation.data.index(axis) for axis in range(op.type.rank))
+    axes = tuple(inverse_permutation(op))
     return b.map(op.type, [_read(op.x, axes)], lambda _, xs: xs[0])
 
 
