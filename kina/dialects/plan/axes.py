@@ -1,4 +1,4 @@
-"""Ops that walk the middle axis of `[outer, length, inner]` views."""
+"""Ops along the middle axis of `[outer, length, inner]` views."""
 
 from xdsl.dialects.builtin import UnitAttr, i32
 from xdsl.irdl import irdl_op_definition, opt_prop_def

@@ -50,10 +50,10 @@ class ContractOp(AccessOp):
     `ranks` counts the batch, row, column and reduction axes. With several of a kind, the windows
     of a convolution and the blocks of packed weights are only strides.
 
-    Views have their own storage types. The body of a side takes an element of each of its views,
-    and yields one of type `accumulator`. The epilogue takes the sum and an element of each of
-    `inputs`, and yields an element for each of `outputs`. The text leaves out a region that does
-    nothing.
+    Views have their own storage types. The prologue of an operand, `lhs_body` or `rhs_body`, takes
+    an element of each of its views, and yields one of type `accumulator`. The epilogue takes the
+    sum and an element of each of `inputs`, and yields an element for each of `outputs`. The text
+    leaves out a region that does nothing.
     """
 
     name = "plan.contract"
@@ -133,7 +133,7 @@ class ContractOp(AccessOp):
 
     def verify_views(self) -> None:
         lhs, rhs, inputs, outputs = groups = self.groups
-        require(bool(lhs and rhs and outputs), "needs a view for each side, and an output")
+        require(bool(lhs and rhs and outputs), "needs a view for each operand, and an output")
         require(len(self.ranks.data) == 4, "needs four ranks")
         loops = self.loops
         require(tuple(map(len, loops)) == self.ranks.data, "its ranks do not match its views")
@@ -145,8 +145,8 @@ class ContractOp(AccessOp):
         def types(views: Sequence[View]) -> list[Attribute]:
             return [element_of(view.buffer) for view in views]
 
-        verify_body("the left side", self.lhs_body.block, types(lhs), [self.accumulator])
-        verify_body("the right side", self.rhs_body.block, types(rhs), [self.accumulator])
+        verify_body("the left prologue", self.lhs_body.block, types(lhs), [self.accumulator])
+        verify_body("the right prologue", self.rhs_body.block, types(rhs), [self.accumulator])
         arguments = [self.accumulator, *types(inputs)]
         verify_body("the epilogue", self.epilogue.block, arguments, types(outputs))
 

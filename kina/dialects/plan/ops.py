@@ -92,7 +92,7 @@ class LaunchOp(AccessOp):
     """Calls the outlined `kernel` with the address of each of `arguments`.
 
     On a CPU the shape of the views is a grid. A call gets their addresses at one point, and covers
-    `tile` points of the last axis; `tasks` is how many pieces the grid is cut into for threads. On
+    `tile` points of the last axis; `tasks` is how many chunks the grid is cut into for threads. On
     a GPU, `tasks` blocks each have `tile` threads. `operations` and `traffic` are estimates of its
     arithmetic and of the bytes that it moves.
     """

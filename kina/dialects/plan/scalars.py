@@ -47,7 +47,7 @@ def is_identity(body: Block) -> bool:
 def evaluate(
     body: Block, arguments: Sequence[SSAValue], insert: Callable[[Operation], object]
 ) -> list[SSAValue]:
-    """Hands `insert` a copy of each op of `body`, on `arguments`, and gives what it yields."""
+    """Calls `insert` with a copy of each op of `body` on `arguments`, and gives what it yields."""
     values = dict[SSAValue, SSAValue](zip(body.args, arguments, strict=True))
     for op in arithmetic(body):
         insert(op.clone_without_regions(values))

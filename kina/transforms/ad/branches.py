@@ -34,7 +34,7 @@ def reverse_if(op: k.IfOp, sweep: ReverseSweep, outer: Cotangents) -> None:
 
 @dataclass
 class _BackwardBranch:
-    """One side of the backward branch, first written as if it could see the forward side."""
+    """One region of the backward branch, first written as if it could see the forward one."""
 
     op: k.IfOp
     forward: Block

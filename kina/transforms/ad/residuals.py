@@ -60,9 +60,9 @@ def connect(
 
 def to_save(forward: Block, backward: Block) -> list[SSAValue]:
     """The values that `connect` would have to store, if none were restored."""
-    uses, at_hand = _uses(forward, backward), _seen_outside(forward)
+    uses, available = _uses(forward, backward), _seen_outside(forward)
     needed, _ = _schedule(forward, uses, _Planner(forward, uses, ()).plan())
-    return [value for value in needed if value not in at_hand]
+    return [value for value in needed if value not in available]
 
 
 def ingredients(values: Iterable[SSAValue]) -> set[SSAValue]:
@@ -157,12 +157,12 @@ class _Planner:
         self, block: Block, uses: dict[Operation, list[SSAValue]], restored: Collection[SSAValue]
     ):
         needed = {value for values in uses.values() for value in values}
-        at_hand = {*_seen_outside(block), *restored}
-        self._block, self._needed, self._at_hand = block, needed, at_hand
+        available = {*_seen_outside(block), *restored}
+        self._block, self._needed, self._available = block, needed, available
         self._in_memory = _matmul_operands(block)
         self._small = max((k.Tensor.of(value).size for value in needed), default=0) // _SMALL
         self._costs: dict[SSAValue, _Cost] = {
-            v: _Cost(frozenset({v})) for v in block.args if v not in at_hand
+            v: _Cost(frozenset({v})) for v in block.args if v not in available
         } | dict.fromkeys(restored, _Cost(is_restored=True))
         # The values that are saved whatever is decided from here on.
         self._saved = {
@@ -175,11 +175,11 @@ class _Planner:
         for op in self._block.ops:
             cost = self._cost_of_recomputing(op)
             for value in op.results:
-                if value in self._at_hand and not isinstance(op, FREE_OPS):
+                if value in self._available and not isinstance(op, FREE_OPS):
                     continue
                 if self._should_recompute(op, value, cost):
                     recipes[value], self._costs[value] = op, cost
-                elif value not in self._at_hand:
+                elif value not in self._available:
                     self._costs[value] = _Cost(frozenset({value}))
                 if value in self._needed and value in self._costs:
                     self._saved.update(self._costs[value].origins)

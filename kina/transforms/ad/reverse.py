@@ -42,7 +42,7 @@ def concat(op: k.ConcatOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
 
 def matmul(op: k.MatmulOp, sweep: ReverseSweep, cotangents: Cotangents) -> None:
     t = cotangents.take_or_zeros(op.result)
-    # The left side is usually an activation. Made last, its part is in cache for the next op.
+    # The left operand is usually an activation. Made last, its part is in cache for the next op.
     for position in 1, 0:
         if op.operands[position] in sweep.active:
             cotangents.add(op.operands[position], matmul_part(op, position, t))

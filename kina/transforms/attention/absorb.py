@@ -11,7 +11,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 
 from kina.dialects import kina as k
 from kina.dialects.kina.attention import FIRST_INPUT
-from kina.transforms.attention.axes import Digit, Placed, Role, batch_axes, common_batch, whole
+from kina.transforms.attention.axes import Digit, Indexed, Role, batch_axes, common_batch, whole
 from kina.transforms.attention.scores import ScoreRegion, smallest
 from kina.transforms.editing import copy_op
 from kina.transforms.terms import Terms
@@ -33,8 +33,8 @@ def _absorb(op: k.ScoredOp, position: int) -> bool:
     kept = (
         axis if size > 1 else () for axis, size in zip(axes, k.Tensor.of(old).shape, strict=True)
     )
-    input = Placed(old, tuple(kept))
-    region, all_heads = ScoreRegion(input, op.score_type), Placed(op.q, axes[:-2])
+    input = Indexed(old, tuple(kept))
+    region, all_heads = ScoreRegion(input, op.score_type), Indexed(op.q, axes[:-2])
     if input.behind_views() in region.inputs:
         return False
     if common_batch([all_heads, *region.inputs], math.prod(heads)) != all_heads.digits:

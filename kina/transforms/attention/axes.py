@@ -38,7 +38,7 @@ def whole(role: Role, size: int) -> Axis:
     return (Digit(role, size),) if size > 1 else ()
 
 
-class Placed(NamedTuple):
+class Indexed(NamedTuple):
     """A value, and how attention's positions index each of its axes."""
 
     value: SSAValue
@@ -52,28 +52,28 @@ class Placed(NamedTuple):
     def roles(self) -> set[Role]:
         return {digit.role for digit in self.digits}
 
-    def beside(self, value: SSAValue) -> "Placed":
+    def beside(self, value: SSAValue) -> "Indexed":
         """Another value of the same shape, such as an operand of an elementwise op."""
-        return Placed(value, self.axes)
+        return Indexed(value, self.axes)
 
-    def behind_views(self) -> "Placed":
-        placed = self
-        while (axes := _source_axes(placed)) is not None:
-            view = placed.value.owner
+    def behind_views(self) -> "Indexed":
+        indexed = self
+        while (axes := _source_axes(indexed)) is not None:
+            view = indexed.value.owner
             assert isinstance(view, k.TensorOp)
-            placed = Placed(view.operands[0], axes)
-        return placed
+            indexed = Indexed(view.operands[0], axes)
+        return indexed
 
-    def behind_casts(self, rounding: bool) -> "Placed":
+    def behind_casts(self, rounding: bool) -> "Indexed":
         """Looks through views, and casts from a half type to F32. With `rounding`, to one too."""
-        placed = self.behind_views()
-        while isinstance(cast := placed.value.owner, k.CastOp):
+        indexed = self.behind_views()
+        while isinstance(cast := indexed.value.owner, k.CastOp):
             old, new = k.Tensor.of(cast.x).dtype, cast.type.dtype
             rounds = new.is_half and (old.is_half or old is k.DType.F32)
             if not ((old.is_half and new is k.DType.F32) or (rounding and rounds)):
                 break
-            placed = placed.beside(cast.x).behind_views()
-        return placed
+            indexed = indexed.beside(cast.x).behind_views()
+        return indexed
 
     def arranged(self, digits: Sequence[Digit], emit: Terms) -> Term:
         """The value with an axis for each of `digits`, of size 1 where it does not vary."""
@@ -86,10 +86,10 @@ def batch_axes(shape: k.Shape) -> tuple[Axis, ...]:
     return tuple((Digit(Role.BATCH, size, unit),) if size > 1 else () for size, unit in axes)
 
 
-def common_batch(values: Iterable[Placed], size: int) -> list[Digit] | None:
+def common_batch(values: Iterable[Indexed], size: int) -> list[Digit] | None:
     """The fewest digits of a batch of `size` that tell every value's apart, if there are such."""
     shape = (size,)
-    for digit in (d for placed in values for d in placed.digits if d.role is Role.BATCH):
+    for digit in (d for indexed in values for d in indexed.digits if d.role is Role.BATCH):
         groups = regrouped(shape, (size // (digit.size * digit.unit), digit.size, digit.unit))
         if groups is None:
             return None
@@ -101,17 +101,17 @@ def _covers(digit: Digit, part: Digit) -> bool:
     return part.role is digit.role and digit.unit <= part.unit < digit.unit * digit.size
 
 
-def _source_axes(placed: Placed) -> tuple[Axis, ...] | None:
-    """The axes of the operand of the view that made `placed`, if one did and they can be told."""
-    match view := placed.value.owner:
+def _source_axes(indexed: Indexed) -> tuple[Axis, ...] | None:
+    """The axes of the operand of the view that made `indexed`, if they can be followed."""
+    match view := indexed.value.owner:
         case k.BroadcastOp():
             shape = k.Tensor.of(view.x).shape
-            kept = placed.axes[len(placed.axes) - len(shape) :]
+            kept = indexed.axes[len(indexed.axes) - len(shape) :]
             return tuple(axis if size > 1 else () for axis, size in zip(kept, shape, strict=True))
         case k.TransposeOp():
-            return tuple(placed.axes[axis] for axis in inverse_permutation(view))
+            return tuple(indexed.axes[axis] for axis in inverse_permutation(view))
         case k.ReshapeOp():
-            return _regrouped(placed.digits, k.Tensor.of(view.x).shape)
+            return _regrouped(indexed.digits, k.Tensor.of(view.x).shape)
         case _:
             return None
 

@@ -13,7 +13,7 @@ from kina.transforms.attention import softmax
 from kina.transforms.attention.axes import (
     Axis,
     Digit,
-    Placed,
+    Indexed,
     Role,
     batch_axes,
     common_batch,
@@ -28,17 +28,17 @@ HasKernel = Callable[[k.ScoredOp], bool]
 _VIEWS = (k.BroadcastOp, k.ReshapeOp, k.TransposeOp)
 
 
-class _Weighing(NamedTuple):
+class _WeightedSum(NamedTuple):
     """A softmax and the product after it. `result` is that product, or its quotient."""
 
     softmax: softmax.Softmax
     product: k.MatmulOp
-    v: Placed
-    result: Placed
+    v: Indexed
+    result: Indexed
     sizes: dict[Role, int]
 
 
-def _weighings(product: k.MatmulOp) -> Iterator[_Weighing]:
+def _weighted_sums(product: k.MatmulOp) -> Iterator[_WeightedSum]:
     """The weights are the left operand, or else the right one, transposed."""
     *leading, rows, columns = product.type.shape
     batch, n = batch_axes(tuple(leading)), k.Tensor.of(product.lhs).shape[-1]
@@ -46,24 +46,24 @@ def _weighings(product: k.MatmulOp) -> Iterator[_Weighing]:
         sizes = {Role.QUERY: t, Role.KEY: n, Role.FEATURE: e}
         query, key, feature = (whole(*pair) for pair in sizes.items())
         left, right = (product.lhs, product.rhs)[::order]
-        weights = Placed(left, (*batch, *(query, key)[::order]))
-        v = Placed(right, (*batch, *(key, feature)[::order]))
-        result = Placed(product.result, (*batch, *(query, feature)[::order]))
+        weights = Indexed(left, (*batch, *(query, key)[::order]))
+        v = Indexed(right, (*batch, *(key, feature)[::order]))
+        result = Indexed(product.result, (*batch, *(query, feature)[::order]))
         if found := softmax.of_weights(weights):
-            yield _Weighing(found, product, v, result, sizes)
+            yield _WeightedSum(found, product, v, result, sizes)
         elif (divided := _divided(result)) and (found := softmax.of_quotient(weights, divided[1])):
-            yield _Weighing(found, product, v, divided[0], sizes)
+            yield _WeightedSum(found, product, v, divided[0], sizes)
 
 
-def _divided(placed: Placed) -> tuple[Placed, Placed] | None:
-    """The quotient that is the only use of `placed`, perhaps widened, and its divisor."""
-    user = placed.value.get_user_of_unique_use()
+def _divided(indexed: Indexed) -> tuple[Indexed, Indexed] | None:
+    """The quotient that is the only use of `indexed`, perhaps widened, and its divisor."""
+    user = indexed.value.get_user_of_unique_use()
     if isinstance(user, k.CastOp) and not user.type.dtype.is_half:
         user = user.result.get_user_of_unique_use()
     if not isinstance(user, k.MulOp | k.DivOp):
         return None
-    parts = softmax.quotient(result := placed.beside(user.result))
-    return (result, parts[1]) if parts and parts[0] == placed else None
+    parts = softmax.quotient(result := indexed.beside(user.result))
+    return (result, parts[1]) if parts and parts[0] == indexed else None
 
 
 def _ops_between(first: Operation, second: k.MatmulOp, last: Operation) -> set[Operation] | None:
@@ -79,30 +79,30 @@ def _ops_between(first: Operation, second: k.MatmulOp, last: Operation) -> set[O
     return found
 
 
-def _q_and_k(product: Placed, sizes: dict[Role, int]) -> tuple[Placed, Placed] | None:
+def _q_and_k(product: Indexed, sizes: dict[Role, int]) -> tuple[Indexed, Indexed] | None:
     op = product.value.owner
     assert isinstance(op, k.MatmulOp)
     *batch, rows, columns = product.axes
     feature = whole(Role.FEATURE, k.Tensor.of(op.lhs).shape[-1])
-    sides = Placed(op.lhs, (*batch, rows, feature)), Placed(op.rhs, (*batch, feature, columns))
+    q_and_k = Indexed(op.lhs, (*batch, rows, feature)), Indexed(op.rhs, (*batch, feature, columns))
     positions: list[Axis] = [whole(role, sizes[role]) for role in (Role.QUERY, Role.KEY)]
     if [rows, columns] == positions:
-        return sides
-    return (sides[1], sides[0]) if [columns, rows] == positions else None
+        return q_and_k
+    return (q_and_k[1], q_and_k[0]) if [columns, rows] == positions else None
 
 
-def _fused(found: _Weighing, product: Placed) -> list[Operation] | None:
+def _fused(found: _WeightedSum, product: Indexed) -> list[Operation] | None:
     """The ops that take the place of `found.result`. The last one gives it."""
     first, last, scores = product.value.owner, found.result.value.owner, found.softmax.scores
     assert isinstance(first, k.MatmulOp) and isinstance(last, k.TensorOp)
-    on_path, sides = _ops_between(first, found.product, last), _q_and_k(product, found.sizes)
+    on_path, q_and_k = _ops_between(first, found.product, last), _q_and_k(product, found.sizes)
     types = [first.type, last.type, k.Tensor.of(scores.value)]
-    if not on_path or not sides or len({x.dtype is k.DType.F64 for x in types}) > 1:
+    if not on_path or not q_and_k or len({x.dtype is k.DType.F64 for x in types}) > 1:
         return None
     if first.type.size * found.sizes[Role.FEATURE] != last.type.size * found.sizes[Role.KEY]:
         return None  # the product is broadcast, and would be worked out many times
     region = ScoreRegion(scores, first.type, product, on_path)
-    q, keys, v = (side.behind_casts(rounding=False) for side in (*sides, found.v))
+    q, keys, v = (x.behind_casts(rounding=False) for x in (*q_and_k, found.v))
     operands = [q, keys, v, *region.inputs]
     batch = common_batch([*operands, found.result], math.prod(last.type.shape[:-2]))
     if batch is None or any(operand.value.owner in on_path for operand in operands):
@@ -136,12 +136,12 @@ class RecogniseAttention(RewritePattern):
     def match_and_rewrite(self, op: k.MatmulOp, rewriter: PatternRewriter, /) -> None:
         if not op.type.dtype.is_float or any(k.Tensor.of(x).size == 0 for x in op.operands):
             return
-        for found in _weighings(op):
+        for found in _weighted_sums(op):
             for product in products_behind(found.softmax.scores):
                 if (ops := _fused(found, product)) and self._replace(found.result, ops, rewriter):
                     return
 
-    def _replace(self, result: Placed, ops: list[Operation], rewriter: PatternRewriter) -> bool:
+    def _replace(self, result: Indexed, ops: list[Operation], rewriter: PatternRewriter) -> bool:
         last = result.value.owner
         assert isinstance(last, Operation)
         if not all(self.has_kernel(op) for op in ops if isinstance(op, k.ScoredOp)):

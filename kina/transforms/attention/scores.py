@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.attention.axes import Placed, Role
+from kina.transforms.attention.axes import Indexed, Role
 from kina.transforms.terms import Terms
 
 _CHEAP = (
@@ -20,17 +20,17 @@ MOST_OPS = 64
 _POSITIONS = (Role.QUERY, Role.KEY)
 
 
-def products_behind(scores: Placed) -> Iterator[Placed]:
+def products_behind(scores: Indexed) -> Iterator[Indexed]:
     """The products that `scores` is an elementwise function of."""
-    pending, seen = [scores], set[Placed]()
+    pending, seen = [scores], set[Indexed]()
     while pending and len(seen) < MOST_OPS:
-        if (placed := pending.pop().behind_views()) in seen:
+        if (indexed := pending.pop().behind_views()) in seen:
             continue
-        seen.add(placed)
-        if isinstance(op := placed.value.owner, k.MatmulOp) and op.type.dtype.is_float:
-            yield placed
+        seen.add(indexed)
+        if isinstance(op := indexed.value.owner, k.MatmulOp) and op.type.dtype.is_float:
+            yield indexed
         elif isinstance(op, k.ElementwiseOp):
-            pending += [placed.beside(x) for x in reversed(op.operands)]
+            pending += [indexed.beside(x) for x in reversed(op.operands)]
 
 
 def _scalar(tensor: k.Tensor) -> k.Tensor:
@@ -46,17 +46,17 @@ class ScoreRegion:
 
     def __init__(
         self,
-        result: Placed,
+        result: Indexed,
         scores: k.Tensor,
-        product: Placed | None = None,
+        product: Indexed | None = None,
         on_path: Collection[Operation] = (),
     ):
         score = _scalar(scores)
         position = score.with_dtype(k.DType.I32).ir
         self.block = Block(arg_types=[score.ir, position, position])
-        self.inputs: list[Placed] = []
+        self.inputs: list[Indexed] = []
         self._on_path = on_path
-        self._elements: dict[Placed, SSAValue] = {product: self.block.args[0]} if product else {}
+        self._elements: dict[Indexed, SSAValue] = {product: self.block.args[0]} if product else {}
         self._budget = MOST_OPS
         self.block.add_op(k.YieldOp(self._element(result)))
 
@@ -68,52 +68,52 @@ class ScoreRegion:
         same = k.Tensor.of(element).dtype is dtype
         return element if same else self._add(k.CastOp(element, dtype))
 
-    def _element(self, placed: Placed) -> SSAValue:
-        placed = placed.behind_views()
-        if placed not in self._elements:
-            self._elements[placed] = self._compute(placed) or self._read(placed)
-        return self._elements[placed]
+    def _element(self, indexed: Indexed) -> SSAValue:
+        indexed = indexed.behind_views()
+        if indexed not in self._elements:
+            self._elements[indexed] = self._compute(indexed) or self._read(indexed)
+        return self._elements[indexed]
 
-    def _read(self, placed: Placed) -> SSAValue:
-        self.inputs.append(placed)
-        tensor = k.Tensor.of(placed.value)
+    def _read(self, indexed: Indexed) -> SSAValue:
+        self.inputs.append(indexed)
+        tensor = k.Tensor.of(indexed.value)
         argument = self.block.insert_arg(tensor.with_shape(()).ir, len(self.block.args))
         return self._cast(argument, _scalar(tensor).dtype)
 
-    def _compute(self, placed: Placed) -> SSAValue | None:
-        op, scalar = placed.value.owner, _scalar(k.Tensor.of(placed.value))
+    def _compute(self, indexed: Indexed) -> SSAValue | None:
+        op, scalar = indexed.value.owner, _scalar(k.Tensor.of(indexed.value))
         if isinstance(op, k.FullOp):
             return self._add(k.FullOp(scalar, op.number))
         if isinstance(op, k.IotaOp) and not op.type.dtype.is_half:
-            match [digit.role for digit in placed.axes[op.axis.data]]:
+            match [digit.role for digit in indexed.axes[op.axis.data]]:
                 case []:
                     return self._add(k.FullOp(scalar, 0))
                 case [role] if role in _POSITIONS:
                     return self._cast(self.block.args[1 + _POSITIONS.index(role)], scalar.dtype)
                 case _:
                     return None
-        if not isinstance(op, k.ElementwiseOp) or not self._takes_in(op, placed):
+        if not isinstance(op, k.ElementwiseOp) or not self._takes_in(op, indexed):
             return None
-        operands = [self._element(placed.beside(x)) for x in op.operands]
+        operands = [self._element(indexed.beside(x)) for x in op.operands]
         if isinstance(op, k.CastOp):
             return self._cast(operands[0], scalar.dtype)
         return self._add(op.rebuilt(operands))
 
-    def _takes_in(self, op: k.ElementwiseOp, placed: Placed) -> bool:
+    def _takes_in(self, op: k.ElementwiseOp, indexed: Indexed) -> bool:
         if op in self._on_path:
             return True
         # Only the scores may stay in F32. Anything else that rounds to a half type must do so.
         if op.type.dtype.is_half and not isinstance(op, k.WhereOp | k.NegOp):
             return False
         self._budget -= 1
-        spans = len(placed.roles.intersection(_POSITIONS))
+        spans = len(indexed.roles.intersection(_POSITIONS))
         return self._budget >= 0 and spans >= (1 if isinstance(op, _CHEAP) else 2)
 
 
-def smallest(placed: Placed, emit: Terms) -> Placed:
+def smallest(indexed: Indexed, emit: Terms) -> Indexed:
     """An iota is made along its own axis alone."""
-    if not isinstance(op := placed.value.owner, k.IotaOp):
-        return placed
+    if not isinstance(op := indexed.value.owner, k.IotaOp):
+        return indexed
     axis = op.axis.data
     line = emit(k.IotaOp(op.type.with_shape([op.type.shape[axis]]), 0))
-    return Placed(line.value, (placed.axes[axis],))
+    return Indexed(line.value, (indexed.axes[axis],))

@@ -5,7 +5,7 @@ and is computed once.
 
 | Module | Holds |
 |---|---|
-| `batcher` | the walk over a block, and what rules are written with |
+| `batcher` | the copying of a block, and what rules are written with |
 | `rules` | the table of each op's rule, and the rules of the ops without regions |
 | `control` | the rules of the ops with regions |
 """

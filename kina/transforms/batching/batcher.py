@@ -1,4 +1,4 @@
-"""The walk that copies a block, with a leading axis on each batched value."""
+"""Copies a block, with a leading axis on each batched value."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace

@@ -59,7 +59,7 @@ def batch_if(op: k.IfOp, b: Batcher) -> Values:
         return _insert(b, k.IfOp(condition.value, on_true, on_false))
     trues = _branch(b, op.on_true.block, b.masked(condition))
     falses = _branch(b, op.on_false.block, b.masked(condition.apply(k.NotOp)))
-    return [select(condition, *sides).value for sides in zip(trues, falses, strict=True)]
+    return [select(condition, *pair).value for pair in zip(trues, falses, strict=True)]
 
 
 def _branch(b: Batcher, block: Block, mask: Term) -> list[Term]:
@@ -105,7 +105,7 @@ def batch_while(op: k.WhileOp, b: Batcher) -> Values:
         *carry, mask = map(b.emit.term, body.args)
         step = b.under(mask, isolates=False)  # no reverse derivative goes through this loop
         stepped = map(step.batched, step.block(op.body.block, body.args[:-1]))
-        following = [select(mask, *sides).value for sides in zip(stepped, carry, strict=True)]
+        following = [select(mask, *pair).value for pair in zip(stepped, carry, strict=True)]
         end.operands = [*following, running(following).value]
     return _insert(b, k.WhileOp(initial, condition, body))[:-1]
 

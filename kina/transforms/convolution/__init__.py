@@ -16,7 +16,7 @@ from xdsl.passes import ModulePass
 from kina.dialects import kina as k
 from kina.sizes import ceil_div
 from kina.transforms.convolution.labels import Label, leaves, matrix_product, summed_product
-from kina.transforms.convolution.match import Overlap, Side, TransposedConvolution, match
+from kina.transforms.convolution.match import Operand, Overlap, TransposedConvolution, match
 from kina.transforms.decompose.phases import MOST_GROUPS, Phases, phases
 from kina.transforms.labelled import Labelled
 from kina.transforms.simplify import SimplifyPass
@@ -62,8 +62,8 @@ class _Rewriter:
 
     def result(self) -> Term:
         found = self._found
-        signal = self._side(found.signal, [overlap.count for overlap in found.overlaps])
-        filter = self._side(found.filter, [overlap.taps for overlap in found.overlaps])
+        signal = self._labelled(found.signal, [overlap.count for overlap in found.overlaps])
+        filter = self._labelled(found.filter, [overlap.taps for overlap in found.overlaps])
         for axis in self._axes:
             signal = _padded(signal, axis)
         positions = {overlap.positions for overlap in found.overlaps}
@@ -75,9 +75,9 @@ class _Rewriter:
         ]
         return self._convolve(signal, filter, kept, self._axes).reshape(found.last.type.shape)
 
-    def _side(self, side: Side, windowed: Sequence[Label]) -> Labelled:
+    def _labelled(self, operand: Operand, windowed: Sequence[Label]) -> Labelled:
         unit_axes = [label for label in windowed if label.size == 1]
-        return Labelled.of(self._emit.term(side.value), [*unit_axes, *leaves(side.labels)])
+        return Labelled.of(self._emit.term(operand.value), [*unit_axes, *leaves(operand.labels)])
 
     def _convolve(
         self, signal: Labelled, filter: Labelled, kept: list[Label], axes: Sequence[_Axis]
@@ -93,8 +93,9 @@ class _Rewriter:
             phase, taps = Label(group.width), Label(len(group.taps))
             labels = [*kept[:at], axis.steps, phase, *kept[at + 1 :]]
             if group.taps:
-                sides = _windows(signal, axis, group, taps), _taps(filter, axis, group, taps, phase)
-                parts.append(self._convolve(*sides, labels, others))
+                windows = _windows(signal, axis, group, taps)
+                weights = _taps(filter, axis, group, taps, phase)
+                parts.append(self._convolve(windows, weights, labels, others))
             else:
                 zeros = signal.term.type.with_shape([label.size for label in labels])
                 parts.append(self._emit.full(zeros, 0))

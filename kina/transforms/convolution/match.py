@@ -11,18 +11,18 @@ from kina.transforms.editing import inverse_permutation
 
 
 @dataclass
-class Side:
+class Operand:
     """An operand of the product, with labels for its elements in row-major order."""
 
     value: SSAValue
     labels: list[Label]
 
     @staticmethod
-    def as_stored(value: SSAValue, labels: list[Label]) -> "Side":
+    def as_stored(value: SSAValue, labels: list[Label]) -> "Operand":
         """`labels` has one for each axis. Padding and flipping are cheapest behind a transpose."""
         if isinstance(view := value.owner, k.TransposeOp):
-            return Side(view.x, [labels[axis] for axis in inverse_permutation(view)])
-        return Side(value, labels)
+            return Operand(view.x, [labels[axis] for axis in inverse_permutation(view)])
+        return Operand(value, labels)
 
     def has(self, label: Label) -> bool:
         return label in leaves(self.labels)
@@ -43,13 +43,13 @@ class Overlap:
 
 @dataclass
 class TransposedConvolution:
-    """`last` gives the product of two sides, overlap-added, with `axes` for its own."""
+    """`last` gives the product of two operands, overlap-added, with `axes` for its own."""
 
     product: k.MatmulOp | k.MulOp
-    signal: Side
-    """The side that has the windows' counts."""
-    filter: Side
-    """The side that has their taps."""
+    signal: Operand
+    """The operand that has the windows' counts."""
+    filter: Operand
+    """The operand that has their taps."""
     axes: list[list[Label]]
     last: k.TensorOp
     overlaps: list[Overlap] = field(default_factory=list[Overlap])
@@ -91,8 +91,8 @@ class TransposedConvolution:
         return [*self.axes[:axis], [positions], *self.axes[axis + 2 :]]
 
     def _fits(self, counts: Sequence[Label], taps: Sequence[Label]) -> bool:
-        sides = (counts, self.signal, self.filter), (taps, self.filter, self.signal)
-        return all(own.has(x) and not other.has(x) for labels, own, other in sides for x in labels)
+        rules = (counts, self.signal, self.filter), (taps, self.filter, self.signal)
+        return all(own.has(x) and not other.has(x) for labels, own, other in rules for x in labels)
 
     def _sliced(self, op: k.SliceOp) -> list[list[Label]] | None:
         start, labels = k.number_of(op.start), self.axes[op.axis.data]
@@ -109,8 +109,8 @@ def match(product: k.MatmulOp | k.MulOp) -> TransposedConvolution | None:
     if isinstance(product, k.MatmulOp):
         *batch, rows, columns = labels
         inner = Label(k.Tensor.of(product.lhs).shape[-1])
-        a = Side.as_stored(product.lhs, [*batch, rows, inner])
-        b = Side.as_stored(product.rhs, [*batch, inner, columns])
+        a = Operand.as_stored(product.lhs, [*batch, rows, inner])
+        b = Operand.as_stored(product.rhs, [*batch, inner, columns])
     else:
         a, b = _unbroadcast(product.lhs, labels), _unbroadcast(product.rhs, labels)
         if not all(a.has(label) or b.has(label) for label in leaves(labels)):
@@ -121,8 +121,8 @@ def match(product: k.MatmulOp | k.MulOp) -> TransposedConvolution | None:
     return found if found.overlaps else None
 
 
-def _unbroadcast(value: SSAValue, labels: Sequence[Label]) -> Side:
+def _unbroadcast(value: SSAValue, labels: Sequence[Label]) -> Operand:
     source = value.owner.x if isinstance(value.owner, k.BroadcastOp) else value
     shape = k.Tensor.of(source).shape
     trailing = labels[len(labels) - len(shape) :]
-    return Side(source, [label for label, size in zip(trailing, shape, strict=True) if size > 1])
+    return Operand(source, [label for label, size in zip(trailing, shape, strict=True) if size > 1])

@@ -1,8 +1,8 @@
-"""Tells which blocks of attention's scores are wholly masked, and which are wholly seen.
+"""Finds which blocks of attention's scores are wholly masked, and which are wholly seen.
 
-A score is masked where the region makes it `-inf`. The conditions that can be told are
+A score is masked where the region makes it `-inf`. The analysis understands
 comparisons of sums of positions, constants and run-time scalars, joined by `and`, `or` and `not`.
-Any other is taken to go either way, so that a kernel skips less but stays right.
+Any other condition is unknown, so that a kernel skips less but stays right.
 """
 
 import math
@@ -20,7 +20,7 @@ from kina.dialects.kina.attention import FIRST_INPUT
 from kina.dialects.plan.scalars import yielded
 
 _LARGEST_SCALAR = 1 << 22
-"""Sums of such scalars neither wrap nor round. A comparison with a larger one is not told."""
+"""Sums of such scalars neither wrap nor round. A comparison with a larger one is unknown."""
 _EXACT_FLOATS = 1 << 24
 _PREDICATES = {"cmpi": arith.CMPI_COMPARISON_OPERATIONS, "cmpf": arith.CMPF_COMPARISON_OPERATIONS}
 
@@ -54,7 +54,7 @@ class _Joined(NamedTuple):
 
 
 _Condition = _Sum | _Joined | None
-"""A sum stands for `sum >= 0`, and None for what cannot be told."""
+"""A sum stands for `sum >= 0`, and None for an unknown condition."""
 
 
 class _Span(NamedTuple):
@@ -152,9 +152,9 @@ class Mask:
             if isinstance(x.type, IntegerType) and not any(view.strides[-2:]):
                 self._sums[x] = _Sum({x: 1}, 0, -_LARGEST_SCALAR, _LARGEST_SCALAR)
         needs = dict(_needs(yielded(op.scores.block)[0]))
-        told = {x: found for x, truth in needs.items() if (found := self._condition(x, truth))}
-        self.seen = {x: needs[x] for x in told}
-        self._visible = _Joined(True, list(told.values()))
+        known = {x: found for x, truth in needs.items() if (found := self._condition(x, truth))}
+        self.seen = {x: needs[x] for x in known}
+        self._visible = _Joined(True, list(known.values()))
         used = set(_arguments_of(self._visible))
         self.scalars = [position for position, x in enumerate(self._inputs) if x in used]
         tested = {_tested(x) for x, truth in needs.items() if truth}

@@ -82,7 +82,7 @@ func.func @f(%a: memref<8xf32>, %b: memref<8xf32>, %h: memref<8xbf16>, %d: memre
 
 // -----
 
-// CHECK: expected arguments of the left side of (bf16), but found (f32)
+// CHECK: expected arguments of the left prologue of (bf16), but found (f32)
 func.func @f(%a: memref<8xf32>, %b: memref<8xf32>, %h: memref<8xbf16>, %d: memref<8xf32, "device">) {
   plan.contract <0, 1, 1, 1> in f32 lhs(%h[2, 4]) rhs(%a[4, 2]) outputs(%b[2, 2])
   func.return

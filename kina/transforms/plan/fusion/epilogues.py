@@ -1,4 +1,4 @@
-"""Gives a contraction the elementwise work that follows it, to run while the sums are at hand."""
+"""Gives a contraction the elementwise work that follows it, to run while the sums are in cache."""
 
 from typing import cast
 

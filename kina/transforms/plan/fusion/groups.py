@@ -24,7 +24,7 @@ from kina.transforms.plan.rewriting import readers
 _MOST_NESTS, _MOST_REDUCTIONS = 512, 16
 """In one kernel, since LLVM's time grows faster than the length of a function."""
 _SMALL = 1 << 14
-"""Elements that can wait in memory, to be read later, at no cost worth counting."""
+"""Storing this many elements and reading them later costs next to nothing."""
 
 
 @dataclass(eq=False)
@@ -116,7 +116,7 @@ class _BlockFusion:
         ):
             return
         if math.prod(nest.shape) <= _SMALL:
-            # Out of the way, so that the large nests before it can sink past it to their siblings.
+            # Delay a small nest, so that large nests before it can move down to join their readers.
             limit = min(self._position(first[0]), self._barrier)
             self._groups[nest].position = max(self._positions[nest], math.nextafter(limit, 0))
 

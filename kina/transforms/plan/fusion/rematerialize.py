@@ -61,8 +61,8 @@ class Rematerialize(RewritePattern):
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if isinstance(op, ContractOp):
-            for side, region in ("lhs", op.lhs_body), ("rhs", op.rhs_body):
-                self._absorb_all(op, side, region.block)
+            for operand, region in ("lhs", op.lhs_body), ("rhs", op.rhs_body):
+                self._absorb_all(op, operand, region.block)
             op.merge_loops()
         elif isinstance(op, NestOp):
             self._absorb_all(op, "inputs", op.body.block)

@@ -1,4 +1,4 @@
-"""Lays a function's temporaries out in one arena, in which those that never meet share bytes."""
+"""Lays a function's temporaries out in one arena, sharing bytes between disjoint lifetimes."""
 
 import bisect
 from typing import cast
@@ -12,7 +12,7 @@ from xdsl.passes import ModulePass
 from kina.dialects import plan
 from kina.dialects.kina import IntAttr
 from kina.sizes import CACHE_LINE_BYTES, ceil_div
-from kina.transforms.plan.memory.hazards import Schedule, accesses
+from kina.transforms.plan.memory.hazards import ProgramOrder, accesses
 from kina.transforms.plan.memory.sharing import find_sharing
 from kina.transforms.plan.rewriting import planned_functions
 from kina.transforms.size_limits import require_storable
@@ -33,13 +33,10 @@ def _in_arena(buffer: SSAValue) -> bool:
     return isinstance(owner, plan.AllocOp) and not isinstance(owner.parent_op(), plan.KernelOp)
 
 
-def _overwrite_a_dead_input(kernel: plan.KernelOp, result: SSAValue, schedule: Schedule) -> None:
+def _overwrite_a_dead_input(kernel: plan.KernelOp, result: SSAValue, order: ProgramOrder) -> None:
     """Writes `result` over something that the kernel reads for the last time, which is in cache."""
     block, uses = cast(Block, kernel.parent), accesses(result)
-    if (
-        result.owner.parent is not block
-        or schedule.lifetime(uses, block).start < schedule.start[kernel]
-    ):
+    if result.owner.parent is not block or order.lifetime(uses, block).start < order.start[kernel]:
         return
     inputs = dict.fromkeys(view.buffer for nest in kernel.nests for view in nest.reads)
     for buffer in inputs:
@@ -47,15 +44,15 @@ def _overwrite_a_dead_input(kernel: plan.KernelOp, result: SSAValue, schedule: S
             continue
         if buffer.owner.parent is not block:
             continue
-        after = schedule.end[kernel] + 1
-        if any(schedule.accesses_during(buffer, after, len(schedule.start))):
+        after = order.end[kernel] + 1
+        if any(order.accesses_during(buffer, after, len(order.start))):
             continue
-        old = list(schedule.accesses_during(buffer, schedule.start[kernel], after))
+        old = list(order.accesses_during(buffer, order.start[kernel], after))
         # What a nest of this kernel writes may be another result that has moved in already.
         if any(use.is_write and use.op in kernel.nests for use in old):
             continue
-        if not schedule.any_clobbers([use for use in uses if use.step is kernel], old, block):
-            schedule.relocate(use._replace(view=use.view._replace(buffer=buffer)) for use in uses)
+        if not order.any_clobbers([use for use in uses if use.step is kernel], old, block):
+            order.relocate(use._replace(view=use.view._replace(buffer=buffer)) for use in uses)
             return
 
 
@@ -86,10 +83,10 @@ class _Arena:
         bisect.insort(self._gaps, (start, stop))
 
 
-def _lay_out(allocs: list[plan.AllocOp], schedule: Schedule) -> int:
+def _lay_out(allocs: list[plan.AllocOp], order: ProgramOrder) -> int:
     events: list[tuple[int, bool, int, int]] = []  # releases sort before the takes at their time
     for number, alloc in enumerate(allocs):
-        life = schedule.lifetime(accesses(alloc.buffer), cast(Block, alloc.parent))
+        life = order.lifetime(accesses(alloc.buffer), cast(Block, alloc.parent))
         require_storable(alloc, size := plan.size_of(alloc.buffer) * plan.itemsize(alloc.buffer))
         size = padded(size)
         events += [(life.start, True, -size, number), (life.stop, False, -size, number)]
@@ -104,20 +101,20 @@ def _lay_out(allocs: list[plan.AllocOp], schedule: Schedule) -> int:
 
 
 def _plan(function: func.FuncOp) -> None:
-    schedule = Schedule(function)
-    for kernel in [op for op in schedule.start if isinstance(op, plan.KernelOp)]:
+    order = ProgramOrder(function)
+    for kernel in [op for op in order.start if isinstance(op, plan.KernelOp)]:
         for result in [view.buffer for nest in kernel.nests for view in nest.writes]:
             if _in_arena(result) and result.uses:
-                _overwrite_a_dead_input(kernel, result, schedule)
-    allocs = [op for op in schedule.start if isinstance(op, plan.AllocOp) and _in_arena(op.buffer)]
+                _overwrite_a_dead_input(kernel, result, order)
+    allocs = [op for op in order.start if isinstance(op, plan.AllocOp) and _in_arena(op.buffer)]
     for space, name in (plan.HOST, ARENA_ATTRIBUTE), (plan.DEVICE, DEVICE_ARENA_ATTRIBUTE):
         own = [op for op in allocs if op.buffer.uses and plan.space_of(op.buffer) == space]
         if own or space == plan.HOST:
-            function.attributes[name] = IntegerAttr(_lay_out(own, schedule), i64)
+            function.attributes[name] = IntegerAttr(_lay_out(own, order), i64)
     for alloc in allocs:
         if not alloc.buffer.uses:
             cast(Block, alloc.parent).erase_op(alloc)
-    find_sharing(function, schedule)
+    find_sharing(function, order)
 
 
 class PlanArenaPass(ModulePass):

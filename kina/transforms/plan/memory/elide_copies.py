@@ -16,7 +16,7 @@ from xdsl.passes import ModulePass
 from kina.dialects import plan
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import is_identity
-from kina.transforms.plan.memory.hazards import Access, Schedule, accesses, may_overlap
+from kina.transforms.plan.memory.hazards import Access, ProgramOrder, accesses, may_overlap
 from kina.transforms.plan.memory.in_place import reuse_old_buffers
 from kina.transforms.plan.rewriting import blocks_in, planned_functions, steps_in
 
@@ -58,7 +58,7 @@ def _moved(uses: list[Access], place: View) -> list[Access] | None:
     return moved
 
 
-def _elide(copy: plan.CopyOp, schedule: Schedule) -> bool:
+def _elide(copy: plan.CopyOp, order: ProgramOrder) -> bool:
     source, target = copy.views
     block, temporary = cast(Block, copy.parent), source.buffer.owner
     if source == target:
@@ -70,37 +70,37 @@ def _elide(copy: plan.CopyOp, schedule: Schedule) -> bool:
     place = _destination(copy)
     if not uses or place is None or source.buffer is target.buffer:
         return False
-    life, now = schedule.lifetime(uses, block), schedule.start[copy]
+    life, now = order.lifetime(uses, block), order.start[copy]
     indices = (offset.index_value.owner for offset in place.dynamic)
-    if any(isinstance(op, Operation) and schedule.start[op] > life.start for op in indices):
+    if any(isinstance(op, Operation) and order.start[op] > life.start for op in indices):
         return False
-    if any(use.is_write and schedule.start[use.op] > now for use in uses):
+    if any(use.is_write and order.start[use.op] > now for use in uses):
         return False
     if (moved := _moved(uses, place)) is None:
         return False
 
     # While the temporary lives, nothing else may write its new place or need what was there.
     earlier: list[Access] = []
-    for other in schedule.accesses_during(target.buffer, life.start, max(life.stop, now)):
+    for other in order.accesses_during(target.buffer, life.start, max(life.stop, now)):
         if other.op is copy:
             continue
         if other.is_write and may_overlap(other.view, place):
             return False
-        if schedule.start[other.op] < now:
+        if order.start[other.op] < now:
             earlier.append(other)
-    if schedule.any_clobbers(moved, earlier, block):
+    if order.any_clobbers(moved, earlier, block):
         return False
 
     block.erase_op(copy)
-    schedule.relocate(moved)
+    order.relocate(moved)
     block.erase_op(temporary)
     return True
 
 
-def _elide_all(copies: list[plan.CopyOp], schedule: Schedule) -> None:
+def _elide_all(copies: list[plan.CopyOp], order: ProgramOrder) -> None:
     """Last first, so that a chain of copies collapses onto its final destination."""
     while True:
-        left = [copy for copy in copies if not _elide(copy, schedule)]
+        left = [copy for copy in copies if not _elide(copy, order)]
         if len(left) == len(copies):
             return
         copies = left
@@ -114,11 +114,11 @@ class ElideCopiesPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in planned_functions(op):
             _declare_first(function)
-            schedule = Schedule(function)
+            order = ProgramOrder(function)
             for block in blocks_in(function):
-                reuse_old_buffers(block, schedule)
-            copies = [copy for copy in reversed(schedule.start) if isinstance(copy, plan.CopyOp)]
-            _elide_all(copies, schedule)
+                reuse_old_buffers(block, order)
+            copies = [copy for copy in reversed(order.start) if isinstance(copy, plan.CopyOp)]
+            _elide_all(copies, order)
 
 
 def _declare_first(function: func.FuncOp) -> None:

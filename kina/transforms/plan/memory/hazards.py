@@ -84,7 +84,7 @@ def _blocks_around(op: Operation) -> Iterator[Block]:
         op = parent
 
 
-class Schedule:
+class ProgramOrder:
     """The order in which a function's ops are written. It stays valid as ops are erased."""
 
     def __init__(self, function: func.FuncOp):
@@ -104,7 +104,7 @@ class Schedule:
         self.end[op] = len(self.start) - 1
 
     def accesses_during(self, buffer: SSAValue, start: int, stop: int) -> Iterator[Access]:
-        """It costs nothing for the others, of which a long chain of updates in place has many."""
+        """Uses a binary search, since a buffer that is updated in place has many accesses."""
         times = self._times[buffer]
         for n in range(bisect.bisect_left(times, start), bisect.bisect_left(times, stop)):
             op = cast(plan.AccessOp, self._ops[times[n]])

@@ -10,7 +10,7 @@ from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Attribute, BlockArgument
 
 from kina.dialects.kina import IntsAttr
-from kina.transforms.plan.memory.hazards import Schedule, accesses
+from kina.transforms.plan.memory.hazards import ProgramOrder, accesses
 from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE
 
 TIMES_ATTRIBUTE = "plan.leaf_times"
@@ -19,7 +19,7 @@ SHAREABLE_ATTRIBUTE = "plan.shareable"
 """Parameter, result, parameter, result...: pairs that may share, whatever their times."""
 
 _NEAREST = 8
-"""The results on each side of a parameter's time that it is tried with. Trying all is quadratic."""
+"""A parameter is tried with this many earlier and later results, since all would be quadratic."""
 
 
 def _candidates(
@@ -39,11 +39,11 @@ def _candidates(
         yield from ((parameter, result) for result in {*near, *aligned})
 
 
-def find_sharing(function: func.FuncOp, schedule: Schedule) -> None:
+def find_sharing(function: func.FuncOp, order: ProgramOrder) -> None:
     block = function.body.block
     count = cast(IntegerAttr, function.attributes[PARAMETERS_ATTRIBUTE]).value.data
     uses = [accesses(leaf) for leaf in block.args]
-    lives = [schedule.lifetime(each, block) if each else range(0) for each in uses]
+    lives = [order.lifetime(each, block) if each else range(0) for each in uses]
     times = [life.stop - 1 for life in lives[:count]] + [life.start for life in lives[count:]]
 
     by_type = defaultdict[Attribute, tuple[list[BlockArgument], ...]](lambda: ([], []))
@@ -54,7 +54,7 @@ def find_sharing(function: func.FuncOp, schedule: Schedule) -> None:
         for parameters, results in by_type.values()
         for parameter, result in _candidates(parameters, results, times)
         if times[parameter.index] < times[result.index]
-        or not schedule.any_clobbers(uses[result.index], uses[parameter.index], block)
+        or not order.any_clobbers(uses[result.index], uses[parameter.index], block)
     )
     function.attributes[SHAREABLE_ATTRIBUTE] = IntsAttr(tuple(n for pair in pairs for n in pair))
     function.attributes[TIMES_ATTRIBUTE] = IntsAttr(tuple(times))
