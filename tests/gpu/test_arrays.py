@@ -25,6 +25,11 @@ CASES = {
     "tournament": ("nn.top_k(x, 3)", {"x": ROW}),
     "network": ("argsort(x)", {"x": ROW}),
     "running": (gradients("cumsum(x, 1) / 9", "x"), {"x": (2, 70)}),
+    "counted": ("fold(fn(c, i) { c * i.cast(F32) + x[i] }, x[0], iota(I32, [5], 0))", {"x": (5,)}),
+    "later_positions": (
+        "iota(F32, [9], 0).slice(0, argmax(x, 0), 3)",
+        {"x": np.float32([0, 0, 1])},
+    ),
     "strided": (gradients("nn.conv2d(x, w, 2, 1)", "x, w"), {"x": IMAGE, "w": (3, 3, 4, 2)}),
     "depthwise": (
         gradients("nn.conv2d(x, w, 1, 1, groups = 4)", "x, w"),

@@ -102,7 +102,9 @@ class Operands:
         self.extents: dict[View, int] = {}
         """For each address, in the order of the parameters, how many elements lie within reach."""
         for view in (*others, *(view for step in steps for view in views_of(step))):
-            if not plan.is_positions(view.buffer) and not is_temporary(view):
+            if plan.is_positions(view.buffer):
+                assert not view.dynamic, "positions have no address to add an offset to"
+            elif not is_temporary(view):
                 start = start_of(view)
                 extent = len(view.span(ignoring=start.dynamic))
                 self.extents[start] = max(self.extents.get(start, 0), extent)

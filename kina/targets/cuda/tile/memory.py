@@ -97,11 +97,8 @@ class Memory:
         """It has size 1 along what `view` repeats, and may hold anything where no position is."""
         if not plan.is_positions(view.buffer):
             return b.load(*self._pointers(b, view, at))
-        moves = (
-            b("muli", self._index(b, source), stride) for source, stride in device_offsets(view)
-        )
         total = b.constant(view.offset, i64)
-        for term in (*moves, *(offset for offset, _ in _offsets(b, view, at))):
+        for term, _ in _offsets(b, view, at):
             total = b("addi", total, b.resize(term, i64))
         return total
 

@@ -11,6 +11,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
+from kina.dialects.kina import Placement
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import arithmetic, evaluate, identity_body
 from kina.dialects.plan.views import placed_in_each
@@ -138,6 +139,9 @@ def _sources(
 ) -> list[View] | None:
     """The views from which `op` could make the elements of one of its own."""
     read: View = getattr(op, name)[position]
+    counts = any(plan.is_positions(view.buffer) for view in recipe.inputs)
+    if counts and read.dynamic and op.placement is Placement.DEVICE:
+        return None  # a launch adds such an offset to an address, and positions have none
     if isinstance(op, NestOp):
         # A broadcast would repeat the arithmetic, and split loops would not line up with others.
         is_repeated = read.footprint < read.size and len(set(recipe.inputs)) > 1
