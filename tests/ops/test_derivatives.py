@@ -114,7 +114,7 @@ EXACT = [
     ("pow(x, constant(F64, [0, 0, 0, 1]))", [0, 5e-324, nan, 0], [0, 0, 0, 1]),
     ("pow(zeros_like(x), x)", [-1, 0, 2], [0, 0, 0]),
     ("full(F64, [1], 1) % x", [0.1], [-9]),
-    ("where(x > 0, sqrt(x), 0)", [-1, 4], [nan, 0.25]),
+    ("where(x > 0, sqrt(x), 0)", [-1, 4], [0, 0.25]),
     ("if sum(x) > 0 then sqrt(x) else x * x", [-3], [-6]),
     ("x * stop_gradient(x)", [3], [3]),
     ("grad(fn(y) { y * stop_gradient(y * y) })(x)", [3], [0]),

@@ -13,7 +13,8 @@
 | `overwrites`, `undo` | saving only what a step overwrites, and writing it back |
 | `custom`, `linearity` | the rules that a program gives, and whether one can be transposed |
 | `activity` | which values need a derivative at all |
-| `cotangents` | sums of cotangents |
+| `cotangents`, `sums`, `captures` | cotangents, their sums, and how they leave a region |
+| `masks` | what keeps the elements that a `where` did not select out of a gradient |
 
 Derivatives are made of `kina` ops, so an outer handler or `map` transforms them like any others.
 """

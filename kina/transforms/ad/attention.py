@@ -10,8 +10,14 @@ from kina.dialects.kina.attention import FIRST_INPUT
 from kina.transforms.ad.activity import active_values
 from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.derivatives import FLAT
+from kina.transforms.ad.masks import COUNT
 from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep, Sweep
-from kina.transforms.attention.decompose import decomposition, summed_to
+from kina.transforms.attention.decompose import (
+    decomposition,
+    on_all_scores,
+    score_arguments,
+    summed_to,
+)
 from kina.transforms.editing import block_of, inverse_permutation, terminator
 from kina.transforms.terms import Term, Terms
 
@@ -54,8 +60,8 @@ def reverse_decomposed(op: k.ScoredOp, sweep: ReverseSweep, cotangents: Cotangen
     _supersede(op, block, results)
 
 
-def _pullback(op: k.AttentionOp, sweep: ReverseSweep) -> tuple[Block, list[int]]:
-    """The second region of the gradient, and the inputs that it gives cotangents for."""
+def _pullback(op: k.AttentionOp, sweep: ReverseSweep) -> tuple[Block, dict[int, Term | None]]:
+    """The second region of the gradient, and the mask of each input that it differentiates."""
     region = op.scores.clone()
     block = region.detach_block(region.block)
     product, inputs, end = block.args[0], block.args[FIRST_INPUT:], terminator(block)
@@ -67,13 +73,29 @@ def _pullback(op: k.AttentionOp, sweep: ReverseSweep) -> tuple[Block, list[int]]
         end.operands[0], inner.emit.term(block.insert_arg(product.type, len(block.args)))
     )
     inner.block(block, cotangents)
-    wrt = [position for position, x in enumerate(inputs) if x in active]
+    wrt = {
+        position: _input_mask(op, position, block, cotangents.mask(x), sweep.emit)
+        for position, x in enumerate(inputs)
+        if x in active
+    }
     wanted = (product, *(inputs[position] for position in wrt))
     end.operands = [cotangents.take_or_zeros(x, k.Tensor.of(product)).value for x in wanted]
     for unused in list(block.ops)[-2::-1]:
         if not unused.results[0].first_use:
             block.erase_op(unused)
     return block, wrt
+
+
+def _input_mask(
+    op: k.AttentionOp, position: int, pullback: Block, mask: Term | None, emit: Terms
+) -> Term | None:
+    """The mask of an input's cotangent, from the `mask` that `pullback` computes for one score."""
+    if mask is None:
+        return None
+    terminator(pullback).operands = [mask.value]
+    product, *others = score_arguments(op, emit)
+    (scores,) = on_all_scores(pullback, [product, *others, product])  # no mask reads a cotangent
+    return summed_to(scores.cast(COUNT), k.Tensor.of(op.inputs[position]).with_dtype(COUNT))
 
 
 def _as_stored(x: Term) -> Term:
@@ -96,8 +118,9 @@ def reverse_attention(op: k.AttentionOp, sweep: ReverseSweep, cotangents: Cotang
         return
     pullback, wrt = _pullback(op, sweep)
     result, cotangent = _as_stored(sweep.emit.term(op.result)), cotangents.take_or_zeros(op.result)
-    gradient = k.AttentionGradientOp(op, result.value, cotangent.value, pullback, wrt)
+    gradient = k.AttentionGradientOp(op, result.value, cotangent.value, pullback, list(wrt))
     sweep.emit.insert(gradient)
     operands = (op.q, op.k, op.v, *(op.inputs[position] for position in wrt))
-    for operand, part in zip(operands, gradient.results, strict=True):
-        cotangents.add(operand, summed_to(sweep.emit.term(part), k.Tensor.of(operand)))
+    masks = (None, None, None, *wrt.values())
+    for operand, part, mask in zip(operands, gradient.results, masks, strict=True):
+        cotangents.add(operand, summed_to(sweep.emit.term(part), k.Tensor.of(operand)), mask)

@@ -3,6 +3,7 @@
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
+from kina.transforms.ad.captures import Captures
 from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.sweeps import ReverseSweep
 from kina.transforms.editing import erase_prints, terminator
@@ -10,7 +11,7 @@ from kina.transforms.editing import erase_prints, terminator
 
 def reverse_checkpoint(op: k.CheckpointOp, sweep: ReverseSweep, outer: Cotangents) -> None:
     """One region runs a copy of the body, and then goes backward through that copy."""
-    seeds = [outer.take(result) for result in op.results]
+    seeds = [outer.take_seed(result) for result in op.results]
     copies: dict[SSAValue, SSAValue] = {}
     body = op.clone(copies).body.detach_block(0)
     erase_prints(body)
@@ -20,16 +21,12 @@ def reverse_checkpoint(op: k.CheckpointOp, sweep: ReverseSweep, outer: Cotangent
     with sweep.emit.at(end):
         for result, seed in zip(end.operands, seeds, strict=True):
             if seed is not None:
-                inner.add(result, seed)
+                inner.add(result, *seed)
         sweep.block(body, inner)
-    captures = list(inner)
-    earlier = outer.take_dense(captures)
+    captures = Captures(outer, [inner])
     with sweep.emit.at(end):
-        for value, total in earlier.items():
-            inner.add(value, total)
-        end.operands = [inner.take_unrounded(value).value for value in captures]
+        end.operands = captures.outputs(inner, inner.take_unrounded)
 
     backward = k.CheckpointOp(body, recomputes=True)
     sweep.emit.insert(backward)
-    for value, result in zip(captures, backward.results, strict=True):
-        outer.add(value, sweep.emit.term(result))
+    captures.receive(map(sweep.emit.term, backward.results))

@@ -8,8 +8,15 @@ from kina.dialects import kina as k
 from kina.transforms.ad.activity import active_values
 from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.linearity import nonlinear_op
+from kina.transforms.ad.masks import restrict
 from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep, Sweep
-from kina.transforms.editing import copy_op, erase_prints, inline_region, terminator
+from kina.transforms.editing import (
+    copy_op,
+    erase_prints,
+    inline_region,
+    operands_within,
+    terminator,
+)
 from kina.transforms.errors import TransformError
 
 
@@ -22,7 +29,7 @@ def forward_jvp(op: k.CustomJvpOp, sweep: ForwardSweep) -> None:
 def reverse_jvp(op: k.CustomJvpOp, sweep: ReverseSweep, outer: Cotangents) -> None:
     """The rule is linear in the tangents, so its reverse derivative in them is its transpose."""
     _require_constant_captures(op, sweep)
-    seeds = [outer.take(y) for y in op.derived]
+    seeds = [outer.take_seed(y) for y in op.derived]
     emit, varying = sweep.emit, [x for x in op.seeded if x in sweep.active]
     rule = _copy_rule(op, [None if x in sweep.active else emit.zeros(x) for x in op.seeded])
     erase_prints(rule)  # it is transposed and never run, so it has no tangents to show
@@ -35,13 +42,14 @@ def reverse_jvp(op: k.CustomJvpOp, sweep: ReverseSweep, outer: Cotangents) -> No
     with emit.at(end):
         for tangent, seed in zip(end.operands, seeds, strict=True):
             if seed is not None:
-                inner.add(tangent, seed)
+                inner.add(tangent, *seed)
         transposing.block(rule, inner)
+        masks = [inner.mask(tangent) for tangent in rule.args]
         end.operands = [inner.take_unrounded(tangent).value for tangent in rule.args]
 
     gradients = inline_region(rule, emit.anchor, [emit.zeros(x) for x in varying])
-    for x, gradient in zip(varying, gradients, strict=True):
-        outer.add(x, emit.term(gradient))
+    for x, gradient, mask in zip(varying, gradients, masks, strict=True):
+        outer.add(x, emit.term(gradient), mask)
 
 
 def forward_vjp(op: k.CustomVjpOp, sweep: ForwardSweep) -> None:
@@ -51,9 +59,24 @@ def forward_vjp(op: k.CustomVjpOp, sweep: ForwardSweep) -> None:
 
 def reverse_vjp(op: k.CustomVjpOp, sweep: ReverseSweep, outer: Cotangents) -> None:
     _require_constant_captures(op, sweep)
+    mask = outer.mask(op.seeded[0]) if _scales_each_element(op) else None
     rule = _copy_rule(op, [outer.take_or_zeros(y).value for y in op.seeded])
     for x, gradient in zip(op.derived, inline_region(rule, sweep.emit.anchor), strict=True):
-        outer.add(x, sweep.emit.term(gradient))
+        part = sweep.emit.term(gradient)
+        outer.add(x, restrict(part, mask) if mask else part, mask)
+
+
+def _scales_each_element(op: k.CustomVjpOp) -> bool:
+    """Whether the rule is that of an elementwise function, so that a mask holds across it."""
+    rule = op.rule.block
+    seeds = rule.args[len(op.results) :]
+    reached = set[SSAValue](seeds)
+    for inner in list(rule.ops)[:-1]:
+        if not reached.isdisjoint(operands_within(inner)):
+            if not isinstance(inner, k.ElementwiseOp):
+                return False
+            reached.add(inner.result)
+    return len(seeds) == 1 and not nonlinear_op(rule, seeds)
 
 
 def _copy_rule(op: k.CustomOp, seeds: Sequence[SSAValue | None]) -> Block:

@@ -15,7 +15,7 @@ from operator import add
 from xdsl.ir import Operation
 
 from kina.dialects import kina as k
-from kina.transforms.ad.cotangents import wide
+from kina.transforms.ad.sums import wide
 from kina.transforms.terms import Term, where
 
 Unary = Callable[[Term, Term, Term], Term]

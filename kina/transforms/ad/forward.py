@@ -5,7 +5,7 @@ from operator import add
 
 from kina.dialects import kina as k
 from kina.transforms.ad import derivatives
-from kina.transforms.ad.cotangents import widen
+from kina.transforms.ad.sums import widen
 from kina.transforms.ad.sweeps import ForwardSweep
 from kina.transforms.editing import copy_op
 from kina.transforms.terms import where

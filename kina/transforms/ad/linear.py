@@ -10,7 +10,7 @@ from typing import Any
 from xdsl.ir import Operation
 
 from kina.dialects import kina as k
-from kina.transforms.ad.cotangents import Part, Rows, Window
+from kina.transforms.ad.sums import Part, Rows, Window
 from kina.transforms.editing import index_dtype, inverse_permutation
 from kina.transforms.terms import Term, where
 
@@ -34,7 +34,8 @@ def _broadcast(op: k.BroadcastOp, position: int, x: k.Tensor, t: Term) -> Part:
 def _update_slice(op: k.UpdateSliceOp, position: int, x: k.Tensor, t: Term) -> Part:
     axis = op.axis.data
     if position == 0:
-        return t.update_slice(axis, op.start, t.emit.term(op.update).like(0))
+        zeros = t.emit.full(x.with_shape(k.Tensor.of(op.update).shape), 0)
+        return t.update_slice(axis, op.start, zeros)
     return t.slice(axis, op.start, x.shape[axis])
 
 

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.ad import regions, residuals
-from kina.transforms.ad.cotangents import Cotangents, wide
+from kina.transforms.ad import masks, regions, residuals
+from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.overwrites import Overwrites
+from kina.transforms.ad.sums import wide
 from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep
 from kina.transforms.ad.undo import Undo
 from kina.transforms.editing import insert_operands, terminator
@@ -66,8 +67,11 @@ def reverse_scan(op: k.ScanOp, sweep: ReverseSweep, outer: Cotangents) -> None:
 class _Output(NamedTuple):
     """A value that the backward loop yields, and the forward value that it is the cotangent of."""
 
-    yielded: SSAValue
+    yielded: Term
+    mask: Term | None
+    """If there is one, it is yielded next."""
     receiver: SSAValue
+    terms: int = 1
 
 
 class _Product(NamedTuple):
@@ -92,6 +96,12 @@ class _BackwardLoop:
         self._forward, self._backward = op.body.block, sweep.emit.new_block()
         carried = op.carried.data
         self._active_carries = [p for p in range(carried) if self._forward.args[p] in sweep.active]
+        self._masked_carries = [
+            p
+            for p in self._active_carries
+            if outer.is_masked(op.results[p])
+            or masks.feeds_only_choices(self._forward.args[p], sweep.active)
+        ]
         self._initial: list[SSAValue] = []
         self._items: list[SSAValue] = []
         self._carries: list[_Output] = []
@@ -101,47 +111,55 @@ class _BackwardLoop:
     def receive_cotangents(self) -> None:
         """The cotangents of the loop's results become those of what its body yields."""
         op, ends, carried = self._op, k.yielded(self._forward), self._op.carried.data
-        seeds: list[tuple[SSAValue, Term | float]] = [
-            (ends[p], self._carry(self._outer.take_or_zeros(op.results[p])))
-            for p in self._active_carries
-        ]
+        outer, seeds = self._outer, list[tuple[SSAValue, Term | float, Term | None]]()
+        for p in self._active_carries:
+            mask = outer.mask_or_constant(op.results[p]) if p in self._masked_carries else None
+            seed = self._carry(outer.take_or_zeros(op.results[p]))
+            seeds.append((ends[p], seed, mask and self._carry(mask.cast(masks.COUNT))))
         for end, result in zip(ends[carried:], op.results[carried:], strict=True):
-            stack = self._outer.take(result)
-            if stack is not None and end in self._sweep.active:
-                seeds.append(
-                    (end, self._row(stack.value) if stack.number is None else stack.number)
-                )
+            if (seed := outer.take_seed(result)) and end in self._sweep.active:
+                stack, mask = seed
+                row = self._row(stack.value) if stack.number is None else stack.number
+                seeds.append((end, row, mask and self._row(mask.value)))
         with self._emit.at(terminator(self._backward)):
-            for end, seed in seeds:
-                self._inner.add(end, self._emit.term(end).like(seed))
+            for end, seed, mask in seeds:
+                self._inner.add(end, self._emit.term(end).like(seed), mask)
 
     def differentiate_body(self) -> None:
         op, inner, arguments = self._op, self._inner, self._forward.args
-        end, iterations = terminator(self._backward), op.length.data
-        with self._emit.at(end):
+        with self._emit.at(terminator(self._backward)):
             self._sweep.block(self._forward, inner)
             for p in self._active_carries:
-                self._carries.append(
-                    _Output(inner.take_or_zeros(arguments[p]).value, op.operands[p])
-                )
+                x, is_masked = arguments[p], p in self._masked_carries
+                mask = inner.mask_or_constant(x).cast(masks.COUNT) if is_masked else None
+                self._carries.append(_Output(inner.take_or_zeros(x), mask, op.operands[p]))
             for argument, item in zip(arguments[op.carried.data :], op.items, strict=True):
-                if argument in inner:
-                    self._rows.append(_Output(inner.take_or_zeros(argument).value, item))
+                if seed := inner.take_seed(argument):
+                    self._rows.append(_Output(*seed, item))
             self._products = [p for value in inner if (p := _take_thin_product(inner, value))]
-        # What is left was captured from around the loop. A running total is carried for each.
+        # What is left was captured from around the loop.
         earlier = self._outer.take_dense(inner)
-        for value in inner:
-            tensor = wide(k.Tensor.of(value), iterations)
-            total = self._carry(earlier.get(value, self._emit.full(tensor, 0)).cast(tensor.dtype))
-            with self._emit.at(end):
-                inner.add(value, total)
-                self._carries.append(_Output(inner.take_wide(value, iterations).value, value))
+        self._carries += [self._running_total(value, earlier.get(value)) for value in inner]
+
+    def _running_total(self, value: SSAValue, earlier: Term | None) -> _Output:
+        """Carries the sum of the cotangents of a captured value, which starts from `earlier`."""
+        inner, emit, own = self._inner, self._emit, k.Tensor.of(value)
+        terms = self._op.length.data * inner.terms(value)
+        tensor = wide(own, terms + self._outer.dense_terms(value))
+        total = self._carry((earlier or emit.full(tensor, 0)).cast(tensor.dtype))
+        is_masked = inner.is_masked(value)
+        count = self._carry(emit.full(own.with_dtype(masks.COUNT), 0)) if is_masked else None
+        with emit.at(terminator(self._backward)):
+            mask = count and inner.mask_or_constant(value, count)
+            inner.add(value, total)
+            return _Output(inner.take_or_zeros(value, tensor), mask, value, terms)
 
     def finish(self) -> None:
         """Insert the loop, and hand its results to the values that they are cotangents of."""
         op, outputs = self._op, [*self._carries, *self._rows]
         factors = [term.value for left, right, _ in self._products for term in (left, right)]
-        terminator(self._backward).operands = [*(output.yielded for output in outputs), *factors]
+        ends = [term.value for output in outputs for term in (output.yielded, output.mask) if term]
+        terminator(self._backward).operands = [*ends, *factors]
         undone = self._connect()
         loop = k.ScanOp(
             self._initial, self._items, self._backward, op.length.data, op.reverse is None
@@ -150,7 +168,8 @@ class _BackwardLoop:
         self._sweep.undone.update(zip(undone, loop.results, strict=False))
         results = map(self._emit.term, loop.results[len(undone) :])
         for output in outputs:
-            self._outer.add(output.receiver, next(results))
+            total, mask = next(results), output.mask and next(results)
+            self._outer.add(output.receiver, total, mask, output.terms)
         for product in self._products:
             left, right = _as_matrix(next(results)), _as_matrix(next(results))
             self._outer.add(product.receiver, left.transpose() @ right)

@@ -25,7 +25,7 @@ def summed_to(x: Term, tensor: k.Tensor) -> Term:
     return x.sum(axes).reshape(tensor.shape).cast(tensor.dtype)
 
 
-def _arguments(op: k.ScoredOp, emit: Terms) -> list[Term]:
+def score_arguments(op: k.ScoredOp, emit: Terms) -> list[Term]:
     """Those of the region `scores`, for all scores at once."""
     scores = op.score_type
     q, keys = (_each_head(emit.term(x), scores) for x in (op.q, op.k))
@@ -35,7 +35,7 @@ def _arguments(op: k.ScoredOp, emit: Terms) -> list[Term]:
     return [q @ keys.transpose(), *positions, *inputs]
 
 
-def _apply(region: Block, arguments: Sequence[Term]) -> list[Term]:
+def on_all_scores(region: Block, arguments: Sequence[Term]) -> list[Term]:
     """The ops of `region` on whole tensors."""
     emit, shape = arguments[0].emit, arguments[0].type.shape
     whole = dict[SSAValue, Term](zip(region.args, arguments, strict=True))
@@ -56,7 +56,7 @@ def _weights(exponentials: Term, total: Term) -> Term:
 
 
 def _attention(op: k.AttentionOp, emit: Terms) -> list[Term]:
-    (scores,) = _apply(op.scores.block, _arguments(op, emit))
+    (scores,) = on_all_scores(op.scores.block, score_arguments(op, emit))
     keys = [scores.type.rank - 1]
     peak = emit(k.MaxOp(scores.value, keys)).apply(k.StopGradientOp)
     if op.zero_if_masked:
@@ -72,13 +72,13 @@ def _attention(op: k.AttentionOp, emit: Terms) -> list[Term]:
 def _gradient(op: k.AttentionGradientOp, emit: Terms) -> list[Term]:
     wide = (_each_head(emit.term(x), op.score_type) for x in (*op.operands[:4], op.cotangent))
     q, keys, v, result, cotangent = wide
-    arguments = _arguments(op, emit)
-    (scores,) = _apply(op.scores.block, arguments)
+    arguments = score_arguments(op, emit)
+    (scores,) = on_all_scores(op.scores.block, arguments)
     weights = _weights(_exponentials(scores, emit.term(op.peak)), emit.term(op.total))
     # The weighted mean of the weights' cotangents, which the result gives without a sum over keys.
     mean = _across_keys((cotangent * result).sum([result.type.rank - 1]), scores.type)
     of_scores = weights * (cotangent @ v.transpose() - mean)
-    of_product, *of_inputs = _apply(op.pullback.block, [*arguments, of_scores])
+    of_product, *of_inputs = on_all_scores(op.pullback.block, [*arguments, of_scores])
     parts = of_product @ keys, of_product.transpose() @ q, weights.transpose() @ cotangent
     pairs = zip((*parts, *of_inputs), op.results, strict=True)
     return [summed_to(part, k.Tensor.of(gradient)) for part, gradient in pairs]

@@ -35,6 +35,16 @@ class ForwardIfResults(RewritePattern):
                 rewriter.replace_all_uses_with(result, on_true)
 
 
+class ForwardCheckpointResults(RewritePattern):
+    """A captured value that a checkpoint gives back, such as an unchanged carry, is that value."""
+
+    @op_type_rewrite_pattern
+    def match_and_rewrite(self, op: k.CheckpointOp, rewriter: PatternRewriter, /) -> None:
+        for result, value in zip(op.results, k.yielded(op.body.block), strict=True):
+            if result.first_use and block_of(value) is not op.body.block:
+                rewriter.replace_all_uses_with(result, value)
+
+
 class FoldEmptyScan(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: k.ScanOp, rewriter: PatternRewriter, /) -> None:
@@ -81,8 +91,9 @@ class BroadcastInvariantRows(RewritePattern):
 
 def loop_patterns(differentiated: bool) -> list[RewritePattern]:
     hoist = HoistInvariants(differentiated)
-    return [FoldEmptyScan(), ForwardScanValues(), BroadcastInvariantRows(), hoist]
+    forwarding = ForwardIfResults(), ForwardCheckpointResults(), ForwardScanValues()
+    return [FoldEmptyScan(), *forwarding, BroadcastInvariantRows(), hoist]
 
 
 def patterns(differentiated: bool) -> list[RewritePattern]:
-    return [FoldConstantIf(), ForwardIfResults(), *loop_patterns(differentiated)]
+    return [FoldConstantIf(), *loop_patterns(differentiated)]
