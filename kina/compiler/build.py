@@ -22,10 +22,10 @@ from kina.errors import CompileError
 from kina.signature import DEVICE_SYMBOLS, PROFILE_SYMBOL, PYTHON_SYMBOL, SIGNATURES_SYMBOL
 from kina.targets.cpu import processors
 from kina.targets.cpu.objects import (
-    attention_objects,
+    attention_sources,
     likely_product_types,
     machine_of,
-    named_object,
+    named_objects,
     support_objects,
 )
 from kina.targets.cuda.description import find_gpu
@@ -93,7 +93,9 @@ class Build:
             self._processor,
             profile=profile,
             gpu_arch=self._request.gpu_arch,
-            after_ad=lambda: native.start(attention_objects(module)),
+            after_ad=lambda: native.start(
+                named_objects(self._processor, attention_sources(module))
+            ),
         )
         objects = native.start(self._support(bodies))
         for_python = [SIGNATURES_SYMBOL, PYTHON_SYMBOL, *[PROFILE_SYMBOL] * profile]
@@ -119,5 +121,5 @@ class Build:
         product_types = {kind for body in bodies for kind in body.product_types}
         extra = {name for body in bodies for name in body.support}
         extra.update(["profile"] * self._request.profile)
-        own = map(named_object, sorted(extra))
+        own = named_objects(self._processor, extra)
         return [*support_objects(self._processor, product_types), *ENTRY_OBJECTS, *own]

@@ -179,10 +179,10 @@ def test_plain_products_stay_where_they_are_faster():
 
 
 def test_memory_grows_with_the_context_and_not_its_square():
-    """The scores alone would take 1 GB."""
+    """The scores alone would take 1 GB. `test_blocking.py` bounds the scratch of the kernels."""
     report = report_of("""import nn in let f = fn(x: tensor<F32, [4, 8192, 64]>) {
         handle nn.causal_attention(x, x, x) with reverseMode } in""")
-    assert re.search(r"an arena of [\d.]+ kB, [\d.]+ kB of temporaries", report), report
+    assert re.search(r"an arena of [\d.]+ kB, 0 B of temporaries", report), report
 
 
 def test_blocks_past_the_position_are_not_read(library):

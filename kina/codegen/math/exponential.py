@@ -48,6 +48,13 @@ def exp(x: Lanes) -> Lanes:
     return fma(p, first, first) * second
 
 
+def exp_of_nonpositive(x: Lanes) -> Lanes:
+    """For a softmax, which needs no upper bound. It gives 0 where `exp` gives a subnormal."""
+    n, p = _split(x, x.format.bias)
+    power = _power_of_two(n)
+    return where(x < (1 - x.format.bias) * math.log(2), 0, fma(p, power, power))
+
+
 def precise_exp(x: Pair) -> Lanes:
     """Close enough before its one rounding that a result which is a float comes out exactly."""
     high = _clamped(x.high)

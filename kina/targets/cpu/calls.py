@@ -11,7 +11,7 @@ from kina.codegen.tables import Place, Table
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import View
-from kina.targets.cpu.attention.table import call_attention, kernel_of
+from kina.targets.cpu.attention.calls import attention_table
 from kina.targets.cpu.axes.calls import argsort_table, cumsum_table
 from kina.targets.cpu.checked import CheckedArena
 from kina.targets.cpu.description import Processor
@@ -73,8 +73,9 @@ class CpuCalls(Calls):
                 self._run(e, "cumsum", cumsum_table(frame, e, op))
             case plan.ArgsortOp():
                 self._run(e, "argsort", argsort_table(frame, e, op))
-            case plan.ScoredOp():
-                self._attention(e, op)
+            case plan.ScoredOp() if op.functions is not None:
+                regions = (entry(frame.symbols, e, name.string_value()) for name in op.functions)
+                self._run(e, op.name.removeprefix("plan."), attention_table(frame, e, op), *regions)
             case plan.KernelOp() if isinstance(launch := op.body.block.last_op, plan.LaunchOp):
                 self._kernel(e, op, launch)
             case _:
@@ -106,16 +107,6 @@ class CpuCalls(Calls):
     ) -> None:
         call = ProductCall(self.frame, e, self._place)
         self._products.add(call.emit(op, epilogue, self._processor))
-
-    def _attention(self, e: Builder, op: plan.ScoredOp) -> None:
-        tiles = call_attention(self.frame, e, op)
-        self._scratch_bytes = max(self._scratch_bytes, tiles.scratch_bytes)
-        self._support.add(kernel_of(op))
-        if tiles.streams:
-            self._support.update(
-                f"attention_streams_{plan.element_of(x.buffer)}" for x in (op.k, op.v)
-            )
-        self._is_parallel = True
 
     def _kernel(self, e: Builder, kernel: plan.KernelOp, launch: plan.LaunchOp) -> None:
         if _is_tiny(kernel, launch) and any(enclosing_loops(kernel)):

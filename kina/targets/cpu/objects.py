@@ -12,6 +12,8 @@ from kina.codegen.print_calls import PrintTable
 from kina.codegen.tables import c_header
 from kina.dialects import kina as k
 from kina.targets.cpu import gemm, processors
+from kina.targets.cpu.attention.calls import GradientTable, RegionArgument, ScoreTile
+from kina.targets.cpu.attention.inner_loops import inner_loops_mlir
 from kina.targets.cpu.axes.calls import ArgsortTable, CumsumTable
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.gemm.tables import BlockKernelTable, ByteProductTable
@@ -25,6 +27,9 @@ TABLES = (
     BlockKernelTable,
     CumsumTable,
     ArgsortTable,
+    GradientTable,
+    RegionArgument,
+    ScoreTile,
     PrintTable,
     ProfiledStep,
 )
@@ -48,21 +53,28 @@ def support_objects(
     """What runs kernels and these kinds of product. The slowest to build come first."""
     kinds = sorted(product_types)
     for variant in gemm.kernel_variants(kinds):
-        text = partial(gemm.kernels_mlir, processor, variant)
-        extensions = gemm.EXTENSION_FLAGS.get(variant, ())
-        yield MlirObject(f"kernels_{variant}", text, gemm.TO_LLVM, extensions)
+        yield _product_kernels(processor, variant)
     yield from gemm.c_objects(processor, kinds)
     yield CObject.of("launch")
     yield CObject.of("pool", is_baseline=True)
 
 
-def named_object(name: str) -> CObject:
-    """One that a body asks for. Each is a C file as it is, but for attention's streams."""
-    source, _, element = name.rpartition("_")
-    if source != "attention_streams":
-        return CObject.of(name)
-    flags = f"-DSTREAMED_TYPE={element.upper()}", f"-DSTREAMED_NAME=kina_{name}"
-    return CObject(name, source, flags)
+def _product_kernels(processor: Processor, variant: str) -> MlirObject:
+    text = partial(gemm.kernels_mlir, processor, variant)
+    return MlirObject(
+        f"kernels_{variant}", text, gemm.TO_LLVM, gemm.EXTENSION_FLAGS.get(variant, ())
+    )
+
+
+def named_objects(processor: Processor, names: Iterable[str]) -> Iterator[CObject | MlirObject]:
+    """The C files that bodies ask for, and the generated loops that those call."""
+    for name in sorted(names):
+        if name.startswith("attention"):
+            yield MlirObject(
+                "attention_loops", partial(inner_loops_mlir, processor), gemm.TO_LLVM, ()
+            )
+            yield _product_kernels(processor, "f32")
+        yield CObject.of(name)
 
 
 def likely_product_types(module: ModuleOp) -> set[str]:
@@ -72,8 +84,8 @@ def likely_product_types(module: ModuleOp) -> set[str]:
     return {{k.DType.F64: "f64", k.DType.I32: "i32"}.get(dtype, "f32") for dtype in dtypes}
 
 
-def attention_objects(module: ModuleOp) -> list[CObject]:
+def attention_sources(module: ModuleOp) -> set[str]:
     """Known once the module is differentiated, and as slow to build as the rest of the lowering."""
     ops = (op for op in module.walk() if isinstance(op, k.ScoredOp))
-    names = {op.name for op in ops if op.score_type.placement is k.Placement.HOST}
-    return [CObject.of(name.removeprefix("kina.")) for name in sorted(names)]
+    on_host = (op for op in ops if op.score_type.placement is k.Placement.HOST)
+    return {op.name.removeprefix("kina.") for op in on_host}

@@ -3,13 +3,14 @@
 #ifndef KINA_ATTENTION_BLOCKS_H
 #define KINA_ATTENTION_BLOCKS_H
 
+#include <string.h>
+
 #include "attention_vectors.h"
 
 // Part of an operand. Its strides count bytes.
 typedef struct {
   char *data;
-  element type;
-  int64_t row_stride, column_stride;
+  int64_t dtype, row_stride, column_stride;
 } matrix;
 
 // Part of scratch. `pitch` counts elements.
@@ -18,173 +19,132 @@ typedef struct {
   int64_t pitch;
 } block;
 
-enum { TILE_ROWS = 4, PREFETCH_ROWS = 48, CACHE_LINE = 64 };
+// The loops that `inner_loops.py` generates. The first two give a vector for each row of a tile,
+// whose lanes are still to be reduced. The second also replaces each score by exp(score - peak).
+void kina_row_maxima_f32(vector *maxima, const float *tile, int64_t pitch, int64_t rows,
+                         int64_t count);
+void kina_exponentiate_f32(vector *sums, float *tile, const float *peaks, int64_t pitch,
+                           int64_t rows, int64_t count);
+typedef void row_copy(float *block, char *matrix, int64_t pitch, int64_t row_stride,
+                      int64_t column_stride, int64_t rows, int64_t width);
+row_copy kina_load_f32_as_f32, kina_load_f16_as_f32, kina_load_bf16_as_f32;
+row_copy kina_store_f32_from_f32, kina_store_f16_from_f32, kina_store_bf16_from_f32;
 
-// To the second level of cache, which can wait for many more lines at once than the first.
-TEMPLATE void prefetch(const char *address) { __builtin_prefetch(address, 0, 1); }
+// These two read keys and values in place, for a few queries. Their strides count
+// bytes. The first gives the unreduced dot products with LANES keys, repeating the last of `count`.
+typedef void key_stream(vector dots[][LANES], const float *q, const char *k, int64_t rows,
+                        int64_t q_pitch, int64_t k_stride, int64_t count, int64_t width);
+typedef void value_stream(const tile *operands, int64_t rows, int64_t width);
+key_stream kina_stream_f32_keys_f32, kina_stream_f16_keys_f32, kina_stream_bf16_keys_f32;
+value_stream kina_stream_f32_values_f32, kina_stream_f16_values_f32, kina_stream_bf16_values_f32;
 
-TEMPLATE float *row_of(block b, int64_t row) { return b.data + row * b.pitch; }
-TEMPLATE block from_row(block b, int64_t row) { return (block){row_of(b, row), b.pitch}; }
-TEMPLATE block from_column(block b, int64_t column) { return (block){b.data + column, b.pitch}; }
+#define LOOP_FOR(m, verb, rest)                           \
+  ((m).dtype == DTYPE_F32   ? kina_##verb##_f32_##rest    \
+   : (m).dtype == DTYPE_F16 ? kina_##verb##_f16_##rest    \
+                            : kina_##verb##_bf16_##rest)
+
+INLINE float *row_of(block b, int64_t row) { return b.data + row * b.pitch; }
+INLINE block from_row(block b, int64_t row) { return (block){row_of(b, row), b.pitch}; }
 
 static inline void clear_rows(block b, int64_t rows) {
   memset(b.data, 0, rows * b.pitch * sizeof(float));
 }
 
-// Whether each row is at least a vector of adjacent elements. The last one may then overlap.
-TEMPLATE int has_vectors(matrix m, int64_t width) {
-  return m.column_stride == size_of(m.type) && width >= LANES;
+static inline void load_rows(block to, matrix from, int64_t rows, int64_t width) {
+  row_copy *load = LOOP_FOR(from, load, as_f32);
+  load(to.data, from.data, to.pitch, from.row_stride, from.column_stride, rows, width);
 }
 
-TEMPLATE void load_typed(element type, block to, matrix from, int64_t rows, int64_t width) {
-  const int64_t size = size_of(type), last = width - LANES;
-  char *data = from.data;
-  float *row = to.data;
-  if (has_vectors(from, width)) {
-    for (; rows > 0; rows--, row += to.pitch, data += from.row_stride) {
-      if (width % LANES) AT(row + width / LANES * LANES) = splat(0);
-      for (int64_t i = 0; i < last; i += LANES) AT(row + i) = widen(type, data + i * size);
-      AT(row + last) = widen(type, data + last * size);
-    }
-    return;
-  }
-  // All rows are gathered before any is widened, since a load stalls behind smaller stores.
-  clear_rows(to, rows);
-  for (int64_t left = rows; left > 0; left--, row += to.pitch, data += from.row_stride)
-    for (int64_t i = 0; i < width; i++)
-      memcpy((char *)row + i * size, data + i * from.column_stride, size);
-  for (row = to.data; type != F32 && rows > 0; rows--, row += to.pitch)
-    for (int64_t i = round_up(width, LANES) - LANES; i >= 0; i -= LANES)
-      AT(row + i) = widen(type, (char *)row + i * size);
+static inline void store_rows(matrix to, block from, int64_t rows, int64_t width) {
+  row_copy *store = LOOP_FOR(to, store, from_f32);
+  store(from.data, to.data, from.pitch, to.row_stride, to.column_stride, rows, width);
 }
 
-static void load_rows(block to, matrix from, int64_t rows, int64_t width) {
-  if (from.type == F32) load_typed(F32, to, from, rows, width);
-  if (from.type == F16) load_typed(F16, to, from, rows, width);
-  if (from.type == BF16) load_typed(BF16, to, from, rows, width);
+static inline void pack_transposed(block panels, block rows, int64_t count, int64_t width) {
+  kina_pack_transposed_f32(rows.data, rows.pitch, width, count, panels.data, panels.pitch);
 }
 
-TEMPLATE void store_typed(element type, matrix to, block from, int64_t rows, int64_t width) {
-  const int64_t size = size_of(type), last = width - LANES;
-  char *data = to.data;
-  for (float *row = from.data; rows > 0; rows--, row += from.pitch, data += to.row_stride) {
-    if (has_vectors(to, width)) {
-      for (int64_t i = 0; i < last; i += LANES) narrow(type, data + i * size, AT(row + i));
-      narrow(type, data + last * size, AT(row + last));
-      continue;
-    }
-    for (int64_t i = 0; type != F32 && i < width; i += LANES)
-      narrow(type, (char *)row + i * size, AT(row + i));
-    for (int64_t i = 0; i < width; i++)
-      memcpy(data + i * to.column_stride, (char *)row + i * size, size);
-  }
+// Rows of F32 are packed from where they lie, and any others pass through `spare`.
+static inline void load_transposed(block panels, block spare, matrix from, int64_t count,
+                                   int64_t width) {
+  block rows = {(float *)from.data, from.row_stride / (int64_t)sizeof(float)};
+  if (from.dtype != DTYPE_F32 || from.column_stride != sizeof(float))
+    load_rows(rows = spare, from, count, width);
+  pack_transposed(panels, rows, count, width);
 }
 
-// It may spoil `from`.
-static void store_rows(matrix to, block from, int64_t rows, int64_t width) {
-  if (to.type == F32) store_typed(F32, to, from, rows, width);
-  if (to.type == F16) store_typed(F16, to, from, rows, width);
-  if (to.type == BF16) store_typed(BF16, to, from, rows, width);
+// The last two register tiles share their rows evenly, since a low one has too few sums in flight.
+INLINE int64_t tile_height(int64_t rows_left) {
+  return rows_left <= TILE_ROWS ? rows_left : rows_left < 2 * TILE_ROWS ? rows_left / 2 : TILE_ROWS;
 }
 
-// Loads `count` rows as the columns of `to`. They pass through `rows`, and stay there.
-static void load_transposed(block to, block rows, matrix from, int64_t count, int64_t width) {
-  for (int64_t first = 0; first < count; first += LANES, from.data += LANES * from.row_stride) {
-    const int64_t present = smaller(LANES, count - first);
-    load_rows(from_row(rows, first), from, present, width);
-    if (present < LANES) clear_rows(from_row(rows, count), LANES - present);
-    for (int64_t column = 0; column < width; column += LANES) {
-      vector square[LANES];
-      UNROLLED for (int i = 0; i < LANES; i++) square[i] = AT(row_of(rows, first + i) + column);
-      transpose_square(square);
-      UNROLLED for (int i = 0; i < LANES; i++) AT(row_of(to, column + i) + first) = square[i];
+INLINE const int64_t *row_offsets(int64_t offsets[TILE_ROWS], int64_t stride) {
+  UNROLLED for (int row = 0; row < TILE_ROWS; row++) offsets[row] = row * stride;
+  return offsets;
+}
+
+// c = a b, where `b` is `columns` of the packed panels from `first`, which starts a vector.
+static inline void multiply_packed(block c, block a, block panels, int64_t first, int64_t rows,
+                                   int64_t depth, int64_t columns) {
+  int64_t offsets[TILE_ROWS];
+  tile t = {.a_row_offsets = row_offsets(offsets, a.pitch), .a_column_stride = 1,
+            .b_row_stride = TILE_COLUMNS, .c_row_stride = c.pitch, .depth = depth};
+  for (int64_t column = 0, width; column < columns; column += width) {
+    const int64_t skipped = (first + column) % TILE_COLUMNS;
+    width = min(TILE_COLUMNS - skipped, columns - column);
+    t.b = row_of(panels, (first + column) / TILE_COLUMNS) + skipped;
+    for (int64_t row = 0; row < rows; row += tile_height(rows - row)) {
+      t.a = row_of(a, row), t.c = row_of(c, row) + column;
+      kina_tile_f32(&t, tile_height(rows - row), divide_up(width, LANES));
     }
   }
 }
 
-// c = a b, or c += a b. Element (i, j) of `a` is `a[i * a_row + j * a_column]`.
-typedef struct {
-  block c;
-  const float *a;
-  int64_t a_row, a_column;
-  const char *b;
-  int64_t b_row_bytes, depth;
-  int accumulates;
-} product;
+typedef enum { AS_IS, TRANSPOSED } orientation;
 
-// The part of `c` that stays in registers. With `streams`, `b` comes from memory, not from cache.
-TEMPLATE void multiply_tile(int rows, int vectors, element type, int streams, const product *p,
-                            int64_t row, int64_t column) {
-  const block c = from_column(from_row(p->c, row), column);
-  const float *a = p->a + row * p->a_row;
-  const char *b = p->b + column * size_of(type);
-  const int64_t a_row = p->a_row, a_column = p->a_column, b_row = p->b_row_bytes;
-  vector sums[2 * TILE_ROWS][TILE_VECTORS], right[TILE_VECTORS];
-  UNROLLED for (int i = 0; i < rows; i++)
-    UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] = splat(0);
-  for (int64_t left = p->depth; left > 0; left--, a += a_column, b += b_row) {
-    UNROLLED for (int j = 0; j < vectors; j++) {
-      const int64_t offset = j * LANES * size_of(type);
-      if (streams && offset % CACHE_LINE == 0) prefetch(b + offset + PREFETCH_ROWS * b_row);
-      right[j] = widen(type, b + offset);
+// c += a b, or c += transpose(a) b.
+static inline void add_product(block c, orientation of_a, block a, block b, int64_t rows,
+                               int64_t depth, int64_t columns) {
+  const int64_t vectors = divide_up(columns, LANES), left_over = vectors % (TILE_COLUMNS / LANES);
+  const int64_t whole = (vectors - left_over) * LANES, a_row_stride = of_a == AS_IS ? a.pitch : 1;
+  int64_t offsets[TILE_ROWS];
+  tile t = {.a_row_offsets = row_offsets(offsets, a_row_stride),
+            .a_column_stride = of_a == AS_IS ? 1 : a.pitch, .b_row_stride = b.pitch,
+            .c_row_stride = c.pitch, .depth = depth, .accumulate = true};
+  for (int64_t row = 0; row < rows; row += tile_height(rows - row)) {
+    t.a = a.data + row * a_row_stride, t.b = b.data, t.c = row_of(c, row);
+    if (whole) kina_tiles_across_f32(&t, tile_height(rows - row), whole);
+    t.b += whole, t.c += whole;
+    if (left_over) kina_tile_f32(&t, tile_height(rows - row), left_over);
+  }
+}
+
+// scores = q transpose(k). For a few queries the time is that of reading `k`, so it is not copied.
+static inline void stream_keys(block scores, block q, matrix k, int64_t rows, int64_t count,
+                               int64_t width) {
+  key_stream *stream = LOOP_FOR(k, stream, keys_f32);
+  vector dots[SCORE_TILE_STREAMED_ROWS][LANES];
+  for (int64_t row = 0; row < rows; row += SCORE_TILE_STREAMED_ROWS)
+    for (int64_t first = 0; first < count; first += LANES) {
+      const int64_t height = min(SCORE_TILE_STREAMED_ROWS, rows - row);
+      const char *keys = k.data + first * k.row_stride;
+      stream(dots, row_of(q, row), keys, height, q.pitch, k.row_stride, count - first, width);
+      for (int64_t i = 0; i < height; i++)
+        AT(row_of(scores, row + i) + first) = reduce_each(SUM, dots[i]);
     }
-    UNROLLED for (int i = 0; i < rows; i++)
-      UNROLLED for (int j = 0; j < vectors; j++)
-        sums[i][j] = multiply_add(splat(a[i * a_row]), right[j], sums[i][j]);
-  }
-  if (p->accumulates) {
-    UNROLLED for (int i = 0; i < rows; i++)
-      UNROLLED for (int j = 0; j < vectors; j++) sums[i][j] += AT(row_of(c, i) + j * LANES);
-  }
-  UNROLLED for (int i = 0; i < rows; i++)
-    UNROLLED for (int j = 0; j < vectors; j++) AT(row_of(c, i) + j * LANES) = sums[i][j];
 }
 
-// A narrow tile is twice as tall, to have as many sums in flight.
-TEMPLATE void multiply_panel(int vectors, const product *p, int64_t rows, int64_t column) {
-  int64_t row = 0;
-  if (2 * vectors <= TILE_VECTORS)
-    for (; row + TILE_ROWS < rows; row += 2 * TILE_ROWS)
-      multiply_tile(2 * TILE_ROWS, vectors, F32, 0, p, row, column);
-  for (; row < rows; row += TILE_ROWS) multiply_tile(TILE_ROWS, vectors, F32, 0, p, row, column);
-}
-
-// Works on whole tiles, so `a` and `c` need rows up to a multiple of TILE_ROWS.
-static void multiply_blocks(const product *p, int64_t rows, int64_t columns) {
-  for (int64_t column = 0; column < columns; column += TILE_VECTORS * LANES) {
-    const int64_t left = ceil_div(columns - column, LANES);
-    if (left >= TILE_VECTORS)
-      multiply_panel(TILE_VECTORS, p, rows, column);
-    else if (left == 3)
-      multiply_panel(3, p, rows, column);
-    else if (left == 2)
-      multiply_panel(2, p, rows, column);
-    else
-      multiply_panel(1, p, rows, column);
+// sums += weights v, likewise.
+static inline void stream_values(block sums, block weights, matrix v, int64_t rows, int64_t count,
+                                 int64_t width) {
+  int64_t offsets[TILE_ROWS];
+  tile t = {.b = (const float *)v.data, .a_row_offsets = row_offsets(offsets, weights.pitch),
+            .a_column_stride = 1, .b_row_stride = v.row_stride, .c_row_stride = sums.pitch,
+            .depth = count, .accumulate = true};
+  for (int64_t row = 0; row < rows; row += SCORE_TILE_STREAMED_ROWS) {
+    t.a = row_of(weights, row), t.c = row_of(sums, row);
+    LOOP_FOR(v, stream, values_f32)(&t, min(SCORE_TILE_STREAMED_ROWS, rows - row), width);
   }
 }
-
-typedef enum { OVERWRITE, ADD, ADD_TRANSPOSED } product_kind;
-
-// c = a b, c += a b, or c += transpose(a) b.
-TEMPLATE void multiply(product_kind kind, block c, block a, block b, int64_t rows, int64_t depth,
-                       int64_t columns) {
-  const int transposed = kind == ADD_TRANSPOSED;
-  const product p = {.c = c,
-                     .a = a.data,
-                     .a_row = transposed ? 1 : a.pitch,
-                     .a_column = transposed ? a.pitch : 1,
-                     .b = (const char *)b.data,
-                     .b_row_bytes = b.pitch * sizeof(float),
-                     .depth = depth,
-                     .accumulates = kind != OVERWRITE};
-  multiply_blocks(&p, rows, columns);
-}
-
-typedef enum { KEYS, VALUES } streamed;
-
-// c = a transpose(b) for `count` keys, or c += a b for as many values, with `b` read in place.
-typedef void streaming_product(streamed kind, block c, block a, matrix b, int64_t rows,
-                               int64_t count, int64_t width);
 
 #endif

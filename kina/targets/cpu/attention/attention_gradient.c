@@ -1,101 +1,72 @@
 // The gradient of attention. A tile's weights are worked out again from the saved peak and total.
-//
-// A tile adds to the gradients of its queries and of its keys, so no two threads may share either.
-// Where there are few groups, the strips and the blocks of each are dealt into `parts` hands. In
-// round `r`, hand `i` of the blocks meets hand `i + r` of the strips.
 #include "attention.h"
 
-// The gradients are F32. After them come the inputs, and then the gradients of some of those.
-enum { COTANGENT = FORWARD_OPERANDS, DQ, DK, DV, GRADIENT_OPERANDS };
-
+// The gradients are F32.
 typedef struct {
-  const attention *job;
-  int64_t round;
-} meeting;
-
-typedef struct {
-  block keys, values, transposed_keys, transposed_values, dk, dv;  // of a block
-  block q, result, cotangent, dq;                                  // of a strip
-  block products, weights, cotangents;                             // tiles
-  int64_t first_key;
-} workspace;
-
-static workspace allocate_workspace(const attention *job, int thread) {
-  const attention_table *table = job->table;
-  const int64_t keys = table->block_keys, rows = table->strip_rows, d = table->d, e = table->e;
-  allocator scratch = allocator_of(job, thread);
-  return (workspace){
-      .keys = allocate(&scratch, keys, d),
-      .values = allocate(&scratch, keys, e),
-      .transposed_keys = allocate(&scratch, round_up(d, LANES), table->tile_pitch),
-      .transposed_values = allocate(&scratch, round_up(e, LANES), table->tile_pitch),
-      .dk = allocate(&scratch, keys, d),
-      .dv = allocate(&scratch, keys, e),
-      .q = allocate(&scratch, rows, d),
-      .result = allocate(&scratch, rows, e),
-      .cotangent = allocate(&scratch, rows, e),
-      .dq = allocate(&scratch, rows, d),
-      .products = allocate(&scratch, rows, table->tile_pitch),
-      .weights = allocate(&scratch, rows, table->tile_pitch),
-      .cotangents = allocate(&scratch, rows, table->tile_pitch),
-  };
-}
+  attention job;
+  const gradient_table *table;
+  int64_t pass;
+} gradient_job;
 
 // Each row's weighted mean of the cotangents of its weights, which is `cotangent . result`.
-static void find_means(float *means, const workspace *w, int64_t rows) {
-  for (int64_t first = 0; first < rows; first += LANES) {
-    vector each[LANES];
-    for (int64_t i = 0; i < LANES; i++) {
-      vector sum = splat(0);
-      for (int64_t j = 0; j < (first + i < rows ? w->result.pitch : 0); j += LANES)
-        sum = multiply_add(AT(row_of(w->result, first + i) + j),
-                           AT(row_of(w->cotangent, first + i) + j), sum);
-      each[i] = sum;
-    }
-    AT(means + first) = reduce_each(SUM, each);
+static vector means_of(block results, block cotangents, int64_t rows) {
+  vector each[LANES];
+  for (int64_t i = 0; i < LANES; i++) {
+    vector sum = splat(0);
+    for (int64_t j = 0; j < (i < rows ? results.pitch : 0); j += LANES)
+      sum += AT(row_of(results, i) + j) * AT(row_of(cotangents, i) + j);
+    each[i] = sum;
   }
+  return reduce_each(SUM, each);
 }
 
 // Turns scores into weights, and the cotangents of the weights into those of the scores.
-static void undo_softmax(const attention *job, const workspace *w, strip s, int64_t count) {
-  float means[job->table->strip_rows];
-  find_means(means, w, rows_in(s));
+static void undo_softmax(const attention *job, const block *scratch, strip s, int64_t count) {
+  float means[job->blocking.strip_rows];
+  for (int64_t row = 0; row < rows_in(s); row += LANES)
+    AT(means + row) = means_of(from_row(scratch[RESULTS], row), from_row(scratch[COTANGENTS], row),
+                               rows_in(s) - row);
   for (int64_t head = 0, row = 0; head < s.heads; head++) {
-    const matrix peaks = statistic(job, PEAK, s, head), totals = statistic(job, TOTAL, s, head);
+    const matrix peaks = rows_of(job, &job->table->peak, s, head);
+    const matrix totals = rows_of(job, &job->table->total, s, head);
     for (int64_t query = 0; query < s.queries; query++, row++) {
-      const vector peak = splat(*(float *)(peaks.data + query * peaks.row_stride));
-      const vector share = splat(1 / *(float *)(totals.data + query * totals.row_stride));
-      const vector mean = splat(means[row]);
-      float *weights = row_of(w->weights, row), *cotangents = row_of(w->cotangents, row);
+      float *weights = row_of(scratch[WEIGHTS], row);
+      float *cotangents = row_of(scratch[SCORE_COTANGENTS], row);
+      const float share = 1 / *first_in_row(totals, query), mean = means[row];
       fill_padding(weights, count, -INFINITY);
+      kina_exponentiate_f32(&(vector){0}, weights, first_in_row(peaks, query), 0, 1, count);
       for (int64_t j = 0; j < count; j += LANES) {
-        const vector weight = AT(weights + j) = exponential(AT(weights + j) - peak) * share;
+        const vector weight = AT(weights + j) *= share;
         AT(cotangents + j) = weight * (AT(cotangents + j) - mean);
       }
-      // The products reach the masked keys in these lanes, but the pullback does not.
-      fill_padding(cotangents, count, 0);
     }
   }
 }
 
-static void differentiate_tile(const attention *job, const workspace *w, strip s, span keys) {
-  const int64_t rows = rows_in(s), count = keys.stop - keys.start;
-  const int64_t skipped = keys.start - w->first_key, d = job->table->d, e = job->table->e;
-  load_strip(job, w->q, Q, s, d);
-  load_strip(job, w->result, RESULT, s, e);
-  load_strip(job, w->cotangent, COTANGENT, s, e);
-  load_strip(job, w->dq, DQ, s, d);
-  const block k = from_column(w->transposed_keys, skipped);
-  const block v = from_column(w->transposed_values, skipped);
-  multiply(OVERWRITE, w->products, w->q, k, rows, d, count);
-  multiply(OVERWRITE, w->cotangents, w->cotangent, v, rows, e, count);
-  apply_region(job, job->scores, w->products, w->weights, s, keys);
-  undo_softmax(job, w, s, count);
-  apply_region(job, job->pullback, w->products, w->cotangents, s, keys);
-  multiply(ADD_TRANSPOSED, from_row(w->dv, skipped), w->weights, w->cotangent, count, rows, e);
-  multiply(ADD_TRANSPOSED, from_row(w->dk, skipped), w->cotangents, w->q, count, rows, d);
-  multiply(ADD, w->dq, w->cotangents, from_row(w->keys, skipped), rows, count, d);
-  store_strip(job, DQ, w->dq, s, d);
+// The scratch holds a block that starts at `first_key`.
+static void differentiate_tile(const gradient_job *all, const block *scratch, strip s,
+                               int64_t first_key, span keys) {
+  const attention *job = &all->job;
+  const int64_t rows = rows_in(s), count = keys.stop - keys.start, skipped = keys.start - first_key;
+  const int64_t key_width = job->table->sizes.key_width;
+  const int64_t value_width = job->table->sizes.value_width;
+  const block q = scratch[QUERIES], cotangent = scratch[COTANGENTS], dq = scratch[DQ];
+  const block products = scratch[SCORES], weights = scratch[WEIGHTS];
+  const block back = scratch[SCORE_COTANGENTS];
+  const block dk = from_row(scratch[DK], skipped), dv = from_row(scratch[DV], skipped);
+  load_strip(job, q, &job->table->q, s, key_width);
+  load_strip(job, scratch[RESULTS], &job->table->result, s, value_width);
+  load_strip(job, cotangent, &all->table->cotangent, s, value_width);
+  load_strip(job, dq, &all->table->dq, s, key_width);
+  multiply_packed(products, q, scratch[PACKED_KEYS], skipped, rows, key_width, count);
+  multiply_packed(back, cotangent, scratch[PACKED_VALUES], skipped, rows, value_width, count);
+  apply_region(job, job->scores, products, weights, s, keys);
+  undo_softmax(job, scratch, s, count);
+  apply_region(job, job->pullback, products, back, s, keys);
+  add_product(dv, TRANSPOSED, weights, cotangent, count, rows, value_width);
+  add_product(dk, TRANSPOSED, back, q, count, rows, key_width);
+  add_product(dq, AS_IS, back, from_row(scratch[KEYS], skipped), rows, count, key_width);
+  store_strip(job, &all->table->dq, dq, s, key_width);
 }
 
 static void clear_matrix(matrix m, int64_t rows, int64_t columns) {
@@ -108,78 +79,83 @@ static void clear_matrix(matrix m, int64_t rows, int64_t columns) {
 }
 
 // An input's gradient that is summed over the queries goes with the keys, and any other with them.
-static int follows_keys(matrix gradient) { return !gradient.row_stride && gradient.column_stride; }
+static bool follows_keys(matrix gradient) { return !gradient.row_stride && gradient.column_stride; }
 
-static void clear_strip(const attention *job, strip s) {
-  const attention_table *table = job->table;
-  for (int64_t head = s.head; head < s.head + s.heads; head++) {
-    clear_matrix(matrix_at(job, DQ, head, s.query, 0), s.queries, table->d);
-    for (int64_t i = GRADIENT_OPERANDS + table->inputs; i < table->operands; i++) {
-      const matrix gradient = matrix_at(job, i, head, s.query, 0);
+static void clear_strip(const gradient_job *all, strip s) {
+  const attention_table *table = all->job.table;
+  for (int64_t head = 0; head < s.heads; head++) {
+    clear_matrix(rows_of(&all->job, &all->table->dq, s, head), s.queries, table->sizes.key_width);
+    for (int64_t i = table->inputs; i < table->beside_scores.count; i++) {
+      const matrix gradient = rows_of(&all->job, &ITEMS(table->beside_scores)[i], s, head);
       if (!follows_keys(gradient))
-        clear_matrix(gradient, s.queries, gradient.column_stride ? table->n : 1);
+        clear_matrix(gradient, s.queries, gradient.column_stride ? table->sizes.keys : 1);
     }
   }
 }
 
-static void clear_keys(const attention *job, int64_t group, span keys) {
+static void clear_keys(const attention *job, int64_t first_head, span keys) {
   const attention_table *table = job->table;
-  for (int64_t i = GRADIENT_OPERANDS + table->inputs; i < table->operands; i++)
-    for (int64_t head = 0; head < table->heads; head++) {
-      const matrix gradient = matrix_at(job, i, group * table->heads + head, 0, keys.start);
+  for (int64_t i = table->inputs; i < table->beside_scores.count; i++)
+    for (int64_t head = first_head; head < first_head + table->sizes.heads; head++) {
+      const matrix gradient = matrix_at(job, &ITEMS(table->beside_scores)[i], head, 0, keys.start);
       if (follows_keys(gradient)) clear_matrix(gradient, 1, keys.stop - keys.start);
     }
 }
 
-static int is_in_hand(const attention_table *table, strip s, int64_t hand) {
-  return s.query / table->strip_queries % table->parts == hand;
-}
-
-static void differentiate_block(const meeting *now, workspace *w, int64_t group, int64_t hand) {
-  const attention *job = now->job;
+static void load_block(const attention *job, const block *scratch, int64_t head, span keys) {
   const attention_table *table = job->table;
-  const int64_t head = group * table->heads, first = w->first_key, d = table->d, e = table->e;
-  const int64_t count = smaller(table->block_keys, table->n - first);
-  const span keys = {first, first + count};
-  const matrix dk = matrix_at(job, DK, head, first, 0), dv = matrix_at(job, DV, head, first, 0);
-  clear_rows(w->dk, round_up(count, TILE_ROWS));
-  clear_rows(w->dv, round_up(count, TILE_ROWS));
-  if (now->round == 0) {
-    clear_keys(job, group, keys);
+  const int64_t count = keys.stop - keys.start, key_width = table->sizes.key_width;
+  load_rows(scratch[KEYS], matrix_at(job, &table->k, head, keys.start, 0), count, key_width);
+  pack_transposed(scratch[PACKED_KEYS], scratch[KEYS], count, key_width);
+  load_transposed(scratch[PACKED_VALUES], scratch[VALUES],
+                  matrix_at(job, &table->v, head, keys.start, 0), count, table->sizes.value_width);
+}
+
+static void differentiate_block(const gradient_job *all, const block *scratch, int64_t group,
+                                int64_t split, span keys) {
+  const attention *job = &all->job;
+  const blocking *b = &job->blocking;
+  const int64_t head = group * b->sizes.heads, count = keys.stop - keys.start;
+  const matrix dk = matrix_at(job, &all->table->dk, head, keys.start, 0);
+  const matrix dv = matrix_at(job, &all->table->dv, head, keys.start, 0);
+  if (all->pass == 0) {
+    clear_rows(scratch[DK], count);
+    clear_rows(scratch[DV], count);
+    clear_keys(job, head, keys);
   } else {
-    load_rows(w->dk, dk, count, d);
-    load_rows(w->dv, dv, count, e);
+    load_rows(scratch[DK], dk, count, b->sizes.key_width);
+    load_rows(scratch[DV], dv, count, b->sizes.value_width);
   }
-  load_transposed(w->transposed_keys, w->keys, matrix_at(job, K, head, first, 0), count, d);
-  load_transposed(w->transposed_values, w->values, matrix_at(job, V, head, first, 0), count, e);
-  for (int64_t i = 0, strips = strips_in_group(table); i < strips; i++) {
-    const strip s = strip_at(table, group, i);
-    if (!is_in_hand(table, s, hand)) continue;
+  load_block(job, scratch, head, keys);
+  for (int64_t index = 0; index < b->strips; index++) {
+    if (!has_strip(b, split, all->pass, index)) continue;
+    const strip s = strip_at(b, group, index);
     const span seen = keys_of(job, s, keys);
-    if (!is_empty(seen)) differentiate_tile(job, w, s, seen);
+    if (!is_empty(seen)) differentiate_tile(all, scratch, s, keys.start, seen);
   }
-  store_rows(dk, w->dk, count, d);
-  store_rows(dv, w->dv, count, e);
+  store_rows(dk, scratch[DK], count, b->sizes.key_width);
+  store_rows(dv, scratch[DV], count, b->sizes.value_width);
 }
 
-static void differentiate_hands(void *context, int64_t task, int thread) {
-  const meeting *now = context;
-  const attention_table *table = now->job->table;
-  const int64_t parts = table->parts, group = task / parts, hand = (task + now->round) % parts;
-  for (int64_t i = 0; now->round == 0 && i < strips_in_group(table); i++) {
-    const strip s = strip_at(table, group, i);
-    if (is_in_hand(table, s, hand)) clear_strip(now->job, s);
-  }
-  workspace w = allocate_workspace(now->job, thread);
-  for (int64_t index = task % parts; index * table->block_keys < table->n; index += parts) {
-    w.first_key = index * table->block_keys;
-    differentiate_block(now, &w, group, hand);
-  }
+static void differentiate_split(void *context, int64_t task, int thread) {
+  const gradient_job *all = context;
+  const blocking *b = &all->job.blocking;
+  const int64_t group = task / b->splits, split = task % b->splits;
+  block scratch[GRADIENT_PARTS];
+  for (int part = 0; part < GRADIENT_PARTS; part++)
+    scratch[part] = scratch_of(&all->job, part, thread);
+  for (int64_t index = 0; all->pass == 0 && index < b->strips; index++)
+    if (has_strip(b, split, 0, index)) clear_strip(all, strip_at(b, group, index));
+  for (int64_t index = split; index < b->blocks; index += b->splits)
+    differentiate_block(all, scratch, group, split, keys_of_block(b, index));
 }
 
-void kina_attention_gradient(const kina_call *call, char **slots, const attention_table *table,
+void kina_attention_gradient(kina_call *call, char **slots, const gradient_table *table,
                              region *visible_keys, region *scores, region *pullback) {
-  const attention job = {call, slots, table, GRADIENT_OPERANDS, visible_keys, scores, pullback};
-  for (meeting now = {&job, 0}; now.round < table->parts; now.round++)
-    kina_parallel(call, differentiate_hands, &now, table->groups * table->parts);
+  gradient_job all = {{slots, &table->forward, visible_keys, scores, pullback}, table};
+  blocking *b = &all.job.blocking;
+  block_gradient(b, table->forward.sizes);
+  allocate_scratch(call, &all.job, GRADIENT_PARTS);
+  for (all.pass = 0; all.pass < b->splits; all.pass++)
+    kina_parallel(call, differentiate_split, &all, b->sizes.groups * b->splits);
 }

@@ -1,4 +1,4 @@
-"""Writes the functions that the kernels call for each tile. `attention.h` has their arguments."""
+"""Writes the functions that the kernels call for each tile."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -20,11 +20,11 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder, define
 from kina.dialects.kina import Placement
 from kina.dialects.plan.scalars import body_key, evaluate
-from kina.targets.cpu.attention.schedule import schedule
+from kina.targets.cpu.attention.calls import RegionArgument, ScoreTile
 from kina.targets.cpu.tile_loops import Generic, Operand
 from kina.transforms.plan.masks import Mask
 
-_FIRST_TILE, _SECOND_TILE, _QUERY, _KEY, _FIRST_INPUT = range(5)
+_FIRST_TILE, _SECOND_TILE, _QUERY, _KEY, _FIRST_INPUT = RegionArgument
 
 _Body = Callable[[Builder, Sequence[SSAValue]], None]
 
@@ -47,7 +47,7 @@ def _visible_keys(op: plan.ScoredOp, e: Builder, arguments: Sequence[SSAValue]) 
 
 def _on_a_tile(op: plan.ScoredOp, region: Block, e: Builder, arguments: Sequence[SSAValue]) -> None:
     """The products are in the first tile. The second gets the scores, or has their cotangents."""
-    loops, pitch = Generic(e, arguments[:-2], arguments[-2:]), schedule(op).tile_pitch
+    loops, pitch = Generic(e, arguments[:-2], arguments[-2:]), ScoreTile.PITCH.value
     first, second = (Operand(n, (pitch, 1), False) for n in (_FIRST_TILE, _SECOND_TILE))
     views = enumerate(op.beside_scores, _FIRST_INPUT)
     operands = [Operand(n, view.strides[-2:], False) for n, view in views]
@@ -78,7 +78,7 @@ class OutlineAttention(RewritePattern):
         views = op.beside_scores
         layouts = [(plan.element_of(view.buffer), view.strides[-2:]) for view in views]
         bodies = (body_key(region.block) for region in op.regions)
-        key = (op.score_shape, schedule(op).tile_pitch, *layouts, *bodies)
+        key = (op.score_shape, *layouts, *bodies)
         if key not in self._functions:
             others = [_memory(f32), INDEX, INDEX, *(_memory(type) for type, _ in layouts)]
             self._functions[key] = self._define(op, f"attention_{len(self._functions)}", others)

@@ -39,7 +39,8 @@ typedef struct {
 
 static inline cumsum_blocking block_cumsum(axis_sizes sizes, int64_t width) {
   const int64_t across = divide_up(sizes.inner, width), groups = sizes.outer * across;
-  return (cumsum_blocking){width, across, groups, cut_into_tasks(sizes, groups, CUMSUM_TASK_ELEMENTS)};
+  const cut tasks = cut_into_tasks(sizes, groups, CUMSUM_TASK_ELEMENTS);
+  return (cumsum_blocking){width, across, groups, tasks};
 }
 
 typedef struct {
@@ -60,7 +61,8 @@ static inline sort_blocking block_sort(axis_sizes sizes, int64_t kept, int threa
   const int64_t capacity = min(sizes.length, 4 * kept + 32), bytes = capacity * sizeof(item);
   const cut tasks = cut_into_tasks(sizes, sizes.outer * sizes.inner, SORT_TASK_ELEMENTS);
   const int64_t affordable = max(MOST_SORT_BYTES / (SORT_PARTS * bytes), 1);
-  return (sort_blocking){capacity, tasks, min(min(threads, tasks.count), affordable), {bytes, bytes}};
+  threads = min(threads, min(tasks.count, affordable));
+  return (sort_blocking){capacity, tasks, threads, {bytes, bytes}};
 }
 
 #endif

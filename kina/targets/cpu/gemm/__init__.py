@@ -16,7 +16,7 @@ from kina.targets.cpu.gemm.tiling import PAIRED, Tiling
 
 TO_LLVM = (
     "builtin.module(convert-scf-to-cf,convert-vector-to-llvm,convert-arith-to-llvm,"
-    "convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts)"
+    "convert-math-to-llvm,convert-cf-to-llvm,convert-ub-to-llvm,reconcile-unrealized-casts)"
 )
 """The `mlir-opt` pipeline that takes the kernels to the LLVM dialect."""
 

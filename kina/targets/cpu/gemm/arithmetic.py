@@ -1,9 +1,10 @@
-"""Sums and products of vectors, in each variant of the matrix product."""
+"""Sums, products and conversions of vectors, in each variant of the matrix product."""
 
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import bf16, i16, i32
+from xdsl.dialects.builtin import bf16, f16, f32, i16, i32
 from xdsl.ir import Attribute, SSAValue
 
+from kina.codegen import bf16 as bf16_bits
 from kina.dialects.builder import vector_of
 from kina.targets.cpu.gemm.notation import KernelBuilder
 
@@ -21,6 +22,19 @@ def zeros(e: KernelBuilder, count: int) -> list[SSAValue]:
 
 def add(e: KernelBuilder, left: SSAValue, right: SSAValue) -> SSAValue:
     return e("addi" if e.tiling.element == i32 else "addf", left, right)
+
+
+def widen(e: KernelBuilder, stored: SSAValue, dtype: str | None) -> SSAValue:
+    """F32 from the bits of a half type. Any other dtype stays as it is."""
+    if dtype == "f16":
+        return e.convert("extf", e.convert("bitcast", stored, f16), f32)
+    return bf16_bits.widen(e, stored) if dtype == "bf16" else stored
+
+
+def narrow(e: KernelBuilder, x: SSAValue, dtype: str) -> SSAValue:
+    if dtype == "f16":
+        return e.convert("truncf", x, f16)
+    return bf16_bits.narrow(e, x) if dtype == "bf16" else x
 
 
 def multiply_add(e: KernelBuilder, left: SSAValue, right: SSAValue, addend: SSAValue) -> SSAValue:

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from xdsl.dialects.builtin import f16, f32, i8, i16, i64
+from xdsl.dialects.builtin import i8, i16, i64
 from xdsl.ir import SSAValue
 
-from kina.codegen import bf16
 from kina.codegen.symbols import POINTER
-from kina.targets.cpu.gemm.arithmetic import add, multiply_add, zeros
+from kina.targets.cpu.gemm.arithmetic import add, multiply_add, widen, zeros
 from kina.targets.cpu.gemm.notation import Integer, KernelBuilder, Pointer
 
 GROUP = 4
@@ -33,10 +32,7 @@ def emit(e: KernelBuilder) -> None:
 
 
 def _load(e: KernelBuilder, at: Pointer, mask: SSAValue | None, half: str | None) -> SSAValue:
-    vector = at.load_masked(mask) if mask else at.load(e.tiling.lanes)
-    if half == "f16":
-        return e.convert("extf", e.convert("bitcast", vector, f16), f32)
-    return bf16.widen(e, vector) if half else vector
+    return widen(e, at.load_masked(mask) if mask else at.load(e.tiling.lanes), half)
 
 
 def _multiply_lanes(

@@ -12,6 +12,9 @@ from kina.codegen.symbols import POINTER
 from kina.targets.cpu.gemm.arithmetic import add, multiply_add, zeros
 from kina.targets.cpu.gemm.notation import Integer, KernelBuilder, Operand, Pointer
 
+LoadRow = Callable[[Pointer, int], list[SSAValue]]
+"""Gives so many vectors from the start of a row of B."""
+
 UNROLL = 4
 """The steps along k in one iteration of a full tile's loop."""
 
@@ -24,7 +27,7 @@ def _integer_at(words: Pointer, index: Operand) -> Integer:
 
 
 @dataclass(frozen=True)
-class _Tile:
+class Tile:
     """A micro-panel of A, one of B, and the tile of C that takes their product."""
 
     a: Annotated[Pointer, "const element *"]
@@ -43,16 +46,16 @@ class _Tile:
     accumulate: Integer
 
     @staticmethod
-    def read(struct: Pointer) -> "_Tile":
+    def read(struct: Pointer) -> "Tile":
         """Each member has eight bytes."""
         e, words = struct.e, struct.to(POINTER)
         members: list[Any] = [
             _integer_at(words, n)
             if field.type is Integer
             else Pointer(e, (words + n).load(), e.tiling.element)
-            for n, field in enumerate(fields(_Tile))
+            for n, field in enumerate(fields(Tile))
         ]
-        return _Tile(*members)
+        return Tile(*members)
 
     def row_offsets(self, rows: int) -> list[Integer]:
         # Given a stride in place of offsets, LLVM would work out the rows again on every iteration.
@@ -61,24 +64,24 @@ class _Tile:
 
 def c_members() -> str:
     """Those of `tile`, for `gemm_kernels.h`."""
-    members = ((get_args(field.type) or ["int64_t"], field.name) for field in fields(_Tile))
+    members = ((get_args(field.type) or ["int64_t"], field.name) for field in fields(Tile))
     return " ".join(f"{types[-1]} {name};" for types, name in members)
 
 
 def emit(e: KernelBuilder) -> None:
     tiling = e.tiling
     with e.function("tile_along_rows", [POINTER]) as ((struct,), _):
-        tile = replace(_Tile.read(struct), a_column_stride=e.integer(1))
+        tile = replace(Tile.read(struct), a_column_stride=e.integer(1))
         _multiply_full(e, tile, tile.row_offsets(tiling.rows), prefetch_a=False)
     with e.function("tile_along_columns", [POINTER]) as ((struct,), _):
-        _multiply_full(e, _Tile.read(struct), range(tiling.rows), prefetch_a=True)
+        _multiply_full(e, Tile.read(struct), range(tiling.rows), prefetch_a=True)
 
     # A kernel for each smaller size, so that edges waste no work.
     heights, widths = range(tiling.rows, 0, -1), range(tiling.vectors, 0, -1)
     sizes = [(rows, vectors) for rows in heights for vectors in widths]
     for rows, vectors in sizes:
         with e.function(f"tile_{rows}x{vectors}", [POINTER]) as ((struct,), _):
-            _multiply_any(e, _Tile.read(struct), rows, vectors)
+            multiply_any(e, Tile.read(struct), rows, vectors)
     with e.function("tile", [POINTER, i64, i64]) as ((struct,), (height, width)):
         for rows, vectors in sizes:
             with e.if_(height, "eq", rows), e.if_(width, "eq", vectors):
@@ -87,16 +90,16 @@ def emit(e: KernelBuilder) -> None:
     with e.function("tiles_across", [POINTER, i64, i64]) as ((struct,), (height, columns)):
         for rows in heights:
             with e.if_(height, "eq", rows):
-                _multiply_across(e, _Tile.read(struct), rows, columns)
+                _multiply_across(e, Tile.read(struct), rows, columns)
 
 
 def _multiply_full(
-    e: KernelBuilder, tile: _Tile, row_offsets: Sequence[Operand], *, prefetch_a: bool
+    e: KernelBuilder, tile: Tile, row_offsets: Sequence[Operand], *, prefetch_a: bool
 ) -> None:
     """Nearly all the work is done here. Known strides and unrolling leave few scalar ops."""
     tiling = e.tiling
     tile = replace(tile, b_row_stride=e.integer(tiling.columns))
-    step = _outer_product(e, tile, row_offsets, tiling.vectors)
+    step = _outer_product(e, tile, row_offsets, tiling.vectors, _load_row)
     # The hardware keeps up with a narrower panel, where a prefetch only takes the slot of a load.
     prefetch_b = tiling.columns > tiling.line_elements
 
@@ -120,15 +123,22 @@ def _multiply_full(
     _write_back(e, tile, e.fold(step, sums, whole, tile.depth), tiling.vectors)
 
 
-def _multiply_any(e: KernelBuilder, tile: _Tile, rows: int, vectors: int) -> None:
-    step = _outer_product(e, tile, tile.row_offsets(rows), vectors)
+def _load_row(start: Pointer, vectors: int) -> list[SSAValue]:
+    lanes = start.e.tiling.lanes
+    return [(start + vector * lanes).load(lanes) for vector in range(vectors)]
+
+
+def multiply_any(
+    e: KernelBuilder, tile: Tile, rows: int, vectors: int, load_b: LoadRow = _load_row
+) -> None:
+    step = _outer_product(e, tile, tile.row_offsets(rows), vectors, load_b)
     _write_back(e, tile, e.fold(step, zeros(e, rows * vectors), 0, tile.depth), vectors)
 
 
-def _multiply_across(e: KernelBuilder, first: _Tile, rows: int, columns: Integer) -> None:
+def _multiply_across(e: KernelBuilder, first: Tile, rows: int, columns: Integer) -> None:
     with e.for_(0, columns, e.tiling.columns) as column:
         tile = replace(first, b=first.b + column, c=first.c + column)
-        _multiply_any(e, tile, rows, e.tiling.vectors)
+        multiply_any(e, tile, rows, e.tiling.vectors)
 
 
 def _prefetch_row(e: KernelBuilder, row: Pointer) -> None:
@@ -137,14 +147,14 @@ def _prefetch_row(e: KernelBuilder, row: Pointer) -> None:
 
 
 def _outer_product(
-    e: KernelBuilder, tile: _Tile, row_offsets: Sequence[Operand], vectors: int
+    e: KernelBuilder, tile: Tile, row_offsets: Sequence[Operand], vectors: int, load_b: LoadRow
 ) -> Callable[[Integer, Sequence[SSAValue]], Sequence[SSAValue]]:
     """The step that adds column k of A times row k of B to the sums."""
     a_rows, lanes = [tile.a + offset for offset in row_offsets], e.tiling.lanes
 
     def step(k: Integer, sums: Sequence[SSAValue]) -> list[SSAValue]:
         b_row, a_column = tile.b + k * tile.b_row_stride, k * tile.a_column_stride
-        b_vectors = [(b_row + vector * lanes).load(lanes) for vector in range(vectors)]
+        b_vectors = load_b(b_row, vectors)
         updated: list[SSAValue] = []
         for a_row in a_rows:
             a = e.splat((a_row + a_column).load(), lanes)
@@ -155,7 +165,7 @@ def _outer_product(
     return step
 
 
-def _write_back(e: KernelBuilder, tile: _Tile, sums: Sequence[SSAValue], vectors: int) -> None:
+def _write_back(e: KernelBuilder, tile: Tile, sums: Sequence[SSAValue], vectors: int) -> None:
     lanes = e.tiling.lanes
     rows = [tile.c + tile.c_row_stride * row for row in range(len(sums) // vectors)]
     addresses = [row + vector * lanes for row in rows for vector in range(vectors)]
