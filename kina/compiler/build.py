@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from xdsl.dialects.builtin import ModuleOp, StringAttr
 
 from kina.backend.c_names import global_scope
+from kina.backend.entry_points import entry_points_source
 from kina.backend.exports import read_exports
 from kina.backend.header import CInterface
 from kina.backend.native import ENTRY_OBJECTS, CObject, LibraryKind, MlirObject, NativeBuild
 from kina.backend.report import report_text
-from kina.backend.table import table_source
 from kina.backend.toolchain import check_c_compiler, find_toolchain
 from kina.codegen.bodies import CompiledBody
 from kina.codegen.printing import to_text
@@ -111,7 +111,7 @@ class Build:
         scope = global_scope(name.data for name in names if isinstance(name, StringAttr))
         interface = CInterface(exports, prefix, scope)
         table = self._folder / "table.c"
-        table.write_text(table_source(interface, bodies), "utf-8")
+        table.write_text(entry_points_source(interface, bodies), "utf-8")
         objects.append(native.start_generated("table", lambda: table))
         public = interface.public + (for_python if kind == "shared" else [])
         binary = native.link(kind, to_text(module), TO_LLVM, objects, public)

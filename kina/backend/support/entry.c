@@ -30,7 +30,7 @@ typedef struct {
   char **slots;
   span *spans;
   int32_t *copied;
-  char *scratch, *arena;
+  char *arena;
   int32_t copy_count;
 } frame;
 
@@ -146,17 +146,15 @@ static int32_t separate(const kina_export *function, frame *parts, kina_block *c
   return KINA_OK;
 }
 
-static int lay_out(const kina_export *function, const kina_call *call, kina_block *work,
-                   frame *parts) {
-  size_t scratch = whole_lines(function->arena_bytes);
-  size_t slots = scratch + (size_t)call->threads * call->scratch_bytes;
+static int lay_out(const kina_export *function, kina_block *work, frame *parts) {
+  size_t slots = whole_lines(function->arena_bytes);
   size_t spans = slots + function->slot_count * sizeof(char *);
   size_t copied = spans + function->result_count * sizeof(span);
   size_t end = copied + function->parameter_count * sizeof(int32_t);
   if (end > work->bytes && !kina_reserve(work, end)) return 0;
   char *data = work->data;
   *parts = (frame){(char **)(data + slots), (span *)(data + spans), (int32_t *)(data + copied),
-                   data + scratch, data, 0};
+                   data, 0};
   return 1;
 }
 
@@ -194,10 +192,8 @@ static int32_t enter_with(kina_workspace *workspace, const kina_export *function
                           kina_locate *locate, void (*located)(void *), void *arguments) {
   kina_call call;
   call.threads = function->is_parallel ? kina_thread_count() : 1;
-  call.scratch_bytes = whole_lines(function->scratch_bytes);
   frame parts;
-  if (!lay_out(function, &call, &workspace->work, &parts)) return KINA_OUT_OF_MEMORY;
-  call.scratch = parts.scratch;
+  if (!lay_out(function, &workspace->work, &parts)) return KINA_OUT_OF_MEMORY;
   call.scratch_block = &workspace->scratch;
   call.divide_scratch = kina_divide_block;
   const size_t scratch = function->is_parallel * KINA_USUAL_SCRATCH_BYTES + function->scratch_bytes;

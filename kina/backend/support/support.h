@@ -24,10 +24,8 @@ static inline void *kina_part_of(kina_part part, int thread) {
 
 // One call of an exported function.
 typedef struct kina_call {
-  int threads;           // how many threads may work for this call, the caller's included
-  char *scratch;         // `threads` blocks of `scratch_bytes`, each aligned to 64 bytes
-  int64_t scratch_bytes;
-  jmp_buf failure;       // where a step that fails goes
+  int threads;      // how many threads may work for this call, the caller's included
+  jmp_buf failure;  // where a step that fails goes
   kina_block *scratch_block;
   void (*divide_scratch)(struct kina_call *call, int count, const int64_t *bytes, kina_part *parts);
 } kina_call;
@@ -42,10 +40,6 @@ static inline void kina_divide_scratch(kina_call *call, int count, const int64_t
 
 // A call reserves this much for each thread before it writes anything. Few steps ask for more.
 enum { KINA_USUAL_SCRATCH_BYTES = 2 << 20 };
-
-static inline char *kina_scratch(const kina_call *call, int thread) {
-  return call->scratch + thread * call->scratch_bytes;
-}
 
 // The compiled body of an export. `slots` holds the address of the data of each parameter leaf,
 // then of each result leaf, then of the arena. The slots after those are the body's own.

@@ -1,4 +1,4 @@
-"""The C of one library: its public functions, and a table for `support/entry.c`."""
+"""The C of one library: its public functions, and its exports for `support/entry.c`."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,7 +10,7 @@ from kina.signature import ELEMENTS, SIGNATURES_SYMBOL, TensorType, write_signat
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(ELEMENTS)}
 
 
-def table_source(interface: CInterface, bodies: Sequence[CompiledBody]) -> str:
+def entry_points_source(interface: CInterface, bodies: Sequence[CompiledBody]) -> str:
     exports, symbols = interface.exports, interface.symbols
     lines = ['#include "entry.h"']
     rows: list[str] = []
@@ -37,7 +37,7 @@ def table_source(interface: CInterface, bodies: Sequence[CompiledBody]) -> str:
         elif "checked" in body.support:
             lines.append("kina_wrapper kina_run_checked;")
             fields["wrapper"] = "kina_run_checked"
-        rows.append(f"  {_braces(f'.{name} = {value}' for name, value in fields.items())},")
+        rows.append(f"  {_struct(**fields)},")
     lines += ["const kina_export kina_exports[] = {", *rows, "  {0},", "};"]
     lines += _export_list(interface)
     lines.append(f"const char *{interface.error_symbol}(void) {{ return kina_explanation(); }}")
@@ -53,17 +53,14 @@ def _leaves(index: int, tensors: Sequence[TensorType], body: CompiledBody) -> It
     }
     yield f"static const kina_leaf kina_table_leaves_{index}[] = {{"
     for leaf, tensor in enumerate(tensors):
-        fields = [
-            _DTYPE_NUMBERS[tensor.dtype],
-            ELEMENTS[tensor.dtype].itemsize,
-            len(tensor.shape),
-            tensor.nbytes,
-            _sizes(tensor),
-            f"(const int32_t[]){_braces([*shareable.get(leaf, []), -1])}",
-            int(tensor.placement == "device"),
-            body.leaf_times[leaf],
-        ]
-        yield f"  {_braces(fields)},"
+        fields = _struct(
+            dtype=_DTYPE_NUMBERS[tensor.dtype],
+            itemsize=ELEMENTS[tensor.dtype].itemsize,
+            shareable=f"(const int32_t[]){_braces([*shareable.get(leaf, []), -1])}",
+            time=body.leaf_times[leaf],
+            **_extent(tensor),
+        )
+        yield f"  {fields},"
     yield from ["  {0},", "};"]
 
 
@@ -86,18 +83,32 @@ def _export_list(interface: CInterface) -> Iterator[str]:
         yield f"  return kina_enter_pointers(&kina_exports[{index}], data);"
         yield from ["}", f"static const kina_leaf_info {leaves}[] = {{"]
         for name, tensor in export.parameter_leaves + export.result_leaves:
-            rank, on_device = len(tensor.shape), int(tensor.placement == "device")
-            fields = _string(name), _string(tensor.dtype), rank, on_device, _sizes(tensor)
-            yield f"  {_braces([*fields, tensor.nbytes])},"
+            fields = _struct(name=_string(name), dtype=_string(tensor.dtype), **_extent(tensor))
+            yield f"  {fields},"
         yield from ["  {0},", "};"]
-        counts = len(export.parameter_leaves), len(export.result_leaves)
-        rows.append(f"  {_braces([_string(export.name), *counts, leaves, call])},")
+        row = _struct(
+            name=_string(export.name),
+            parameter_count=len(export.parameter_leaves),
+            result_count=len(export.result_leaves),
+            leaves=leaves,
+            call=call,
+        )
+        rows.append(f"  {row},")
     yield from ["static const kina_export_info kina_table_list[] = {", *rows, "  {0},", "};"]
     yield f"const kina_export_info *{interface.list_symbol}(void) {{ return kina_table_list; }}"
 
 
-def _sizes(tensor: TensorType) -> str:
-    return f"(const int64_t[]){_braces(tensor.shape or [0])}"
+def _extent(tensor: TensorType) -> dict[str, object]:
+    return {
+        "rank": len(tensor.shape),
+        "sizes": f"(const int64_t[]){_braces(tensor.shape or [0])}",
+        "bytes": tensor.nbytes,
+        "on_device": int(tensor.placement == "device"),
+    }
+
+
+def _struct(**fields: object) -> str:
+    return _braces(f".{name} = {value}" for name, value in fields.items())
 
 
 def _braces(items: Iterable[object]) -> str:
