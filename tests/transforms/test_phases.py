@@ -1,9 +1,12 @@
 """The taps that reach each position of a transposed convolution."""
 
+import re
 from itertools import product
 
-from kit import command
+import numpy as np
+from kit import close, command, normal
 
+import kina
 from kina.transforms.decompose.phases import phases
 
 
@@ -35,3 +38,13 @@ def test_the_gradient_of_a_long_window_compiles_in_bounded_memory():
     )
     report = command("sh", "-c", "ulimit -v 4000000; kinac - --report", input=source).stdout
     assert report.count("an arena of") == 3
+
+
+def test_the_gradient_of_a_moving_sum_stores_no_windows():
+    source = """let f = fn(x: tensor<F64, [6000]>, seed: tensor<F64, [3001]>) {
+      handle (fn(x) { mean(x.windows(0, 3000), 1) })(x) with reverseMode(seed)
+    } in"""
+    report = command("kinac", "-e", source, "--report").stdout
+    assert float(re.search(r"an arena of ([\d.]+) MB", report)[1]) < 8  # the windows are 72
+    _, gradient = kina.compile_source(source).f(np.zeros(6000), seed := normal(3001))
+    close(gradient, np.convolve(seed, np.ones(3000)) / 3000)

@@ -62,7 +62,19 @@ def _by_lookup(op: k.OverlapAddOp, x: Term) -> Term:
         window.apply(k.LtOp, count),
         tap.apply(k.LtOp, size),
     )
-    index = where(lands, window * size + tap, 0).reshape((grid.size,))
+    if _repeats_along(x, axis + 1):  # as the cotangent of a moving sum does
+        x, element = x.slice(axis + 1, 0, 1), window
+    else:
+        element = window * size + tap
+    index = where(lands, element, 0).reshape((grid.size,))
     shape = (*x.type.shape[:axis], *grid.shape, *x.type.shape[axis + 2 :])
     found = take(x.merge_axes(axis), index, axis).reshape(shape)
     return where(along(lands, axis, shape), found, 0).sum([axis])
+
+
+def _repeats_along(x: Term, axis: int) -> bool:
+    if not isinstance(view := x.value.owner, k.BroadcastOp):
+        return x.number is not None
+    source = k.Tensor.of(view.x)
+    own = axis - x.type.rank + source.rank
+    return own < 0 or source.shape[own] == 1
