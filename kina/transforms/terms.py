@@ -121,6 +121,12 @@ class Term:
     def sum(self, axes: Sequence[int]) -> "Term":
         return self.emit(k.SumOp(self.value, axes)) if axes else self
 
+    def summed_to(self, tensor: k.Tensor) -> "Term":
+        """The transpose of a cast and a broadcast of a value of that type."""
+        padded = (1,) * (self.type.rank - tensor.rank) + tensor.shape
+        axes = [axis for axis, size in enumerate(self.type.shape) if size != padded[axis]]
+        return self.sum(axes).reshape(tensor.shape).cast(tensor.dtype)
+
     def reshape(self, shape: k.Shape) -> "Term":
         return self if shape == self.type.shape else self._view(k.ReshapeOp(self.value, shape))
 

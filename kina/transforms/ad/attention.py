@@ -12,12 +12,7 @@ from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.derivatives import FLAT
 from kina.transforms.ad.masks import COUNT
 from kina.transforms.ad.sweeps import ForwardSweep, ReverseSweep, Sweep
-from kina.transforms.attention.decompose import (
-    decomposition,
-    on_all_scores,
-    score_arguments,
-    summed_to,
-)
+from kina.transforms.attention.decompose import decomposition, on_all_scores, score_arguments
 from kina.transforms.editing import block_of, inverse_permutation, terminator
 from kina.transforms.terms import Term, Terms
 
@@ -95,7 +90,7 @@ def _input_mask(
     terminator(pullback).operands = [mask.value]
     product, *others = score_arguments(op, emit)
     (scores,) = on_all_scores(pullback, [product, *others, product])  # no mask reads a cotangent
-    return summed_to(scores.cast(COUNT), k.Tensor.of(op.inputs[position]).with_dtype(COUNT))
+    return scores.cast(COUNT).summed_to(k.Tensor.of(op.inputs[position]).with_dtype(COUNT))
 
 
 def _as_stored(x: Term) -> Term:
@@ -123,4 +118,4 @@ def reverse_attention(op: k.AttentionOp, sweep: ReverseSweep, cotangents: Cotang
     operands = (op.q, op.k, op.v, *(op.inputs[position] for position in wrt))
     masks = (None, None, None, *wrt.values())
     for operand, part, mask in zip(operands, gradient.results, masks, strict=True):
-        cotangents.add(operand, summed_to(sweep.emit.term(part), k.Tensor.of(operand)), mask)
+        cotangents.add(operand, sweep.emit.term(part).summed_to(k.Tensor.of(operand)), mask)

@@ -44,9 +44,7 @@ class _BackwardBranch:
 
     def differentiate(self, seeds: Sequence[Seed | None]) -> None:
         with self.sweep.emit.at(terminator(self._backward)):
-            for end, seed in zip(k.yielded(self.forward), seeds, strict=True):
-                if seed is not None:
-                    self.cotangents.add(end, *seed)
+            self.cotangents.add_seeds(k.yielded(self.forward), seeds)
             self.sweep.block(self.forward, self.cotangents)
 
     def finish(self, captures: Captures) -> Block:

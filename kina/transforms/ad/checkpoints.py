@@ -19,9 +19,7 @@ def reverse_checkpoint(op: k.CheckpointOp, sweep: ReverseSweep, outer: Cotangent
 
     inner, end = sweep.new_cotangents(), terminator(body)
     with sweep.emit.at(end):
-        for result, seed in zip(end.operands, seeds, strict=True):
-            if seed is not None:
-                inner.add(result, *seed)
+        inner.add_seeds(end.operands, seeds)
         sweep.block(body, inner)
     captures = Captures(outer, [inner])
     with sweep.emit.at(end):

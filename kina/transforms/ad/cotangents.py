@@ -1,6 +1,6 @@
 """The cotangents that a reverse sweep has gathered, with their masks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
@@ -40,6 +40,11 @@ class Cotangents:
                 self._sums[value], self._parts[value] = Sum(), []
             self._sums[value].add(part, terms)
             self._parts[value].append((part, mask))
+
+    def add_seeds(self, values: Sequence[SSAValue], seeds: Sequence[Seed | None]) -> None:
+        for value, seed in zip(values, seeds, strict=True):
+            if seed is not None:
+                self.add(value, *seed)
 
     def is_masked(self, value: SSAValue) -> bool:
         return value in self._sums and leave_gaps(self._parts[value])

@@ -40,9 +40,7 @@ def reverse_jvp(op: k.CustomJvpOp, sweep: ReverseSweep, outer: Cotangents) -> No
     transposing = ReverseSweep(sweep.rules, emit, active_values(rule.args, end.operands))
     inner = transposing.new_cotangents()
     with emit.at(end):
-        for tangent, seed in zip(end.operands, seeds, strict=True):
-            if seed is not None:
-                inner.add(tangent, *seed)
+        inner.add_seeds(end.operands, seeds)
         transposing.block(rule, inner)
         masks = [inner.mask(tangent) for tangent in rule.args]
         end.operands = [inner.take_unrounded(tangent).value for tangent in rule.args]

@@ -21,16 +21,6 @@ _MOST_SELECTS = 4
 """`take_along_axis` of up to this many elements transposes to selects, which fuse."""
 
 
-def _transpose(op: k.TransposeOp, position: int, x: k.Tensor, t: Term) -> Part:
-    return t.transpose(inverse_permutation(op))
-
-
-def _broadcast(op: k.BroadcastOp, position: int, x: k.Tensor, t: Term) -> Part:
-    padded = (1,) * (t.type.rank - x.rank) + x.shape
-    axes = [axis for axis, size in enumerate(t.type.shape) if size != padded[axis]]
-    return t.sum(axes).reshape(x.shape)
-
-
 def _update_slice(op: k.UpdateSliceOp, position: int, x: k.Tensor, t: Term) -> Part:
     axis = op.axis.data
     if position == 0:
@@ -89,8 +79,8 @@ TRANSPOSES: dict[type[Operation], Transpose] = {
     k.CastOp: lambda op, _, x, t: t.cast(x.dtype),
     k.ToOp: lambda op, _, x, t: t.emit(k.ToOp(t.value, x.placement)),
     k.ReshapeOp: lambda op, _, x, t: t.reshape(x.shape),
-    k.TransposeOp: _transpose,
-    k.BroadcastOp: _broadcast,
+    k.TransposeOp: lambda op, _, x, t: t.transpose(inverse_permutation(op)),
+    k.BroadcastOp: lambda op, _, x, t: t.summed_to(x.with_dtype(t.type.dtype)),
     k.SumOp: lambda op, _, x, t: t.spread(op.axes.data, x.shape),
     k.SliceOp: lambda op, _, x, t: Window(op.axis.data, op.start, t),
     k.UpdateSliceOp: _update_slice,

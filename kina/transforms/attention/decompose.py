@@ -19,12 +19,6 @@ def _across_keys(rows: Term, scores: k.Tensor) -> Term:
     return rows.spread([scores.rank - 1], scores.shape)
 
 
-def summed_to(x: Term, tensor: k.Tensor) -> Term:
-    """The transpose of a cast and a broadcast that keeps the rank."""
-    axes = [axis for axis, size in enumerate(x.type.shape) if size != tensor.shape[axis]]
-    return x.sum(axes).reshape(tensor.shape).cast(tensor.dtype)
-
-
 def score_arguments(op: k.ScoredOp, emit: Terms) -> list[Term]:
     """Those of the region `scores`, for all scores at once."""
     scores = op.score_type
@@ -81,7 +75,7 @@ def _gradient(op: k.AttentionGradientOp, emit: Terms) -> list[Term]:
     of_product, *of_inputs = on_all_scores(op.pullback.block, [*arguments, of_scores])
     parts = of_product @ keys, of_product.transpose() @ q, weights.transpose() @ cotangent
     pairs = zip((*parts, *of_inputs), op.results, strict=True)
-    return [summed_to(part, k.Tensor.of(gradient)) for part, gradient in pairs]
+    return [part.summed_to(k.Tensor.of(gradient)) for part, gradient in pairs]
 
 
 def decomposition(op: k.ScoredOp, emit: Terms) -> list[SSAValue]:

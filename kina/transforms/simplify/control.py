@@ -5,11 +5,9 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 from xdsl.rewriter import InsertPoint
 
 from kina.dialects import kina as k
-from kina.transforms.editing import (
-    block_of,
-    terminator,
-)
+from kina.transforms.editing import block_of, terminator
 from kina.transforms.simplify.hoisting import HoistInvariants
+from kina.transforms.terms import Terms
 
 
 class FoldConstantIf(RewritePattern):
@@ -50,10 +48,8 @@ class FoldEmptyScan(RewritePattern):
     def match_and_rewrite(self, op: k.ScanOp, rewriter: PatternRewriter, /) -> None:
         if op.length.data != 0:
             return
-        stacks = [k.FullOp(k.Tensor.of(stack), 0) for stack in op.results[op.carried.data :]]
-        for stack in stacks:
-            stack.location = op.location
-        rewriter.replace(op, stacks, [*op.initial, *(stack.result for stack in stacks)])
+        emit = Terms(op, op.location, rewriter)
+        rewriter.replace(op, [], [*op.initial, *map(emit.zeros, op.results[op.carried.data :])])
 
 
 class ForwardScanValues(RewritePattern):
@@ -81,12 +77,11 @@ class BroadcastInvariantRows(RewritePattern):
     @op_type_rewrite_pattern
     def match_and_rewrite(self, op: k.ScanOp, rewriter: PatternRewriter, /) -> None:
         body, carried = op.body.block, op.carried.data
+        emit = Terms(op, op.location, rewriter)
         for stack, row in zip(op.results[carried:], k.yielded(body)[carried:], strict=True):
             if stack.first_use and block_of(row) is not body:
-                repeated = k.BroadcastOp(row, k.Tensor.of(stack).shape)
-                repeated.location = op.location
-                rewriter.insert(repeated, InsertPoint.before(op))
-                rewriter.replace_all_uses_with(stack, repeated.result)
+                repeated = emit(k.BroadcastOp(row, k.Tensor.of(stack).shape))
+                rewriter.replace_all_uses_with(stack, repeated.value)
 
 
 def loop_patterns(differentiated: bool) -> list[RewritePattern]:
