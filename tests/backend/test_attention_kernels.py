@@ -179,7 +179,7 @@ def test_plain_products_stay_where_they_are_faster():
 
 
 def test_memory_grows_with_the_context_and_not_its_square():
-    """The scores alone would take 1 GB. `test_blocking.py` bounds the scratch of the kernels."""
+    """The scores alone would take 1 GB. `c/attention_blocking.c` bounds the kernels' scratch."""
     report = report_of("""import nn in let f = fn(x: tensor<F32, [4, 8192, 64]>) {
         handle nn.causal_attention(x, x, x) with reverseMode } in""")
     assert re.search(r"an arena of [\d.]+ kB, 0 B of temporaries", report), report
@@ -195,6 +195,17 @@ def test_the_ends_that_a_stored_mask_hides_are_not_read(library):
     arguments = CASES["a stored band"].arguments()
     arguments["v"][:, :64] = arguments["v"][:, 480:] = np.nan
     check("a stored band", library[f"p{[*CASES].index('a stored band')}"](*arguments.values()))
+
+
+@pytest.mark.parametrize("value", [2.0**126, 1.2345 * 2.0**-126])
+@pytest.mark.parametrize("name", ["first token", "bf16 cache", "many groups"])
+def test_the_mean_of_huge_or_tiny_values_is_exact(library, name, value):
+    arguments = CASES[name].arguments()
+    arguments["q"][:], arguments["v"][:] = 0, value
+    arguments.get("at", np.zeros(()))[...] = 600
+    results = library[f"p{[*CASES].index(name)}"](*arguments.values())
+    result = results[0] if CASES[name].differentiated else results
+    np.testing.assert_allclose(result.astype(np.float64), float(arguments["v"].max()), 1e-5)
 
 
 def test_a_row_of_nan_adds_nothing_to_the_gradients_of_queries_and_keys():

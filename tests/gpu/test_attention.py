@@ -41,6 +41,14 @@ def test_blocks_past_the_position_are_not_read():
     run("bf16 cache", arguments)
 
 
+def test_the_mean_of_huge_values_does_not_overflow():
+    for name in "first token", "bf16 cache":
+        arguments = host.CASES[name].arguments()
+        arguments["q"][:], arguments["v"][:], arguments["at"][...] = 0, 2.0**126, 600
+        result = program().call(EXPORTS[name], *arguments.values())
+        np.testing.assert_allclose(result.astype(np.float64), 2.0**126, 1e-5)
+
+
 def test_several_tiles_of_grouped_heads_on_tensor_cores(monkeypatch, tmp_path):
     monkeypatch.setitem(host.CASES, "longer", LONGER)
     built = Program(on_device(host.PRELUDE + LONGER.source("f")), gpu_arch="sm_90a")

@@ -11,7 +11,7 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.kina import Placement
 from kina.dialects.plan import NestOp
-from kina.targets.cpu.attention.select import SumGradientsInF32
+from kina.targets.cpu.attention.select import WidenGradients
 from kina.targets.cpu.gemm.select import SelectProduct
 from kina.transforms.plan.rewriting import insert_before, rewrite_steps
 from kina.transforms.to_linalg.scalars import add
@@ -49,4 +49,4 @@ class SelectKernelsPass(ModulePass):
     name = "kina-select-kernels"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_steps(op, [SelectProduct(), ScatterRowByRow(), SumGradientsInF32()])
+        rewrite_steps(op, [SelectProduct(), ScatterRowByRow(), WidenGradients()])

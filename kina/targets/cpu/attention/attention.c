@@ -22,8 +22,8 @@ static void begin(progress state, int64_t rows) {
   clear_rows(state.sums, rows);
 }
 
-static inline void scale_row(block sums, int64_t row, float factor) {
-  for (int64_t i = 0; i < sums.pitch; i += LANES) AT(row_of(sums, row) + i) *= factor;
+static inline void scale_row(float *row, int64_t width, float factor) {
+  for (int64_t i = 0; i < width; i += LANES) AT(row + i) *= factor;
 }
 
 // What is subtracted before `exp`. While a row has seen nothing, that must not be -inf.
@@ -50,7 +50,7 @@ static void exponentiate(progress state, block tile, int64_t rows, int64_t count
     const vector shift = shift_for(peak), shrink = is_first ? splat(1) : exponential(old - shift);
     kina_exponentiate_f32(each, scores, (const float *)&shift, tile.pitch, present, count);
     for (int64_t i = 0; i < present; i++)
-      if (shrink[i] != 1) scale_row(state.sums, first + i, shrink[i]);
+      if (shrink[i] != 1) scale_row(row_of(state.sums, first + i), state.sums.pitch, shrink[i]);
     AT(state.peak + first) = peak;
     AT(state.total + first) = AT(state.total + first) * shrink + reduce_each(SUM, each);
   }
@@ -71,8 +71,15 @@ static void merge(progress into, progress other, int64_t rows) {
   }
 }
 
-static void finish(const attention *job, progress state, strip s) {
+static bool are_finite(block sums, int64_t rows) {
+  bits any = {0};  // x - x is 0, unless x is infinite or NaN
+  for (const float *x = sums.data; x < row_of(sums, rows); x += LANES) any |= (bits)(AT(x) - AT(x));
+  return !memcmp(&any, &(bits){0}, sizeof any);
+}
+
+static void finish(attention *job, progress state, strip s) {
   const attention_table *table = job->table;
+  if (!are_finite(state.sums, rows_in(s))) job->has_overflowed = true;
   for (int64_t head = 0, row = 0; head < s.heads; head++) {
     const matrix peaks = rows_of(job, &table->peak, s, head);
     const matrix totals = rows_of(job, &table->total, s, head);
@@ -80,7 +87,7 @@ static void finish(const attention *job, progress state, strip s) {
       float peak = state.peak[row], total = state.total[row];
       if (total == 0 && table->zero_if_masked) peak = 0, total = 1;
       if (total == 0) total = NAN;
-      scale_row(state.sums, row, 1 / total);
+      scale_row(row_of(state.sums, row), state.sums.pitch, 1 / (total * job->weight_scale));
       *first_in_row(peaks, query) = peak;
       *first_in_row(totals, query) = total;
     }
@@ -112,6 +119,8 @@ static void attend_tile(const attention *job, int thread, const active_strip *s,
     multiply_packed(tile, s->q, panels, skipped, rows, key_width, count);
   apply_region(job, job->scores, tile, tile, s->rows, keys);
   exponentiate(s->state, tile, rows, count, keys.start == s->keys.start);
+  for (int64_t row = 0; job->weight_scale != 1 && row < rows; row++)
+    scale_row(row_of(tile, row), count, job->weight_scale);
   if (job->blocking.streams)
     stream_values(sums, tile, matrix_at(job, &table->v, head, keys.start, 0), rows, count,
                   value_width);
@@ -129,14 +138,10 @@ static void load_block(const attention *job, int thread, int64_t head, span keys
 }
 
 // Takes strips of one group through `keys`. Each block is loaded once for all of them.
-static void attend(const attention *job, int thread, active_strip *strips, int64_t count,
-                   span keys) {
+static void attend_run(const attention *job, int thread, const active_strip *strips, int64_t count,
+                       span keys) {
   const blocking *b = &job->blocking;
-  for (active_strip *s = strips; s < strips + count; s++) {
-    s->q = from_row(scratch_of(job, QUERIES, thread), (s - strips) * b->strip_rows);
-    load_strip(job, s->q, &job->table->q, s->rows, b->sizes.key_width);
-    begin(s->state, rows_in(s->rows));
-  }
+  for (const active_strip *s = strips; s < strips + count; s++) begin(s->state, rows_in(s->rows));
   for (int64_t first = keys.start; first < keys.stop; first += b->block_keys) {
     const span loaded = {first, min(first + b->block_keys, keys.stop)};
     if (!b->streams) load_block(job, thread, strips->rows.head, loaded);
@@ -147,12 +152,33 @@ static void attend(const attention *job, int thread, active_strip *strips, int64
   }
 }
 
+static void attend(const attention *job, int thread, active_strip *strips, int64_t count,
+                   span keys) {
+  const blocking *b = &job->blocking;
+  const int64_t run = b->run_blocks * b->block_keys;
+  for (int64_t i = 0; i < count; i++) {
+    strips[i].q = from_row(scratch_of(job, QUERIES, thread), i * b->strip_rows);
+    load_strip(job, strips[i].q, &job->table->q, strips[i].rows, b->sizes.key_width);
+  }
+  attend_run(job, thread, strips, count, (span){keys.start, min(keys.start + run, keys.stop)});
+  for (int64_t first = keys.start + run; first < keys.stop; first += run) {
+    active_strip later[count];
+    for (int64_t i = 0; i < count; i++) {
+      later[i] = strips[i];
+      later[i].state = progress_at(job, b->states + i, thread);
+    }
+    attend_run(job, thread, later, count, (span){first, min(first + run, keys.stop)});
+    for (int64_t i = 0; i < count; i++)
+      merge(strips[i].state, later[i].state, rows_in(strips[i].rows));
+  }
+}
+
 static active_strip activate(const attention *job, strip rows, progress state) {
   return (active_strip){rows, keys_of(job, rows, (span){0, job->blocking.sizes.keys}), state};
 }
 
 static void attend_strips(void *context, int64_t task, int thread) {
-  const attention *job = context;
+  attention *job = context;
   const blocking *b = &job->blocking;
   int64_t group = task;
   const span own = strips_of_task(b, take_digit(&group, b->group_tasks));
@@ -188,7 +214,7 @@ static void attend_split(void *context, int64_t task, int thread) {
   if (!is_empty(keys) || task % b->splits == 0) attend(all->job, thread, &s, 1, keys);
 }
 
-static void attend_in_splits(kina_call *call, const attention *job) {
+static void attend_in_splits(kina_call *call, attention *job) {
   const blocking *b = &job->blocking;
   const int64_t tasks = b->sizes.groups * b->strips * b->splits;
   bool has_keys[tasks];
@@ -202,13 +228,23 @@ static void attend_in_splits(kina_call *call, const attention *job) {
   }
 }
 
+static void attend_all(kina_call *call, attention *job) {
+  const blocking *b = &job->blocking;
+  if (b->splits > 1)
+    attend_in_splits(call, job);
+  else
+    kina_parallel(call, attend_strips, job, b->sizes.groups * b->group_tasks);
+}
+
 void kina_attention(kina_call *call, char **slots, const attention_table *table,
                     region *visible_keys, region *scores) {
-  attention job = {slots, table, visible_keys, scores};
+  attention job = {slots, table, visible_keys, scores, .weight_scale = 1};
   block_forward(&job.blocking, table->sizes, table->may_stream);
   allocate_scratch(call, &job, FORWARD_PARTS);
-  if (job.blocking.splits > 1)
-    attend_in_splits(call, &job);
-  else
-    kina_parallel(call, attend_strips, &job, table->sizes.groups * job.blocking.group_tasks);
+  attend_all(call, &job);
+  if (!job.has_overflowed) return;
+  // The sum of huge values overflows where their mean does not. Weights that add up to less than 1
+  // prevent that, but tiny values would lose digits to them, so they are only the second try.
+  while (job.weight_scale * table->sizes.keys >= 1) job.weight_scale /= 2;
+  attend_all(call, &job);
 }

@@ -3,6 +3,7 @@
 #define KINA_ATTENTION_H
 
 #include <math.h>
+#include <stdatomic.h>
 
 #include "attention_blocks.h"
 #include "support.h"
@@ -17,6 +18,8 @@ typedef struct {
   region *visible_keys, *scores, *pullback;
   blocking blocking;
   kina_part scratch[GRADIENT_PARTS];
+  float weight_scale;  // a power of two, by which weights are multiplied before they meet the values
+  atomic_bool has_overflowed;
 } attention;
 
 static void allocate_scratch(kina_call *call, attention *job, int parts) {

@@ -19,6 +19,8 @@ enum {
   ENOUGH_TASKS = 32,      // to keep many threads busy
   TASK_ROWS = 256,        // the most that share one load of each block
   MOST_STREAMED_ROWS = 8,
+  USUAL_RUN = 128,
+  DQ_RUN = 1024,  // longer, since a second run costs memory
 };
 
 // The parts of the scratch: those of both kernels, and then those of each.
@@ -42,7 +44,9 @@ typedef struct {
   int64_t strip_rows;             // the room for a strip
   int64_t strips_across, strips;  // across the heads of a group, and in all of it
   int64_t block_keys, blocks;
+  int64_t run_blocks, run_strips;  // how many are added up before their sum is set aside
   int64_t task_strips, group_tasks;
+  int64_t states;
   int64_t splits;  // how many tasks share the keys of a strip or, in the gradient, of a group
   bool streams;    // whether the keys and values are read in place, for a few rows
   extent scratch[GRADIENT_PARTS];
@@ -79,6 +83,13 @@ static inline extent packed(const blocking *b, int64_t width) {
   return (extent){divide_up(b->block_keys, TILE_COLUMNS), width * TILE_COLUMNS};
 }
 
+// A sum of very many terms would stall in F32. It is taken in runs, whose sums are then added.
+static inline int64_t run_length(int64_t terms) {
+  int64_t run = USUAL_RUN;
+  while (run * run < terms) run *= 2;
+  return run;
+}
+
 static inline void cut_into_tiles(blocking *b, attention_sizes sizes, bool streams) {
   const int64_t width =
       round_up(sizes.key_width, MOST_LANES) + round_up(sizes.value_width, MOST_LANES);
@@ -93,6 +104,7 @@ static inline void cut_into_tiles(blocking *b, attention_sizes sizes, bool strea
   const int64_t most_keys = streams ? SCORE_TILE_MOST_KEYS : cached_keys;  // memory likes long runs
   b->block_keys = min(most_keys, round_up(sizes.keys, MOST_LANES));
   b->blocks = divide_up(sizes.keys, b->block_keys);
+  b->run_blocks = run_length(b->blocks), b->run_strips = run_length(b->strips);
   b->scratch[SCORES] = (extent){b->strip_rows, SCORE_TILE_PITCH};
   if (streams) return;
   b->scratch[KEYS] = padded(b->block_keys, sizes.key_width);
@@ -122,7 +134,9 @@ static inline void block_forward(blocking *b, attention_sizes sizes, bool may_st
   b->task_strips = max(min(wanted, min(divide(TASK_ROWS, b->strip_rows), b->strips)), 1);
   b->group_tasks = divide_up(b->strips, b->task_strips);
 
-  const int64_t states = b->splits > 1 ? strips * b->splits : b->task_strips;
+  // After the states of the strips come those of their later runs.
+  b->states = b->splits > 1 ? strips * b->splits : b->task_strips;
+  const int64_t states = b->states + (b->blocks > b->run_blocks ? b->task_strips : 0);
   b->scratch[QUERIES] = padded(b->task_strips * b->strip_rows, sizes.key_width);
   b->scratch[PEAKS] = b->scratch[TOTALS] = padded(states, b->strip_rows);
   b->scratch[SUMS] = padded(states * b->strip_rows, sizes.value_width);
@@ -141,11 +155,15 @@ static inline span keys_of_split(const blocking *b, span keys, int64_t split) {
   return overlap(keys, (span){keys.start + split * share, keys.start + (split + 1) * share});
 }
 
+// Whether a task has several runs of blocks, and so keeps one run's `dq` for all of its strips.
+static inline bool holds_dq(const blocking *b) { return b->blocks > b->run_blocks * b->splits; }
+
 // A tile adds to the gradients of its queries and of its keys, so no two threads may share either.
 // Where there are few groups, the blocks and the strips of each are dealt out to `splits` sets. A
 // task takes one set of blocks, and in each pass another set of strips.
 static inline void block_gradient(blocking *b, attention_sizes sizes) {
   cut_into_tiles(b, sizes, false);
+  b->run_blocks = max(b->run_blocks, DQ_RUN);
   // Each pass reloads every block of keys, so give each task many query rows.
   const int64_t whole = min(divide(sizes.queries, b->strip_rows), divide(sizes.keys, b->block_keys));
   const int64_t most = min(sizes.queries * sizes.heads / TASK_ROWS, whole);
@@ -154,7 +172,9 @@ static inline void block_gradient(blocking *b, attention_sizes sizes) {
   b->scratch[PACKED_VALUES] = packed(b, sizes.value_width);
   b->scratch[DK] = b->scratch[KEYS];
   b->scratch[DV] = b->scratch[VALUES];
-  b->scratch[QUERIES] = b->scratch[DQ] = padded(b->strip_rows, sizes.key_width);
+  b->scratch[QUERIES] = padded(b->strip_rows, sizes.key_width);
+  const int64_t own_strips = divide_up(b->strips / b->strips_across, b->splits) * b->strips_across;
+  b->scratch[DQ] = padded((holds_dq(b) ? own_strips : 1) * b->strip_rows, sizes.key_width);
   b->scratch[RESULTS] = b->scratch[COTANGENTS] = padded(b->strip_rows, sizes.value_width);
   b->scratch[WEIGHTS] = b->scratch[SCORE_COTANGENTS] = b->scratch[SCORES];
 }

@@ -1,7 +1,7 @@
 // The gradient of attention. A tile's weights are worked out again from the saved peak and total.
 #include "attention.h"
 
-// The gradients are F32.
+// The gradients are F32, but that of an input is F64 if it is a long sum.
 typedef struct {
   attention job;
   const gradient_table *table;
@@ -44,20 +44,19 @@ static void undo_softmax(const attention *job, const block *scratch, strip s, in
 }
 
 // The scratch holds a block that starts at `first_key`.
-static void differentiate_tile(const gradient_job *all, const block *scratch, strip s,
+static void differentiate_tile(const gradient_job *all, const block *scratch, strip s, block dq,
                                int64_t first_key, span keys) {
   const attention *job = &all->job;
   const int64_t rows = rows_in(s), count = keys.stop - keys.start, skipped = keys.start - first_key;
   const int64_t key_width = job->table->sizes.key_width;
   const int64_t value_width = job->table->sizes.value_width;
-  const block q = scratch[QUERIES], cotangent = scratch[COTANGENTS], dq = scratch[DQ];
+  const block q = scratch[QUERIES], cotangent = scratch[COTANGENTS];
   const block products = scratch[SCORES], weights = scratch[WEIGHTS];
   const block back = scratch[SCORE_COTANGENTS];
   const block dk = from_row(scratch[DK], skipped), dv = from_row(scratch[DV], skipped);
   load_strip(job, q, &job->table->q, s, key_width);
   load_strip(job, scratch[RESULTS], &job->table->result, s, value_width);
   load_strip(job, cotangent, &all->table->cotangent, s, value_width);
-  load_strip(job, dq, &all->table->dq, s, key_width);
   multiply_packed(products, q, scratch[PACKED_KEYS], skipped, rows, key_width, count);
   multiply_packed(back, cotangent, scratch[PACKED_VALUES], skipped, rows, value_width, count);
   apply_region(job, job->scores, products, weights, s, keys);
@@ -65,17 +64,23 @@ static void differentiate_tile(const gradient_job *all, const block *scratch, st
   apply_region(job, job->pullback, products, back, s, keys);
   add_product(dv, TRANSPOSED, weights, cotangent, count, rows, value_width);
   add_product(dk, TRANSPOSED, back, q, count, rows, key_width);
+  if (!holds_dq(&job->blocking)) load_strip(job, dq, &all->table->dq, s, key_width);
   add_product(dq, AS_IS, back, from_row(scratch[KEYS], skipped), rows, count, key_width);
-  store_strip(job, &all->table->dq, dq, s, key_width);
+  if (!holds_dq(&job->blocking)) store_strip(job, &all->table->dq, dq, s, key_width);
 }
 
 static void clear_matrix(matrix m, int64_t rows, int64_t columns) {
-  for (int64_t row = 0; row < rows; row++, m.data += m.row_stride) {
-    if (m.column_stride == sizeof(float))
-      memset(m.data, 0, columns * sizeof(float));
-    else
-      for (int64_t i = 0; i < columns; i++) *(float *)(m.data + i * m.column_stride) = 0;
-  }
+  const int64_t size = m.dtype == DTYPE_F64 ? sizeof(double) : sizeof(float);
+  const int64_t adjacent = m.column_stride == size ? columns : 1;
+  for (int64_t row = 0; row < rows; row++, m.data += m.row_stride)
+    for (int64_t i = 0; i < columns; i += adjacent)
+      memset(m.data + i * m.column_stride, 0, adjacent * size);
+}
+
+static void add_rows(matrix to, block from, int64_t rows, int64_t width) {
+  for (int64_t row = 0; row < rows; row++, to.data += to.row_stride)
+    for (int64_t i = 0; i < width; i++)
+      *(float *)(to.data + i * to.column_stride) += row_of(from, row)[i];
 }
 
 // An input's gradient that is summed over the queries goes with the keys, and any other with them.
@@ -111,43 +116,72 @@ static void load_block(const attention *job, const block *scratch, int64_t head,
                   matrix_at(job, &table->v, head, keys.start, 0), count, table->sizes.value_width);
 }
 
-static void differentiate_block(const gradient_job *all, const block *scratch, int64_t group,
-                                int64_t split, span keys) {
-  const attention *job = &all->job;
-  const blocking *b = &job->blocking;
-  const int64_t head = group * b->sizes.heads, count = keys.stop - keys.start;
-  const matrix dk = matrix_at(job, &all->table->dk, head, keys.start, 0);
-  const matrix dv = matrix_at(job, &all->table->dv, head, keys.start, 0);
-  if (all->pass == 0) {
-    clear_rows(scratch[DK], count);
-    clear_rows(scratch[DV], count);
-    clear_keys(job, head, keys);
-  } else {
-    load_rows(scratch[DK], dk, count, b->sizes.key_width);
-    load_rows(scratch[DV], dv, count, b->sizes.value_width);
+// What one task works on.
+typedef struct {
+  int64_t group, split;
+  block scratch[GRADIENT_PARTS];
+} task_state;
+
+// Takes a block of keys through one run of the strips. `dq` moves past those that the task has.
+static void differentiate_run(const gradient_job *all, const task_state *task, span keys,
+                              span strips, block *dq) {
+  const blocking *b = &all->job.blocking;
+  clear_rows(task->scratch[DK], keys.stop - keys.start);
+  clear_rows(task->scratch[DV], keys.stop - keys.start);
+  for (int64_t index = strips.start; index < strips.stop; index++) {
+    if (!has_strip(b, task->split, all->pass, index)) continue;
+    const strip s = strip_at(b, task->group, index);
+    const span seen = keys_of(&all->job, s, keys);
+    if (!is_empty(seen)) differentiate_tile(all, task->scratch, s, *dq, keys.start, seen);
+    if (holds_dq(b)) *dq = from_row(*dq, b->strip_rows);
   }
-  load_block(job, scratch, head, keys);
-  for (int64_t index = 0; index < b->strips; index++) {
-    if (!has_strip(b, split, all->pass, index)) continue;
-    const strip s = strip_at(b, group, index);
-    const span seen = keys_of(job, s, keys);
-    if (!is_empty(seen)) differentiate_tile(all, scratch, s, keys.start, seen);
-  }
-  store_rows(dk, scratch[DK], count, b->sizes.key_width);
-  store_rows(dv, scratch[DV], count, b->sizes.value_width);
 }
 
-static void differentiate_split(void *context, int64_t task, int thread) {
+static void differentiate_block(const gradient_job *all, const task_state *task, span keys) {
+  const attention *job = &all->job;
+  const blocking *b = &job->blocking;
+  const int64_t head = task->group * b->sizes.heads, count = keys.stop - keys.start;
+  const matrix dk = matrix_at(job, &all->table->dk, head, keys.start, 0);
+  const matrix dv = matrix_at(job, &all->table->dv, head, keys.start, 0);
+  if (all->pass == 0) clear_keys(job, head, keys);
+  load_block(job, task->scratch, head, keys);
+  block dq = task->scratch[DQ];
+  for (int64_t first = 0; first < b->strips; first += b->run_strips) {
+    differentiate_run(all, task, keys, (span){first, min(first + b->run_strips, b->strips)}, &dq);
+    __auto_type write = all->pass == 0 && first == 0 ? store_rows : add_rows;
+    write(dk, task->scratch[DK], count, b->sizes.key_width);
+    write(dv, task->scratch[DV], count, b->sizes.value_width);
+  }
+}
+
+static void add_held_dq(const gradient_job *all, const task_state *task) {
+  const blocking *b = &all->job.blocking;
+  block dq = task->scratch[DQ];
+  for (int64_t index = 0; index < b->strips; index++) {
+    if (!has_strip(b, task->split, all->pass, index)) continue;
+    const strip s = strip_at(b, task->group, index);
+    for (int64_t head = 0; head < s.heads; head++)
+      add_rows(rows_of(&all->job, &all->table->dq, s, head), from_row(dq, head * s.queries),
+               s.queries, b->sizes.key_width);
+    dq = from_row(dq, b->strip_rows);
+  }
+}
+
+static void differentiate_split(void *context, int64_t number, int thread) {
   const gradient_job *all = context;
   const blocking *b = &all->job.blocking;
-  const int64_t group = task / b->splits, split = task % b->splits;
-  block scratch[GRADIENT_PARTS];
+  task_state task = {number / b->splits, number % b->splits};
   for (int part = 0; part < GRADIENT_PARTS; part++)
-    scratch[part] = scratch_of(&all->job, part, thread);
+    task.scratch[part] = scratch_of(&all->job, part, thread);
   for (int64_t index = 0; all->pass == 0 && index < b->strips; index++)
-    if (has_strip(b, split, 0, index)) clear_strip(all, strip_at(b, group, index));
-  for (int64_t index = split; index < b->blocks; index += b->splits)
-    differentiate_block(all, scratch, group, split, keys_of_block(b, index));
+    if (has_strip(b, task.split, 0, index)) clear_strip(all, strip_at(b, task.group, index));
+  const int64_t run = b->run_blocks * b->splits;
+  for (int64_t first = task.split; first < b->blocks; first += run) {
+    if (holds_dq(b)) clear_rows(task.scratch[DQ], b->scratch[DQ].rows);
+    for (int64_t index = first; index < min(first + run, b->blocks); index += b->splits)
+      differentiate_block(all, &task, keys_of_block(b, index));
+    if (holds_dq(b)) add_held_dq(all, &task);
+  }
 }
 
 void kina_attention_gradient(kina_call *call, char **slots, const gradient_table *table,

@@ -1,13 +1,14 @@
 """Which attention the CPU's kernels take, and in what form."""
 
-from xdsl.dialects.builtin import f32
-from xdsl.ir import Block, Operation
+from xdsl.dialects.builtin import f32, f64
+from xdsl.ir import Attribute, Block, Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import kina as k
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import NestOp, View
+from kina.transforms.editing import LONGEST_F32_SUM, terminator
 from kina.transforms.plan.rewriting import allocate, insert_after
 
 _LONGEST_ROW = 1024
@@ -37,19 +38,29 @@ def has_kernel(op: k.ScoredOp) -> bool:
     return may_skip or shares_keys or scores.size > _CACHED_SCORES
 
 
-class SumGradientsInF32(RewritePattern):
-    """Many tiles add to each gradient, so one of a half type is rounded afterwards."""
+class WidenGradients(RewritePattern):
+    """Many tiles add to each gradient, so one whose type is too narrow is rounded afterwards."""
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if isinstance(op, plan.AttentionGradientOp) and op.placement is k.Placement.HOST:
-            op.dq, op.dk, op.dv = (_in_f32(op, view) for view in (op.dq, op.dk, op.dv))
+        if not isinstance(op, plan.AttentionGradientOp) or op.placement is not k.Placement.HOST:
+            return
+        op.dq, op.dk, op.dv = (_summed_in(f32, op, view) for view in (op.dq, op.dk, op.dv))
+        gradients, end = op.input_gradients, terminator(op.pullback.block)
+        e = Builder(lambda new: op.pullback.block.insert_op_before(new, end))
+        for n, view in enumerate(gradients):
+            if any(size > LONGEST_F32_SUM and not stride for size, stride in view.axes):
+                gradients[n] = _summed_in(f64, op, view)
+                end.operands[1 + n] = e.convert("extf", end.operands[1 + n], f64)
+        op.input_gradients = gradients
 
 
-def _in_f32(op: Operation, gradient: View) -> View:
-    if (element := plan.element_of(gradient.buffer)) == f32:
+def _summed_in(wide: Attribute, op: Operation, gradient: View) -> View:
+    """An axis whose stride is 0 is summed over."""
+    if (element := plan.element_of(gradient.buffer)) == wide:
         return gradient
-    sums, body = allocate(op, f32, gradient.shape, gradient), Block(arg_types=[f32])
+    stored = gradient.with_axes((size if stride else 1, stride) for size, stride in gradient.axes)
+    sums, body = allocate(op, wide, stored.shape, gradient), Block(arg_types=[wide])
     body.add_op(plan.YieldOp(Builder.at_end(body).convert("truncf", body.args[0], element)))
-    nest = NestOp.of([sums.squeezed()], [gradient.squeezed()], body)
+    nest = NestOp.of([sums.squeezed()], [stored.squeezed()], body)
     insert_after(op, plan.KernelOp([nest], 0))
-    return sums
+    return sums.with_axes(zip(gradient.shape, sums.strides, strict=True))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import f32, i32, i64
+from xdsl.dialects.builtin import f16, f32, i32, i64
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 
 from kina.dialects import kina as k
@@ -61,7 +61,7 @@ class _Step(NamedTuple):
     """Whether all of it exists, and the mask hides none."""
 
 
-def _exp(b: TileBuilder, x: SSAValue, log2_of_factor: SSAValue | None = None) -> SSAValue:
+def _exp(b: TileBuilder, x: SSAValue, log2_of_factor: SSAValue | float = 0) -> SSAValue:
     power = b("math.fma", x, LOG2_E, log2_of_factor) if log2_of_factor else b("mulf", x, LOG2_E)
     return b.instruction("ex2.approx.ftz.f32", power)
 
@@ -289,6 +289,8 @@ class Attention(_Scored):
     def _emit(self, b: TileBuilder, first: SSAValue) -> None:
         op, queries, rows = self._op, self._own_positions(b, first), self._tile.own
         q = self._load_rows(b, op.q, queries)
+        # Weights that add up to less than 1 cannot overflow the sum of huge values. F16 has none.
+        halvings = 0 if plan.element_of(op.v.buffer) == f16 else self._other.bit_length()
 
         def visit(step: _Step, carry: Carry) -> Carry:
             b, keys, (sums, old_peak, total) = step.b, self._other_positions(step, 0), carry
@@ -296,7 +298,8 @@ class Attention(_Scored):
             scores = self._region(step, queries, products)(op.scores.block, (), -math.inf)
             peak = b("maximumf", old_peak, _largest(b, scores))
             shift = b.select(b.compare("oeq", peak, -math.inf), 0, peak)
-            weights, shrink = _exp(b, _minus(b, scores, shift)), _exp(b, b("subf", old_peak, shift))
+            weights = _exp(b, _minus(b, scores, shift), -halvings)
+            shrink = _exp(b, b("subf", old_peak, shift))
             total = b("math.fma", total, shrink, b.reduce("addf", weights, 1))
             v = self._load_rows(b, op.v, keys)
             return [b.dot(_as(b, weights, self._type), v, b("mulf", sums, shrink)), peak, total]
@@ -307,10 +310,10 @@ class Attention(_Scored):
         if "zero_if_masked" in op.properties:
             is_empty = b.compare("oeq", total, 0)
             sums, peak = b.select(is_empty, 0, sums), b.select(is_empty, 0, peak)
-            total = b.select(is_empty, 1, total)
+            total = b.select(is_empty, 2.0**-halvings, total)
         self._store_rows(b, op.result, queries, b("mulf", sums, b("divf", 1, total)))
         self._store_each(b, op.peak, queries, peak)
-        self._store_each(b, op.total, queries, total)
+        self._store_each(b, op.total, queries, b("mulf", total, 2.0**halvings))
 
 
 class QueryGradient(_Scored):
