@@ -139,7 +139,7 @@ def convolution(rng):
     return Case(body, {"x": x, "w": w, "seed": seed}, lambda: convolve(x, w, seed, **options))
 
 
-def failures(new_case, seed, count, cpu="native"):
+def failures(new_case, seed, count, cpu="native", compare=np.testing.assert_equal):
     """Builds that many cases as one library, and gives the source of each that goes wrong."""
     rng = random.Random(seed)
     with mock.patch.object(contractions, "RNG", np.random.default_rng(seed)):
@@ -153,6 +153,6 @@ def failures(new_case, seed, count, cpu="native"):
         try:
             with mock.patch.dict(os.environ, KINA_NUM_THREADS=str(threads)):
                 got = copies[threads][f"p{number}"](*case.arguments.values())
-            np.testing.assert_equal(got, case.expected())
+            compare(got, case.expected())
         except (AssertionError, kina.RunError) as error:
             yield f"seed {seed}, {threads} threads: {case.source('f')}{error}"
