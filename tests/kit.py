@@ -136,3 +136,14 @@ def command(*words, cwd=None, input=None, env=None, check=True):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def run_main(main, capsys, words, status):
+    """Runs a command in this process. Gives its output, or its errors if it should fail."""
+    try:
+        got = main([str(word) for word in words])
+    except SystemExit as stop:
+        got = stop.code
+    printed = capsys.readouterr()
+    assert got == status, printed.err
+    return printed.err if status else printed.out

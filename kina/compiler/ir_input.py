@@ -63,7 +63,7 @@ def _verify_export(function: FuncOp) -> None:
     counts = len(function.args), len(function.function_type.outputs)
     if SIGNATURE_ATTRIBUTE not in function.attributes:
         parameters = dict.fromkeys(f"arg{index}" for index in range(counts[0]))
-        results: Tree = [None] * counts[1]
+        results: Tree = [None for _ in range(counts[1])]
         Signature(parameters, None if counts[1] == 1 else results).attach(function)
     try:
         signature = Signature.of(function)

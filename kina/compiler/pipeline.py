@@ -22,8 +22,6 @@ from kina.transforms.attention import (
     AbsorbAttentionInputsPass,
     DecomposeAttentionPass,
     RecogniseAttentionPass,
-    decompose_attention,
-    recognise_attention,
 )
 from kina.transforms.batching import MapsToScansPass
 from kina.transforms.convolution import TransposeConvolutionsPass
@@ -40,7 +38,7 @@ from kina.transforms.to_linalg import ConvertKinaToLinalgPass
 
 _FLATTEN, _TIDY = (InlinePass, DestructurePass, SimplifyPass), (InlinePass, SimplifyPass)
 DIFFERENTIATE = (*_FLATTEN, ReverseADPass, *_TIDY)
-"""What `_differentiate` does for a target with no attention kernel."""
+"""The first passes of a build, for a target with no attention kernel."""
 
 TO_LLVM = (
     "builtin.module(convert-linalg-to-loops,convert-scf-to-cf,convert-vector-to-llvm,"
@@ -65,7 +63,7 @@ def lower(
     after_ad: Callable[[], object] = lambda: None,
 ) -> list[CompiledBody]:
     """Takes the frontend's module, in place, to one that holds only upstream dialects."""
-    _differentiate(module, _targets(processor, gpu_arch, _uses_device(module)))
+    _run(module, _differentiation_passes(_targets(processor, gpu_arch, _uses_device(module))))
     after_ad()
     targets = _targets(processor, gpu_arch, _uses_device(module))
     _run(module, plan_passes(targets))
@@ -76,19 +74,19 @@ def lower(
     return bodies
 
 
-def _differentiate(module: ModuleOp, targets: Targets) -> None:
+def _differentiation_passes(targets: Targets) -> list[ModulePass]:
     """`DIFFERENTIATE`, with attention as one op wherever its target has a kernel for that."""
 
     def has_kernel(op: ScoredOp) -> bool:
         return targets[op.score_type.placement].has_attention_kernel(op)
 
-    _run(module, (kind() for kind in _FLATTEN))
-    recognise_attention(module, has_kernel)
-    _verify_if_asked(module)
-    _run(module, [ReverseADPass()])
-    decompose_attention(module, has_kernel)
-    _verify_if_asked(module)
-    _run(module, (kind() for kind in _TIDY))
+    return [
+        *(kind() for kind in _FLATTEN),
+        RecogniseAttentionPass(has_kernel),
+        ReverseADPass(),
+        DecomposeAttentionPass(has_kernel),
+        *(kind() for kind in _TIDY),
+    ]
 
 
 def plan_passes(targets: Targets) -> list[ModulePass]:
@@ -112,12 +110,8 @@ def plan_passes(targets: Targets) -> list[ModulePass]:
 def _run(module: ModuleOp, passes: Iterable[ModulePass]) -> None:
     for each in passes:
         each.apply(Context(), module)
-        _verify_if_asked(module)
-
-
-def _verify_if_asked(module: ModuleOp) -> None:
-    if os.environ.get(VERIFY_VARIABLE) == "1":
-        module.verify()
+        if os.environ.get(VERIFY_VARIABLE) == "1":
+            module.verify()
 
 
 def _uses_device(module: ModuleOp) -> bool:
@@ -169,10 +163,8 @@ class ConvertPlanToCallsPass(ModulePass):
 
 
 def all_passes() -> list[type[ModulePass]]:
-    """In the order in which they first run."""
+    """In the order in which a build first runs them. Only the reference evaluator runs the last."""
     targets = _all_targets()
-    finish = (type(each) for target in targets.values() for each in target.finish)
-    planning = map(type, plan_passes(targets))
-    last = MapsToScansPass, ConvertPlanToCallsPass, *finish
-    first = *_FLATTEN, RecogniseAttentionPass, ReverseADPass, DecomposeAttentionPass
-    return list(dict.fromkeys((*first, *planning, *last)))
+    passes = [*_differentiation_passes(targets), *plan_passes(targets), ConvertPlanToCallsPass()]
+    passes += [each for target in targets.values() for each in target.finish]
+    return [*dict.fromkeys(map(type, passes)), MapsToScansPass]

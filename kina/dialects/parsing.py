@@ -50,7 +50,8 @@ def parse_module(context: Context, text: str, name: str) -> ModuleOp:
     try:
         module = _LocatingParser(context, text, name).parse_module()
     except ParseError as error:
-        raise IRError(error.msg, source_location(*error.span.get_location())) from None
+        message = re.sub("^ ", "unexpected text ", error.msg)  # xDSL gives half of that one
+        raise IRError(message, source_location(*error.span.get_location())) from None
     version = module.attributes.get(VERSION_ATTRIBUTE, IntegerAttr(FORMAT_VERSION, 64))
     if not isinstance(version, IntegerAttr):
         raise IRError(f"`{VERSION_ATTRIBUTE}` must be an integer", module.location)

@@ -13,7 +13,7 @@ from kina.signature import TensorType
 from kina.specialisation import Argument, DTypeName, Scalar
 
 Key: TypeAlias = tuple[Any, ...]
-"""A word for the kind of value, and then its details. For a NumPy array, its dtype and shape."""
+"""A tag for the kind of value, and then its details. For a NumPy array, its dtype and shape."""
 KeyOf: TypeAlias = Callable[[Any, str, bool, list[Any]], Key]
 
 OMITTED: Key = ("omitted",)

@@ -5,7 +5,6 @@ from kina.signature import STATUS_TEXT, Status
 
 _TEXT = STATUS_TEXT | {Status.STRAY_ACCESS: "stray access"}
 _FIXES = {
-    Status.INDEX_OUT_OF_RANGE: "`kinac --run --interpret` names the line and the index",
     Status.NO_DEVICE: "`@device` code needs an NVIDIA GPU and its driver",
     Status.UNSUPPORTED_CPU: "build it here, or with a lower --cpu",
 }
@@ -15,7 +14,5 @@ def failure(code: int, cause: str = "") -> KinaError:
     status = Status(code)
     if status is Status.OVERLAPPING_RESULTS:
         return ArgumentError("two leaves of `out` overlap in memory")
-    # Only an old library does not name the index itself.
-    needs_fix = status in _FIXES and not (cause and status is Status.INDEX_OUT_OF_RANGE)
-    fix = f"; {_FIXES[status]}" if needs_fix else ""
+    fix = f"; {_FIXES[status]}" if status in _FIXES else ""
     return RunError(f"{_TEXT[status]}{': ' if cause else ''}{cause}{fix}", int(code))

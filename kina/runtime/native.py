@@ -111,10 +111,9 @@ def _text_from(function: int) -> str:
 
 def _check_binary(binary: bytes, name: str) -> None:
     """Refuses what the dynamic loader would run, or crash on, before saying what is wrong."""
-    if len(binary) < _ELF_HEADER.size or not binary.startswith(b"\x7fELF"):
-        raise LoadError(f"{name} is not a shared library; `kinac FILE -o NAME.so` builds one")
-    _, kind, machine, sections_at, section_bytes, section_count = _ELF_HEADER.unpack_from(binary)
-    if kind != _SHARED_OBJECT:
+    header = _ELF_HEADER.unpack(binary[: _ELF_HEADER.size].ljust(_ELF_HEADER.size))
+    magic, kind, machine, sections_at, section_bytes, section_count = header
+    if magic != b"\x7fELF" or kind != _SHARED_OBJECT:
         raise LoadError(f"{name} is not a shared library; `kinac FILE -o NAME.so` builds one")
     if sections_at + section_bytes * section_count > len(binary):
         raise LoadError(f"{name} is cut short; copy or build it again")

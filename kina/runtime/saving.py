@@ -41,14 +41,14 @@ def save_tree(
     header |= {_FORMAT_KEY: str(TREE_FORMAT), _TREE_KEY: json.dumps(names)}
     header[_CHECKSUM_KEY] = _checksum(header, tensors, np.asarray)
     safetensors = import_safetensors()
-    with replacing(Path(path)) as draft:
-        mode = (Path(path) if os.path.isfile(path) else draft).stat().st_mode
+    with replacing(Path(path)) as temporary:
+        mode = (Path(path) if os.path.isfile(path) else temporary).stat().st_mode
         try:
-            safetensors.numpy.save_file(tensors, draft, header)
+            safetensors.numpy.save_file(tensors, temporary, header)
         except safetensors.SafetensorError as error:
             raise KinaError(f"cannot save {path}: {error}") from None
-        _sort_header(draft)
-        draft.chmod(mode)
+        _sort_header(temporary)
+        temporary.chmod(mode)
 
 
 def _sort_header(path: Path) -> None:

@@ -18,7 +18,7 @@ from kina.runtime.trees import Structure, map_leaves
 Convert: TypeAlias = Callable[[str, Array], Any]
 
 _Names: TypeAlias = "str | dict[str, _Names]"
-"""The tensors' full names, grouped by the words between their points."""
+"""The tensors' full names, grouped by the parts between their dots."""
 
 _USUAL_FILE = "model.safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"
@@ -85,8 +85,8 @@ def _group(stored: Mapping[str, StoredTensor], file: Path) -> _Names:
     for name in sorted(stored):  # so `a` comes before `a.b`
         *parents, last = name.split(".")
         group = root
-        for word in parents:
-            child = group.setdefault(word, {})
+        for key in parents:
+            child = group.setdefault(key, {})
             if isinstance(child, str):
                 raise LoadError(f"{file} has both `{child}` and `{name}`, which no tree can hold")
             group = child
@@ -105,8 +105,8 @@ class _Reader:
         if names and names.keys() == set(map(str, range(len(names)))):
             return self._sequence([names[str(index)] for index in range(len(names))])
         # The largest tensors come first, when there is most room for what `convert` needs.
-        order = sorted(names, key=lambda word: self._largest(names[word]), reverse=True)
-        return _record({word: self.tree(names[word]) for word in order})
+        order = sorted(names, key=lambda key: self._largest(names[key]), reverse=True)
+        return _record({key: self.tree(names[key]) for key in order})
 
     def _largest(self, names: _Names) -> int:
         if isinstance(names, str):
@@ -140,10 +140,10 @@ class _Reader:
 def _record(children: Mapping[str, Any]) -> dict[str, Any] | None:
     """A field cannot start with a digit, so a number gets `_` before it."""
     fields: dict[str, Any] = {}
-    for word, child in sorted(children.items()):
-        field = f"_{word}" if word.isdecimal() else word
-        if field != word and field in children:
-            raise LoadError(f"the weights have siblings `{word}` and `{field}`, which is its field")
+    for key, child in sorted(children.items()):
+        field = f"_{key}" if key.isdecimal() else key
+        if field != key and field in children:
+            raise LoadError(f"the weights have siblings `{key}` and `{field}`, which is its field")
         if child is not None:
             fields[field] = child
     return fields or None

@@ -21,13 +21,13 @@ RESULT_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
 def read_inputs(export: Export, inputs: Sequence[str]) -> list[Array]:
-    """An array for each parameter leaf, from `NAME=VALUE` and `FILE` words. Later ones win."""
+    """An array for each parameter leaf, from `NAME=VALUE` and `FILE` arguments. Later ones win."""
     wanted = dict(export.parameter_leaves)
     found: dict[str, Array] = {}
-    for word in inputs:
-        name, equals, value = word.partition("=")
-        if not equals or (not _under(name, wanted) and Path(word).is_file()):
-            name, value = "", word
+    for argument in inputs:
+        name, equals, value = argument.partition("=")
+        if not equals or (not _under(name, wanted) and Path(argument).is_file()):
+            name, value = "", argument
         elif not name or not _under(name, wanted):
             raise ArgumentError(f"`{name}` is not a parameter of {export}")
         found.update(_read_input(name, value, _under(name, wanted)))
@@ -112,13 +112,13 @@ def write_results(path: Path, export: Export, results: Sequence[Array]) -> None:
         return
     if path.suffix == ".npy" and len(results) != 1:
         raise ArgumentError(f"a .npy file holds one tensor, not {len(results)}: write to a .npz")
-    with replacing(path) as draft:
+    with replacing(path) as temporary:
         if path.suffix == ".npy":
-            with draft.open("wb") as file:
+            with temporary.open("wb") as file:
                 np.save(file, results[0])
             return
         # `np.savez` would take a leaf named `file` for its own parameter.
-        with zipfile.ZipFile(draft, "w") as archive:
+        with zipfile.ZipFile(temporary, "w") as archive:
             for name, array in zip(structure.paths, results, strict=True):
                 with archive.open(f"{name or LONE_LEAF}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)

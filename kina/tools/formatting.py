@@ -38,6 +38,6 @@ def _format_file(path: Path, check: bool) -> None:
         raise KinaError(f"{source.name}:{line}: not formatted; run `kinac --format` on it")
     if not path.is_file() or not os.access(path, os.W_OK):
         raise KinaError(f"{path} is not a file that can be written to")
-    with replacing(path) as draft:
-        shutil.copymode(path, draft)
-        draft.write_bytes(text.encode())
+    with replacing(path) as temporary:
+        shutil.copymode(path, temporary)
+        temporary.write_bytes(text.encode())

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib.util
-import sys
 from collections.abc import Sequence
 
 import kina
@@ -21,7 +20,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
     new_server().start_io()
     return 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

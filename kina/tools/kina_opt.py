@@ -1,4 +1,4 @@
-"""`kina-opt`: xDSL's driver, with MLIR's spelling of pipelines and of expected errors."""
+"""`kina-opt`: xDSL's driver, with MLIR's syntax for pipelines and expected errors."""
 
 import argparse
 import inspect
@@ -66,8 +66,8 @@ class KinaOpt(xDSLOptMain):
     def setup_pipeline(self) -> None:
         if self.args.passes and self.args.pass_pipeline:
             raise KinaError("-p does not go with --pass-pipeline, or with a pass as a flag")
-        spellings = self.args.pass_pipeline or [self.args.passes]
-        self._steps = parse_pipeline(",".join(spellings), self.available_passes)
+        pipelines = self.args.pass_pipeline or [self.args.passes]
+        self._steps = parse_pipeline(",".join(pipelines), self.available_passes)
 
     def run(self) -> None:
         super().run()

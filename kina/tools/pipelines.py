@@ -1,4 +1,4 @@
-"""MLIR's spellings of a pass pipeline, which xDSL's parser lacks: nesting, and passes as flags."""
+"""MLIR's syntax for pass pipelines, which xDSL's parser lacks: nesting, and passes as flags."""
 
 import re
 from collections.abc import Callable, Container, Sequence
@@ -33,11 +33,11 @@ class Step(NamedTuple):
             Rewriter.inline_block(alone.body.block, InsertPoint.at_end(module.body.block))
 
 
-def parse_pipeline(spelling: str, passes: dict[str, Callable[[], type[ModulePass]]]) -> list[Step]:
+def parse_pipeline(text: str, passes: dict[str, Callable[[], type[ModulePass]]]) -> list[Step]:
     steps: list[Step] = []
     anchors: list[str] = []
     try:
-        for token in _TOKEN.finditer(spelling):
+        for token in _TOKEN.finditer(text):
             if token["anchor"] is not None:
                 anchors.append(token["anchor"])
                 if anchors not in _NESTINGS:
@@ -54,12 +54,12 @@ def parse_pipeline(spelling: str, passes: dict[str, Callable[[], type[ModulePass
     return steps
 
 
-def with_flags_as_pipelines(words: Sequence[str], passes: Container[str]) -> list[str]:
+def with_flags_as_pipelines(arguments: Sequence[str], passes: Container[str]) -> list[str]:
     """Turns each `--NAME` or `--NAME=OPTIONS` into a `--pass-pipeline` of that pass."""
 
-    def rewritten(word: str) -> str:
-        name, _, options = word.removeprefix("--").partition("=")
-        is_pass = word.startswith("--") and name in passes
-        return f"--pass-pipeline={name}{{{options}}}" if is_pass else word
+    def rewritten(argument: str) -> str:
+        name, _, options = argument.removeprefix("--").partition("=")
+        is_pass = argument.startswith("--") and name in passes
+        return f"--pass-pipeline={name}{{{options}}}" if is_pass else argument
 
-    return [rewritten(word) for word in words]
+    return [rewritten(argument) for argument in arguments]

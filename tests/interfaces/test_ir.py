@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import ROOT, command, f32, i32, normal, same
+from kit import ROOT, command, f32, i32, normal, run_main, same
 
 import kina
 from kina.compiler.pipeline import all_passes
@@ -39,13 +39,7 @@ def folder(tmp_path, monkeypatch):
 def run(capsys):
     def run(tool, text, *words, status=0):
         Path("a.mlir").write_text(text)
-        try:
-            got = tool.main(["a.mlir", *words])
-        except SystemExit as stop:
-            got = stop.code
-        printed = capsys.readouterr()
-        assert got == status, printed.err
-        return printed.err if status else printed.out
+        return run_main(tool.main, capsys, ["a.mlir", *words], status)
 
     return run
 
@@ -99,6 +93,7 @@ def with_signature(text):
         ("", "a.mlir:1:1: error: there is no IR"),
         ("let x = 1 in x", "a.mlir:1:"),
         ("\N{EURO SIGN}", "a.mlir:1:1: error"),
+        (NEG.replace("  func.return", "  < func.return"), "a.mlir:3:3: error: unexpected text"),
         (NEG.replace("kina.neg", "kina.nag"), "a.mlir:2:"),
         (BAD_NEG, "a.mlir:2:3: error: expected a result"),
         (NEG.replace("neg %x", "neg %y"), "a.mlir:2:3: error: an operand is not defined before"),

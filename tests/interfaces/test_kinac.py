@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from kit import ROOT, command, f32, i32, normal, same
+from kit import ROOT, command, f32, i32, normal, run_main, same
 
 import kina
 from kina.backend import toolchain
@@ -33,16 +33,7 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def kinac(capsys):
-    def run(*words, status=0):
-        try:
-            got = main([str(word) for word in words])
-        except SystemExit as stop:
-            got = stop.code
-        printed = capsys.readouterr()
-        assert got == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
+    return lambda *words, status=0: run_main(main, capsys, words, status)
 
 
 @pytest.mark.parametrize(

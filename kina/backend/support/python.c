@@ -1,5 +1,5 @@
 // Makes each export a built-in function of Python that takes NumPy arrays as they are. It needs no
-// link to Python or NumPy, since `kina/runtime/native.py` hands over the little that it uses.
+// link to Python or NumPy, since `kina/runtime/native.py` passes in the few things that it uses.
 #define _GNU_SOURCE
 #include <sys/syscall.h>
 #include <time.h>

@@ -108,13 +108,13 @@ class Driver:
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
         self._idle_bytes = 0
         self._lock = threading.RLock()  # the collector may free memory while it is held
-        self._witness = self.allocate(1)
-        self._witness_id = self._id_of_witness()
+        self._sentinel = self.allocate(1)
+        self._sentinel_id = self._id_of_sentinel()
 
-    def _id_of_witness(self) -> int:
+    def _id_of_sentinel(self) -> int:
         """0 once it is gone."""
         constants, id = self._cuda.constants, c_ulonglong()
-        arguments = byref(id), constants["CU_POINTER_ATTRIBUTE_BUFFER_ID"], self._witness
+        arguments = byref(id), constants["CU_POINTER_ATTRIBUTE_BUFFER_ID"], self._sentinel
         result = self._cuda.functions["cuPointerGetAttribute"](*arguments)
         if result in self._cuda.answers_for_lost_memory:  # or the thread only has no context
             with suppress(RunError):
@@ -126,7 +126,7 @@ class Driver:
     @property
     def was_reset(self) -> bool:
         """A reset frees all memory, and the driver never gives a buffer's id again."""
-        return self._id_of_witness() != self._witness_id
+        return self._id_of_sentinel() != self._sentinel_id
 
     def call(self, name: str, *arguments: object) -> None:
         """Calls a function of the driver, and leaves the thread with the context that it had."""

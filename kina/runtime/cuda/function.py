@@ -48,9 +48,9 @@ class DeviceFunction(Function):
         tensors = self._inputs.leaves + self._outputs.leaves
         self._addresses = ctypes.c_uint64 * len(tensors)
         on_device = {index for index, tensor in enumerate(tensors) if tensor.placement == "device"}
-        self._number_places = [n for n in self._scalars if n in on_device and takes_numbers]
-        is_quick = hasattr(native.library, find_arrays) and len(on_device) == len(tensors)
-        self._find_arrays = _FIND_ARRAYS((find_arrays, native.library)) if is_quick else None
+        self._number_positions = [n for n in self._scalars if n in on_device and takes_numbers]
+        has_fast_path = hasattr(native.library, find_arrays) and len(on_device) == len(tensors)
+        self._find_arrays = _FIND_ARRAYS((find_arrays, native.library)) if has_fast_path else None
         self._pattern: tuple[Any, ...] = ()
         self._owner: Driver | None = None
 
@@ -77,18 +77,21 @@ class DeviceFunction(Function):
         addresses, others = self._addresses(), list[Any]()
         if not self._find_arrays(self._pattern, (arguments, out), addresses, others):
             return False
-        places = [place for place in self._number_places if not addresses[place]] if others else ()
-        if others and (len(places) != len(others) or not all(map(is_number, others))):
+        if not others:
+            self._enter(addresses, None)
+            return True
+        positions = [index for index in self._number_positions if not addresses[index]]
+        if len(positions) != len(others) or not all(map(is_number, others)):
             return False
-        self._enter(addresses, self._packed(zip(places, others, strict=True)) if others else None)
+        self._enter(addresses, self._packed(zip(positions, others, strict=True)))
         return True
 
     def _packed(self, numbers: Iterable[tuple[int, float]]) -> bytes:
-        """The bytes of each number, at its parameter's place."""
+        """The bytes of each number, at its parameter's position."""
         packed = b""
-        for place, number in numbers:
-            array = from_number(number, self._inputs.leaves[place], self._inputs.paths[place])
-            packed = packed.ljust(_NUMBER_BYTES * place) + array.tobytes().ljust(_NUMBER_BYTES)
+        for position, number in numbers:
+            array = from_number(number, self._inputs.leaves[position], self._inputs.paths[position])
+            packed = packed.ljust(_NUMBER_BYTES * position) + array.tobytes().ljust(_NUMBER_BYTES)
         return packed
 
     def _enter(self, addresses: object, numbers: bytes | None) -> None:
@@ -98,19 +101,16 @@ class DeviceFunction(Function):
 
     def _convert_and_enter(self, arguments: tuple[Any, ...], out: Any) -> None:
         values = self._inputs.flatten_children(arguments)
-        numbers = {
-            place: values[place] for place in self._number_places if is_number(values[place])
-        }
+        numbers = {n: values[n] for n in self._number_positions if is_number(values[n])}
         inputs = zip(values, self._inputs.leaves, self._inputs.paths, strict=True)
         memories = [None if n in numbers else _input(*leaf) for n, leaf in enumerate(inputs)]
         types = self._outputs
         outs = list(zip(types.flatten(out), types.leaves, types.paths, strict=True))
         with as_results(leaf for leaf in outs if leaf[1].placement == "host") as on_host:
-            for value, needed, name in outs:
-                is_on_host = name in on_host
-                memories.append(
-                    on_host[name] if is_on_host else _on_device(value, needed, name, True)
-                )
+            memories += [
+                on_host[name] if name in on_host else _on_device(value, needed, name, to_write=True)
+                for value, needed, name in outs
+            ]
             addresses = self._addresses(*map(_address_of, memories))
             self._enter(addresses, self._packed(numbers.items()) or None)
 

@@ -11,6 +11,8 @@
 The derivative is in `ad/attention.py`, and what a mask hides is worked out in `plan/masks.py`.
 """
 
+from dataclasses import dataclass
+
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
@@ -25,13 +27,16 @@ from kina.transforms.attention.recognise import HasKernel, RecogniseAttention
 from kina.transforms.simplify.dead_code import remove_dead_code
 
 
+@dataclass(frozen=True)
 class RecogniseAttentionPass(ModulePass):
     """Make one op of a product, elementwise work, a softmax and a second product."""
 
     name = "kina-recognise-attention"
+    has_kernel: HasKernel = lambda _: True
+    """What no kernel would run is left as it was written, so that its gradient redoes no work."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        recognise_attention(op, lambda _: True)
+        _rewrite(op, RecogniseAttention(self.has_kernel), k.MatmulOp)
 
 
 class AbsorbAttentionInputsPass(ModulePass):
@@ -43,23 +48,16 @@ class AbsorbAttentionInputsPass(ModulePass):
         _rewrite(op, AbsorbInputs(), k.ScoredOp)
 
 
+@dataclass(frozen=True)
 class DecomposeAttentionPass(ModulePass):
     """Write attention and its gradient in plain ops."""
 
     name = "kina-decompose-attention"
+    has_kernel: HasKernel = lambda _: False
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        decompose_attention(op, lambda _: False)
-
-
-def recognise_attention(module: ModuleOp, has_kernel: HasKernel) -> None:
-    """What no kernel would run is left as it was written, so that its gradient redoes no work."""
-    _rewrite(module, RecogniseAttention(has_kernel), k.MatmulOp)
-
-
-def decompose_attention(module: ModuleOp, has_kernel: HasKernel) -> None:
-    for op in [op for op in module.walk() if isinstance(op, k.ScoredOp) and not has_kernel(op)]:
-        DecomposeAttention().match_and_rewrite(op, PatternRewriter(op))
+        for each in [x for x in op.walk() if isinstance(x, k.ScoredOp) and not self.has_kernel(x)]:
+            DecomposeAttention().match_and_rewrite(each, PatternRewriter(each))
 
 
 def _rewrite(module: ModuleOp, pattern: RewritePattern, kind: type[Operation]) -> None:
