@@ -1,16 +1,17 @@
 """Takes a long reduction in blocks, so that a sum does not stall and threads can share it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from xdsl.dialects.builtin import ModuleOp
+from xdsl.ir import Operation, SSAValue
 
 from kina.dialects import kina as k
 from kina.transforms.costs import CostsByPlacement
 from kina.transforms.decompose import DECOMPOSITIONS
 from kina.transforms.decompose.restate import Restate
-from kina.transforms.editing import apply_patterns
+from kina.transforms.editing import LONGEST_F32_SUM, VIEWS, apply_patterns
 from kina.transforms.terms import Term
 
 _COMBINE: dict[type[k.ReduceOp], type[k.BinaryOp]] = {
@@ -20,6 +21,8 @@ _COMBINE: dict[type[k.ReduceOp], type[k.BinaryOp]] = {
 }
 _LONGEST_SCATTERED = 256
 """Terms from axes that are not adjacent, which one accumulator may add up one after another."""
+_MOST_FUSED = 64
+"""How many values a search for the views behind a sum visits."""
 
 
 def _nearest_divisor(length: int, aim: int) -> int:
@@ -40,6 +43,33 @@ def _split_scattered_axes(op: k.ReduceOp, x: Term) -> Term | None:
     return _reduced(op, _reduced(op, x, axes[len(first) :]), first)
 
 
+def _views_behind(x: SSAValue) -> Iterator[Operation]:
+    """Those that fusion may bring into a loop that reads `x`."""
+    pending, seen = [x], {x}
+    while pending and len(seen) < _MOST_FUSED:
+        if isinstance(op := pending.pop().owner, VIEWS):
+            yield op
+        if isinstance(op, (k.ElementwiseOp, *VIEWS)):
+            pending += (operand for operand in op.operands if operand not in seen)
+            seen.update(op.operands)
+
+
+def _may_stall(op: k.ReduceOp, length: int) -> bool:
+    """Whether one accumulator may take too many terms, since the row is not in order in memory.
+
+    A target's costs count on many lanes, which share a row that is.
+    """
+    if not isinstance(op, k.SumOp) or op.type.dtype is not k.DType.F32 or length <= LONGEST_F32_SUM:
+        return False
+    has_many_runs = length > LONGEST_F32_SUM * k.Tensor.of(op.x).shape[op.axes.data[-1]]
+    return any(
+        isinstance(view, k.WindowsOp)
+        or (isinstance(view, k.TransposeOp) and view.permutation.data[-1] != view.type.rank - 1)
+        or (has_many_runs and not isinstance(view, k.ReshapeOp))
+        for view in _views_behind(op.x)
+    )
+
+
 def _split_long_axes(costs: CostsByPlacement, op: k.ReduceOp, x: Term) -> Term | None:
     """Reduces blocks and then their results. What is left over is reduced by itself."""
     if not (axes := op.axes.data):
@@ -48,6 +78,8 @@ def _split_long_axes(costs: CostsByPlacement, op: k.ReduceOp, x: Term) -> Term |
     before, after = shape[:axis], shape[axes[-1] + 1 :]
     length = math.prod(shape[axis : axes[-1] + 1])
     aim = costs[op.type.placement].reduction_block(math.prod(before), length, math.prod(after))
+    if aim is None and _may_stall(op, length):
+        aim = _LONGEST_SCATTERED
     if aim is None or axes[-1] - axis >= len(axes):
         return None
     block = _nearest_divisor(length, aim)

@@ -9,8 +9,8 @@ from kit import signature
 from ops.oracles import compiled, interpreted
 
 
-def on_device(source):
-    program = Program(source.replace(", @host>", ">"))
+def on_device(source, tiles=True):
+    program = Program(source.replace(", @host>", ">"), tiles=tiles)
     return lambda name, *leaves: recording.leaves(program.call(name, *leaves))
 
 

@@ -1,5 +1,9 @@
 """Patterns that restate an op in simpler ones, so that fewer need a lowering."""
 
+from typing import cast
+
+from xdsl.ir import Block, BlockArgument, SSAValue
+
 from kina.dialects import kina as k
 from kina.dialects.kina import DType
 from kina.transforms.decompose.axes import EXPAND_OVERLAP_ADD, WIDEN_ALONG_AXIS
@@ -36,8 +40,30 @@ def _halves_in_f32(op: k.ReduceOp | k.MatmulOp | k.ScatterAddOp, x: Term) -> Ter
 
 def _long_scatter_in_f64(op: k.ScatterAddOp, x: Term) -> Term | None:
     """Updates are added one after another, so very many to one row would stall in F32."""
-    is_long = op.type.dtype is DType.F32 and k.Tensor.of(op.index).size > LONGEST_F32_SUM
+    if op.type.dtype is not DType.F32:
+        return None
+    count = k.Tensor.of(op.index).size
+    # A table with no more rows than updates is widened at no greater cost than they are.
+    is_crowded = count > 1 and op.type.shape[0] <= count
+    is_long = count > LONGEST_F32_SUM or (is_crowded and _continues_a_long_sum(op.result))
     return _accumulated_in(DType.F64, op, x) if is_long else None
+
+
+def _continues_a_long_sum(table: SSAValue) -> bool:
+    """Whether the scatters that built `table`, in a row or in loops, add too many terms."""
+    terms = 0
+    while terms <= LONGEST_F32_SUM:
+        op = table.owner
+        if isinstance(op, k.ScatterAddOp | k.ReshapeOp | k.CastOp):
+            terms += k.Tensor.of(op.index).size if isinstance(op, k.ScatterAddOp) else 0
+            table = op.operands[0]
+            continue
+        loop = op.parent_op() if isinstance(op, Block) else None
+        position = cast(BlockArgument, table).index
+        if not isinstance(loop, k.ScanOp) or position >= loop.carried.data:
+            return isinstance(loop, k.WhileOp)
+        terms, table = terms * loop.length.data, loop.operands[position]
+    return True
 
 
 def _small_power(op: k.PowOp, x: Term) -> Term | None:
