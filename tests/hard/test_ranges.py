@@ -73,3 +73,45 @@ CASES = Cases("import ad in", {name: (body, {"x": x}) for name, (body, x, _) in 
 @pytest.mark.parametrize("name", RIGHT)
 def test_value(engine, name):
     same(CASES.run(engine, name), RIGHT[name][2])
+
+
+def norms(x, eps, centre):
+    """A norm, the gradient of its first column, and the size of a typical element of that."""
+    x = x.astype(np.longdouble)
+    x = x - x[:, :1] - (x - x[:, :1]).mean(1, keepdims=True) if centre else x
+    factor = 1 / np.sqrt((x * x).mean(1, keepdims=True) + eps)
+    y, first = x * factor, np.eye(1, x.shape[1])
+    return y, (first - centre / x.shape[1] - y * y[:, :1] / x.shape[1]) * factor, factor
+
+
+def rows_of(dtype, exponents):
+    """For each power of two: a row around 0, one far from 0, and a constant one."""
+    row = np.random.default_rng(0).uniform(-1, 1, 24)
+    kinds = [1.99 * row, 1.5 + row / 4096, np.full(24, 1.7)]
+    return np.array([np.ldexp(kind, n) for n in exponents for kind in kinds]).astype(dtype)
+
+
+NORMS = {
+    "F32": (rows_of(np.float32, [0, 31, 33, 63, 64, 79, 81, 100, 120, 127]), 1e-5),
+    "F64": (rows_of(np.float64, [0, 255, 257, 512, 639, 641, 1000, 1023]), 1e-5),
+    "no eps": (rows_of(np.float32, [-31, -33, -70, -81, -100, 0, 90])[::3], 0),
+}
+NORM = """let one = ones_like(x[0]) in
+let first = (iota(I32, shape(x), 1) == 0).cast(dtype(x)) in
+(handle (fn(x) { nn.rms_norm(x, one, EPS) })(x) with reverseMode(first),
+ handle (fn(x) { nn.layer_norm(x, one, one * 0, EPS) })(x) with reverseMode(first))"""
+NORM_CASES = Cases(
+    "import nn in",
+    {name: (NORM.replace("EPS", str(eps)), {"x": x}) for name, (x, eps) in NORMS.items()},
+)
+
+
+@everywhere
+@pytest.mark.parametrize("name", NORMS)
+def test_norms_of_rows_of_any_size(engine, name):
+    (x, eps), results = NORMS[name], NORM_CASES.run(engine, name)
+    limits = np.finfo(x.dtype)
+    for centre, got, gradient in (False, *results[:2]), (True, *results[2:]):
+        y, want, size = norms(x, eps, centre)
+        assert (abs(got - y) <= 8 * limits.eps).all()
+        assert (abs(gradient - want) <= 8 * (limits.eps * size + limits.smallest_subnormal)).all()
