@@ -24,7 +24,6 @@ from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import IntsAttr, Placement
-from kina.dialects.kina.module import describe_location
 from kina.dialects.plan import View
 from kina.settings import is_checked_build
 from kina.transforms.plan.memory.arena import ARENA_ATTRIBUTE
@@ -106,7 +105,7 @@ class Frame:
 
         def fail(e: Builder) -> list[SSAValue]:
             limit = e.constant(op.limit.data, i64)
-            where = self.symbols.text(e, describe_location(op.location))
+            where = self.symbols.text(e, op.explanation)
             self.symbols.call(e, "kina_fail_on_index", self.call, index, limit, where)
             return []
 

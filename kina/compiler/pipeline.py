@@ -25,6 +25,7 @@ from kina.transforms.attention import (
 )
 from kina.transforms.batching import MapsToScansPass
 from kina.transforms.convolution import TransposeConvolutionsPass
+from kina.transforms.delay_results import DelayResultsPass
 from kina.transforms.destructure import DestructurePass
 from kina.transforms.inline import InlinePass
 from kina.transforms.plan.bufferize import BufferizePass
@@ -96,6 +97,7 @@ def plan_passes(targets: Targets) -> list[ModulePass]:
         TransposeConvolutionsPass(),
         *(each for target in targets.values() for each in target.prepare),
         SplitReductionsPass(),
+        DelayResultsPass(),
         ConvertKinaToLinalgPass(definitions=False),
         BufferizePass(),
         OrderUpdatesPass(),

@@ -5,6 +5,7 @@ from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, result_def
 
 from kina.dialects.kina import DType, Placement
 from kina.dialects.kina.base import IntAttr, require, require_types
+from kina.dialects.kina.module import describe_location
 from kina.dialects.plan.access import AccessOp, var_view_def, view_def
 from kina.dialects.plan.buffers import element_of, space_of
 from kina.dialects.plan.views import View
@@ -75,16 +76,24 @@ class LoadOp(AccessOp):
 class CheckIndexOp(AccessOp):
     """Ends the call with an error unless `index`, of rank 0, is in `[0, limit)`.
 
-    No op after it may then touch memory. Its location is the line that the error names.
+    No op after it may then touch memory. Its location is the line that the error names. With
+    `after_results`, some of a result is written before it runs.
     """
 
     name = "plan.check_index"
     index = view_def()
     limit = prop_def(IntAttr)
     unsigned = opt_prop_def(UnitAttr)
+    after_results = opt_prop_def(UnitAttr)
 
     def verify_views(self) -> None:
         _require_integers(self.index, 0)
+
+    @property
+    def explanation(self) -> str:
+        """How its error ends."""
+        damage = "; the results were partly written" if self.after_results else ""
+        return describe_location(self.location) + damage
 
 
 @irdl_op_definition

@@ -15,7 +15,6 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from kina.codegen.steps import describe
 from kina.dialects import plan
 from kina.dialects.kina import IntAttr, Placement
-from kina.dialects.kina.module import describe_location
 from kina.dialects.plan import View
 from kina.errors import CompileError
 from kina.targets.cuda.description import Gpu
@@ -98,7 +97,7 @@ class _Constants:
 
     def number_of(self, check: plan.CheckIndexOp) -> int:
         """One more than the place of the check's limit and line, which `device.c` reports."""
-        line = describe_location(check.location).encode(errors="replace")
+        line = check.explanation.encode(errors="replace")
         return 1 + self.offset_of(struct.pack("<q", check.limit.data) + line + b"\0")
 
 

@@ -6,8 +6,14 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from kina.dialects import kina as k
-from kina.transforms.editing import FREE_OPS, VIEWS, copy_op, insert_operands, may_print
+from kina.transforms.editing import FREE_OPS, VIEWS, block_of, copy_op, insert_operands, may_print
 from kina.transforms.terms import Term, Terms
+
+_ON_ROWS = (k.ElementwiseOp, k.ReshapeOp)
+_DEEPEST_INDEX = 6
+"""The most ops in a row that are taken out of a loop for the sake of a check."""
+_MOST_COMPUTED_INDICES = 1 << 20
+"""They are stored for all iterations at once."""
 
 
 def is_below(index: SSAValue, limit: int) -> bool:
@@ -50,9 +56,10 @@ class CheckRowsBeforeLoop(RewritePattern):
         while isinstance(view := row.owner, k.ReshapeOp | k.TransposeOp | k.BroadcastOp):
             views.append(view)
             row = view.x
-        emit = Terms(loop, op.location, rewriter)
-        if (rows := _all_rows(row, loop, emit)) is None:
+        if block_of(row) is not loop.body.block or not _is_known_ahead(row, loop, _DEEPEST_INDEX):
             return
+        emit = Terms(loop, op.location, rewriter)
+        rows = _all_rows(row, loop, emit)
         emit.insert(check := k.CheckIndexOp(rows.value, op.limit.data))
         insert_operands(loop, len(loop.operands), [check.result])
         body = loop.body.block
@@ -60,16 +67,39 @@ class CheckRowsBeforeLoop(RewritePattern):
         rewriter.replace(op, [copy_op(view, copies) for view in views[::-1]], [copies[op.index]])
 
 
-def _all_rows(row: SSAValue, loop: k.ScanOp, emit: Terms) -> Term | None:
-    """Each iteration's `row`, stacked, if it is an item of `loop` or a fixed part of one."""
+def _is_known_ahead(row: SSAValue, loop: k.ScanOp, depth: int) -> bool:
+    """Whether `row` needs no carry of `loop`: only parts of its items, and integer arithmetic."""
+    op = row.owner
+    if block_of(row) is not loop.body.block or isinstance(op, k.FullOp):
+        return True
     if isinstance(row, BlockArgument):
-        is_item = row.block is loop.body.block and row.index >= loop.carried.data
-        return emit.term(loop.operands[row.index]) if is_item else None
-    part = row.owner
-    if not isinstance(part, k.SliceOp) or (start := k.number_of(part.start)) is None:
-        return None
-    whole, axis = _all_rows(part.x, loop, emit), part.axis.data
-    return whole and whole.slice(axis + 1, int(start), part.type.shape[axis])
+        return row.index >= loop.carried.data
+    tensor = k.Tensor.of(row)
+    is_part = isinstance(op, k.SliceOp) and k.number_of(op.start) is not None
+    is_small = tensor.size * loop.length.data <= _MOST_COMPUTED_INDICES
+    if depth and (is_part or (isinstance(op, _ON_ROWS) and is_small and not tensor.dtype.is_float)):
+        assert isinstance(op, Operation)
+        return all(_is_known_ahead(x, loop, depth - 1) for x in op.operands)
+    return False
+
+
+def _all_rows(row: SSAValue, loop: k.ScanOp, emit: Terms) -> Term:
+    """Each iteration's `row`, stacked."""
+    op, stack = row.owner, k.Tensor.of(row).stacked(loop.length.data)
+    if isinstance(op, k.FullOp):
+        return emit.full(stack, op.number)
+    if block_of(row) is not loop.body.block:
+        return emit.term(row).broadcast(stack.shape)
+    if isinstance(row, BlockArgument):
+        return emit.term(loop.operands[row.index])
+    if isinstance(op, k.SliceOp):
+        axis, start = op.axis.data, int(k.number_of(op.start) or 0)
+        return _all_rows(op.x, loop, emit).slice(axis + 1, start, op.type.shape[axis])
+    if isinstance(op, k.ReshapeOp):
+        return _all_rows(op.x, loop, emit).reshape(stack.shape)
+    assert isinstance(op, k.ElementwiseOp)
+    operands = [_all_rows(x, loop, emit).value for x in op.operands]
+    return emit(op.create(operands=operands, result_types=[stack.ir]))
 
 
 PATTERNS = (DropProvenCheck(), CheckRowsBeforeLoop())

@@ -1,17 +1,22 @@
-"""Finds which parameter and result a caller may pass as one buffer, to update it in place."""
+"""Finds which parameter and result a caller may pass as one buffer, to update it in place.
+
+Also finds the index checks that come too late to leave such a buffer as it was.
+"""
 
 import bisect
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import cast
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import IntegerAttr
-from xdsl.ir import Attribute, BlockArgument
+from xdsl.dialects.builtin import IntegerAttr, UnitAttr
+from xdsl.ir import Attribute, BlockArgument, Operation
 
+from kina.dialects import plan
 from kina.dialects.kina import IntsAttr
 from kina.transforms.plan.memory.hazards import ProgramOrder, accesses
-from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE
+from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE, enclosing_loops
 
 TIMES_ATTRIBUTE = "plan.leaf_times"
 """When each parameter is last read, and each result first written. Earlier may share with later."""
@@ -58,3 +63,16 @@ def find_sharing(function: func.FuncOp, order: ProgramOrder) -> None:
     )
     function.attributes[SHAREABLE_ATTRIBUTE] = IntsAttr(tuple(n for pair in pairs for n in pair))
     function.attributes[TIMES_ATTRIBUTE] = IntsAttr(tuple(times))
+    writes = (use for each in uses[count:] for use in each if use.is_write)
+    _mark_late_checks(order, min((_earliest(use.op, order) for use in writes), default=math.inf))
+
+
+def _earliest(op: Operation, order: ProgramOrder) -> int:
+    """In a loop, `op` runs before the next iteration of all the loop's ops."""
+    return min(order.start[each] for each in (op, *enclosing_loops(op)))
+
+
+def _mark_late_checks(order: ProgramOrder, first_write: float) -> None:
+    for op, time in order.start.items():
+        if isinstance(op, plan.CheckIndexOp) and time > first_write:
+            op.after_results = UnitAttr()
