@@ -2,7 +2,7 @@
 
 import math
 
-from xdsl.dialects.builtin import ModuleOp, StringAttr
+from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -27,12 +27,15 @@ def read_ir(source: Source, request: Request) -> Emitted:
             f"{source.name}: error: IR has its numbers and placements already\n"
             "help: pass `-D` and `--placement` to `kinac --emit kina`"
         )
-    module = parse_module(new_context(), source.text, source.name)
+    context = new_context()
+    context.allow_unregistered = True  # so that they get the error below
+    module = parse_module(context, source.text, source.name)
     ops = [inner for outer in module.ops for inner in outer.walk()]
     for op in ops:
         if op.dialect_name() != "kina" and not isinstance(op, FuncOp | CallOp | ReturnOp):
+            name = op.op_name.data if isinstance(op, UnregisteredOp) else op.name
             help = "help: kinac builds IR from before convert-kina-to-linalg"
-            raise IRError(f"`{op.name}` is not of the kina dialect\n{help}", op.location)
+            raise IRError(f"`{name}` is not of the kina dialect\n{help}", op.location)
     with locating_errors():
         module.verify()
         for op in ops:

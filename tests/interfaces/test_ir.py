@@ -100,6 +100,7 @@ def with_signature(text):
         (NEG.replace("neg %x", "neg %z"), "a.mlir:2:3: error: an operand is not defined before"),
         (NEG.replace("kina.neg", "arith.negf"), "`arith.negf` is not of the kina dialect"),
         (NEG.replace(f"kina.neg %x : {T}", f"func.call @f(%x) : ({T}) -> {T}"), "@f calls itself"),
+        ('"gpu.module"() : () -> ()', "`gpu.module` is not of the kina dialect"),
         (NEG.replace("<2x", f"<{2**62}x"), "has over 1,099,511,627,776 bytes"),
         (NEG.replace("@f", "@_f"), "cannot start with `_`"),
         (NEG.replace("@f", '@"a b"'), "`a b` is not a name"),
