@@ -88,6 +88,9 @@ CASES = {
         (1, 520, 64),
         {"bias": (520,), "scale": (2, 1, 1)},
     ),
+    "the scale for one query": Case(
+        "nn.attention(q, k, v, scale = scale)", (2, 1, 8), (2, 40, 8), {"scale": (2, 1, 1)}
+    ),
     "soft cap in a window": Case(
         """written(q, k, v, fn(s) {
           let back = along(s, 0) - along(s, 1) in

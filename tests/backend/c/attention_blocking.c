@@ -1,4 +1,4 @@
-// Checks the blockings of attention, of its gradient, of sorts and of running sums, for random sizes.
+// Checks the blockings of attention, its gradient, sorts and running sums, for random sizes.
 // Layouts and dtypes only decide whether attention may stream, and how many sums advance together.
 #include "attention_blocking.h"
 #include "axes.h"
