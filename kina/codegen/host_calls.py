@@ -31,6 +31,12 @@ from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRI
 from kina.transforms.plan.rewriting import erase, planned_functions, steps_in
 
 
+class CopyTable(NamedTuple):
+    bytes: int
+    source: Place
+    target: Place
+
+
 class ProfiledStep(NamedTuple):
     """The table of `backend/support/profile.c`."""
 

@@ -29,7 +29,7 @@ from kina.targets.cpu.objects import (
     support_objects,
 )
 from kina.targets.cuda.description import find_gpu
-from kina.targets.cuda.objects import DEVICE_OBJECTS
+from kina.targets.cuda.objects import DEVICE_OBJECTS, DeviceLaunch
 
 if TYPE_CHECKING:
     from kina.targets.cuda.program import DeviceCode
@@ -49,7 +49,7 @@ class Build:
         self._toolchain = find_toolchain()
         self._toolchain.check_version()
         self._processor = processors.find_processor(request.cpu, self._toolchain)
-        self._machine = machine_of(self._processor, self._toolchain)
+        self._machine = machine_of(self._processor, self._toolchain, DeviceLaunch)
         self._native = NativeBuild(self._toolchain, self._machine, folder, executor)
 
     def _lower(self, stop_at_linalg: bool) -> list[CompiledBody]:

@@ -122,9 +122,9 @@ class Lanes:
 
 
 def where(condition: Lanes, on_true: Operand, on_false: Operand) -> Lanes:
-    """At least one of the two sides must not be a number."""
-    sides = (side.value if isinstance(side, Lanes) else side for side in (on_true, on_false))
-    return Lanes(condition.builder.select(condition.value, *sides), condition.builder)
+    """At least one of the two choices must not be a number."""
+    choices = (x.value if isinstance(x, Lanes) else x for x in (on_true, on_false))
+    return Lanes(condition.builder.select(condition.value, *choices), condition.builder)
 
 
 def fma(a: Lanes, b: Operand, c: Operand) -> Lanes:

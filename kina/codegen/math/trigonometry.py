@@ -33,21 +33,21 @@ def _add_turns(whole: Lanes, rest: Pair, part: Lanes) -> tuple[Lanes, Pair]:
 def _reduce_large(x: Lanes) -> tuple[Lanes, Lanes, Lanes]:
     """What `_reduce` gives, for an F64 of any size.
 
-    It is multiplied by 2 / pi exactly, one piece in each iteration, and whole turns are dropped.
+    It is multiplied by 2 / pi exactly, one chunk in each iteration, and whole turns are dropped.
     """
-    pieces = coefficients.TWO_OVER_PI
+    chunks = coefficients.TWO_OVER_PI
 
     def step(index: Lanes, scaled: Lanes, whole: Lanes, high: Lanes, low: Lanes) -> list[Lanes]:
-        piece = index.like(pieces[0])
-        for position in range(1, len(pieces)):
-            piece = where(index.equals(position), pieces[position], piece)
-        product, rest = exact_product(scaled, piece), Pair(high, low)
+        chunk = index.like(chunks[0])
+        for position in range(1, len(chunks)):
+            chunk = where(index.equals(position), chunks[position], chunk)
+        product, rest = exact_product(scaled, chunk), Pair(high, low)
         for part in product.high, product.low:
             whole, rest = _add_turns(whole, rest, part)
         return [index + 1, scaled, whole, rest.high, rest.low]
 
     def unfinished(index: Lanes, *_: Lanes) -> Lanes:
-        return index < len(pieces)
+        return index < len(chunks)
 
     zero, scaled = x.like(0), x * 2.0**-coefficients.TWO_OVER_PI_SHIFT
     *_, whole, high, low = repeat(unfinished, step, zero, scaled, zero, zero, zero)

@@ -5,7 +5,7 @@ from xdsl.dialects.builtin import IntegerType
 from xdsl.ir import Operation, SSAValue
 
 from kina.codegen.bodies import CompiledBody
-from kina.codegen.host_calls import Calls, Frame, unknown
+from kina.codegen.host_calls import Calls, CopyTable, Frame, unknown
 from kina.codegen.symbols import load
 from kina.codegen.tables import Place, Table
 from kina.dialects import plan
@@ -17,7 +17,7 @@ from kina.targets.cpu.checked import CheckedArena
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import ProductCall
-from kina.targets.cpu.tables import CopyTable, LaunchOperand, LaunchTable, Slot
+from kina.targets.cpu.tables import LaunchOperand, LaunchTable, Slot
 from kina.transforms.plan.rewriting import enclosing_loops
 
 _PARALLEL_COPY_BYTES = 1 << 17

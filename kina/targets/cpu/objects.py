@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import ModuleOp
 
 from kina.backend.native import CObject, Machine, MlirObject
 from kina.backend.toolchain import Toolchain
-from kina.codegen.host_calls import ProfiledStep
+from kina.codegen.host_calls import CopyTable, ProfiledStep
 from kina.codegen.print_calls import PrintTable
 from kina.codegen.tables import c_header
 from kina.dialects import kina as k
@@ -17,7 +17,7 @@ from kina.targets.cpu.attention.inner_loops import inner_loops_mlir
 from kina.targets.cpu.axes.calls import ArgsortTable, CumsumTable
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.gemm.tables import BlockKernelTable, ByteProductTable
-from kina.targets.cpu.tables import CopyTable, LaunchTable, Slot
+from kina.targets.cpu.tables import LaunchTable, Slot
 
 TABLES = (
     Slot,
@@ -36,14 +36,14 @@ TABLES = (
 """What the support code finds in `tables.h`."""
 
 
-def machine_of(processor: Processor, toolchain: Toolchain) -> Machine:
+def machine_of(processor: Processor, toolchain: Toolchain, *more_tables: type) -> Machine:
     return Machine(
         architecture=processor.triple.partition("-")[0],
         llvm_flags=processors.llvm_flags(processor, toolchain),
         c_flags=processors.c_flags(processor, baseline=False),
         baseline_c_flags=processors.c_flags(processor, baseline=True),
         defines=gemm.c_defines(processor),
-        tables=c_header(TABLES),
+        tables=c_header([*TABLES, *more_tables]),
     )
 
 

@@ -22,8 +22,8 @@ from kina.targets.cpu.entries import argument_type
 from kina.targets.cpu.tile_loops import (
     STREAM_BYTES,
     Given,
+    LookupTable,
     Operand,
-    Table,
     TileLoops,
     arranged,
     emit_loops,
@@ -54,7 +54,7 @@ class _Arguments:
                 Operand(self._number(view, moves), view.strides[first:], STREAM_BYTES * all(moves))
             )
         tables = [
-            Table(self._number(view, fixed), view.shape, view.strides) for view in nest.tables
+            LookupTable(self._number(view, fixed), view.shape, view.strides) for view in nest.tables
         ]
         sizes = [Given(n) if size is None else size for n, size in enumerate(cut)]
         tile = TileLoops((*sizes, *nest.shape[len(grid) :]), tuple(operands), tuple(tables))

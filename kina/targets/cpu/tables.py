@@ -45,9 +45,3 @@ class LaunchTable(NamedTuple):
     """How much of the grid's last axis one call of the kernel covers."""
     tasks: int = 1
     temporary_bytes: Sequence[int] = ()
-
-
-class CopyTable(NamedTuple):
-    bytes: int
-    source: Place
-    target: Place

@@ -30,7 +30,7 @@ class Operand(NamedTuple):
     """How many bytes ahead of each access, or 0 if it is likely to be in the nearest cache."""
 
 
-class Table(NamedTuple):
+class LookupTable(NamedTuple):
     argument: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -49,7 +49,7 @@ class TileLoops(NamedTuple):
     sizes: tuple[Size, ...]
     operands: tuple[Operand, ...]
     """The inputs and then the outputs."""
-    tables: tuple[Table, ...]
+    tables: tuple[LookupTable, ...]
 
 
 class _Loop(NamedTuple):

@@ -7,7 +7,7 @@ from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
 from kina.codegen.bodies import CompiledBody, Step
-from kina.codegen.host_calls import Calls, Frame, unknown
+from kina.codegen.host_calls import Calls, CopyTable, Frame, unknown
 from kina.codegen.steps import describe
 from kina.codegen.symbols import element_address, load
 from kina.codegen.tables import Place
@@ -15,6 +15,7 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import Placement
 from kina.dialects.plan import View
+from kina.targets.cuda.objects import DeviceLaunch
 from kina.targets.cuda.operands import LINE_ALIGNMENT
 from kina.targets.cuda.outline import KERNEL_PREFIX
 from kina.transforms.plan.memory.arena import DEVICE_ARENA_ATTRIBUTE, padded
@@ -78,18 +79,18 @@ class CudaCalls(Calls):
                 name = _COPIES[plan.space_of(source.buffer), plan.space_of(target.buffer)]
                 if op.placement is Placement.DEVICE and not op.is_transfer:
                     self._copies_of_leaves.add(describe(op))
-                self._step(e, name, [size, *frame.place(e, source), *frame.place(e, target)])
+                self._step(e, name, CopyTable(size, frame.place(e, source), frame.place(e, target)))
             case plan.LaunchOp():
                 number = int(op.kernel.string_value().removeprefix(KERNEL_PREFIX))
-                places = [each for view in op.arguments for each in frame.place(e, view)]
-                head = [number, op.tasks.data, op.tile.data, len(places) // 2]
-                self._step(e, "kina_device_launch", head + places)
+                places = [frame.place(e, view) for view in op.arguments]
+                table = DeviceLaunch(number, op.tasks.data, op.tile.data, places)
+                self._step(e, "kina_device_launch", table)
                 if self._host_works_too and _is_check(op):  # the host cannot see the flag
                     frame.run(e, "kina_device_wait")
             case _:
                 raise unknown(op)
 
-    def _step(self, e: Builder, name: str, table: list[int]) -> None:
+    def _step(self, e: Builder, name: str, table: CopyTable | DeviceLaunch) -> None:
         self.frame.run(e, name, self.frame.symbols.table(e, table))
         if self.frame.profile:  # or only the time to queue the work would be measured
             self.frame.run(e, "kina_device_wait")
@@ -98,11 +99,7 @@ class CudaCalls(Calls):
         """Downloads the element into a slot, through another that points at that one."""
         frame = self.frame
         address = element_address(e, frame.slots, frame.borrow_slot(e, frame.slots))
-        table = [
-            plan.itemsize(view.buffer),
-            *frame.place(e, view),
-            frame.borrow_slot(e, address),
-            0,
-        ]
+        source, target = frame.place(e, view), Place(frame.borrow_slot(e, address))
+        table = CopyTable(plan.itemsize(view.buffer), source, target)
         frame.run(e, _COPIES[plan.DEVICE, plan.HOST], frame.symbols.table(e, table))
         return load(e, address, plan.element_of(view.buffer))

@@ -22,7 +22,6 @@ from kina.targets.cpu.gemm.tiles import LoadRow, Tile, multiply_any
 from kina.targets.cpu.gemm.tiling import Tiling
 
 _PREFETCH_ROWS = 48
-_COPY = [POINTER] * 2 + [i64] * 5
 _STORED = {"f32": (f32, 4), "f16": (i16, 2), "bf16": (i16, 2)}
 
 
@@ -31,8 +30,8 @@ def inner_loops_mlir(processor: Processor) -> str:
     _row_maxima(e)
     _exponentiate(e)
     for dtype in _STORED:
-        _load_rows(e, dtype)
-        _store_rows(e, dtype)
+        _copy_rows(e, f"load_{dtype}_as", dtype, to_block=True)
+        _copy_rows(e, f"store_{dtype}_from", dtype, to_block=False)
         _stream_keys(e, dtype)
         _stream_values(e, dtype)
     if not processor.has_fma:
@@ -78,41 +77,37 @@ def _exponentiate(e: KernelBuilder) -> None:
         (totals + row * lanes).store(*e.fold(partial(add, 1), most, in_pairs, count, lanes))
 
 
-def _load_rows(e: KernelBuilder, dtype: str) -> None:
+def _copy_rows(e: KernelBuilder, name: str, dtype: str, to_block: bool) -> None:
+    """Between a block, whose rows are whole vectors, and a matrix of any strides."""
     lanes, (stored, size) = e.tiling.lanes, _STORED[dtype]
-    with e.function(f"load_{dtype}_as", _COPY) as ((block, matrix), integers):
+
+    def copy(block: Pointer, matrix: Pointer, count: int | None) -> None:
+        if to_block:
+            block.store(widen(e, matrix.to(stored).load(count), dtype))
+        else:
+            matrix.store(narrow(e, block.load(count), dtype))
+
+    def copy_masked(block: Pointer, matrix: Pointer, mask: SSAValue) -> None:
+        if to_block:
+            block.store(widen(e, matrix.load_masked(mask), dtype))
+        else:
+            matrix.store_masked(narrow(e, block.load(lanes), dtype), mask)
+
+    with e.function(name, [POINTER] * 2 + [i64] * 5) as ((block, matrix), integers):
         pitch, row_stride, column_stride, rows, width = integers
         whole = width.rounded_down(lanes)
         with e.if_(column_stride, "eq", size), e.for_(0, rows) as row:
-            target, source = block + row * pitch, (matrix.to(i8) + row * row_stride).to(stored)
+            own, other = block + row * pitch, (matrix.to(i8) + row * row_stride).to(stored)
             with e.for_(0, whole, lanes) as column:
-                (target + column).store(widen(e, (source + column).load(lanes), dtype))
+                copy(own + column, other + column, lanes)
             with e.if_(width - whole, "ne", 0):
-                rest = (source + whole).load_masked((width - whole).mask(lanes))
-                (target + whole).store(widen(e, rest, dtype))
+                copy_masked(own + whole, other + whole, (width - whole).mask(lanes))
         with e.if_(column_stride, "ne", size), e.for_(0, rows) as row:
-            target, source = block + row * pitch, matrix.to(i8) + row * row_stride
-            (target + (width - 1).rounded_down(lanes)).store(*zeros(e, 1))
+            own, other = block + row * pitch, matrix.to(i8) + row * row_stride
+            if to_block:
+                (own + (width - 1).rounded_down(lanes)).store(*zeros(e, 1))
             with e.for_(0, width) as column:
-                element = (source + column * column_stride).to(stored).load()
-                (target + column).store(widen(e, element, dtype))
-
-
-def _store_rows(e: KernelBuilder, dtype: str) -> None:
-    lanes, (stored, size) = e.tiling.lanes, _STORED[dtype]
-    with e.function(f"store_{dtype}_from", _COPY) as ((block, matrix), integers):
-        pitch, row_stride, column_stride, rows, width = integers
-        whole = width.rounded_down(lanes)
-        with e.if_(column_stride, "eq", size), e.for_(0, rows) as row:
-            source, target = block + row * pitch, (matrix.to(i8) + row * row_stride).to(stored)
-            with e.for_(0, whole, lanes) as column:
-                (target + column).store(narrow(e, (source + column).load(lanes), dtype))
-            with e.if_(width - whole, "ne", 0):
-                rest = narrow(e, (source + whole).load(lanes), dtype)
-                (target + whole).store_masked(rest, (width - whole).mask(lanes))
-        with e.if_(column_stride, "ne", size), e.for_(0, rows) as row, e.for_(0, width) as column:
-            target = matrix.to(i8) + row * row_stride + column * column_stride
-            target.store(narrow(e, (block + row * pitch + column).load(), dtype))
+                copy(own + column, other + column * column_stride, None)
 
 
 def _streamed_row(e: KernelBuilder, dtype: str, row_stride: Integer) -> LoadRow:

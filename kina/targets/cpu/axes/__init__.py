@@ -1,1 +1,1 @@
-"""The kernels that walk an axis: running sums, and sorts."""
+"""The kernels along an axis: running sums, and sorts."""

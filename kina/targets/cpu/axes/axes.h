@@ -1,4 +1,4 @@
-// The kernels that walk the middle axis of an [outer, length, inner] tensor, and how they share out
+// The kernels along the middle axis of an [outer, length, inner] tensor, and how they share out
 // their work. That is a pure function of the sizes, and no result depends on it.
 #ifndef KINA_AXES_H
 #define KINA_AXES_H

@@ -22,18 +22,18 @@ static inline int64_t take_digit(int64_t *number, int64_t radix) {
   return digit;
 }
 
-// A size, cut into `count` pieces of `size`, of which the last may be short.
+// A size, cut into `count` chunks of `size`, of which the last may be short.
 typedef struct {
   int64_t size, count;
 } cut;
 
-static inline cut cut_into(int64_t total, int64_t pieces, int64_t unit) {
-  if (pieces <= 1) return (cut){total, 1};
-  int64_t size = round_up(divide_up(total, pieces), unit);
+static inline cut cut_into(int64_t total, int64_t chunks, int64_t unit) {
+  if (chunks <= 1) return (cut){total, 1};
+  int64_t size = round_up(divide_up(total, chunks), unit);
   return (cut){size, divide_up(total, size)};
 }
 
-// Even pieces of at most `limit`, rounded down to whole units.
+// Even chunks of at most `limit`, rounded down to whole units.
 static inline cut cut_to_fit(int64_t total, int64_t limit, int64_t unit) {
   return cut_into(total, total <= limit ? 1 : divide_up(total, limit - limit % unit), unit);
 }

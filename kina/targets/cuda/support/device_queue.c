@@ -1,4 +1,4 @@
-// The steps of a body, whose tables come from `../calls.py`.
+// The steps of a body.
 //
 // A launch or a copy is only written down, with its addresses. The queue goes to the GPU when the
 // host needs a result, which is usually once, as the call ends. The second time that the very same
@@ -8,25 +8,12 @@
 #include <string.h>
 
 #include "device_state.h"
+#include "tables.h"
 
 enum { MOST_COMMANDS = 4096, MOST_GRAPHS = 32 };
 
-typedef struct {
-  int64_t slot, offset;
-} place;
-
-typedef struct {
-  int64_t bytes;
-  place source, target;
-} copy_table;
-
-typedef struct {
-  int64_t kernel, blocks, threads, operands;
-  place places[];
-} launch_table;
-
 // A command is one of these with a target, a source and a size; or else the address of a
-// `launch_table`, with the address of each operand.
+// `device_launch`, with the address of each operand.
 enum { COPY = 1, UPLOAD, COPY_WORDS = 4 };
 
 static struct {
@@ -42,13 +29,14 @@ typedef struct {
 
 static known_queue known[MOST_GRAPHS];  // the most recently used first
 
-static int launch(const launch_table *table, device_address *operands, struct CUstream_st *stream) {
+static int launch(const device_launch *table, device_address *operands,
+                  struct CUstream_st *stream) {
   static device_address no_profile;
-  void *parameters[table->operands + 2];
-  for (int64_t i = 0; i < table->operands; i++) parameters[i] = &operands[i];
+  void *parameters[table->operands.count + 2];
+  for (int64_t i = 0; i < table->operands.count; i++) parameters[i] = &operands[i];
   // Triton gives each kernel two more parameters. The driver reads only those that a kernel has.
-  parameters[table->operands] = &kina_gpu.scratch;
-  parameters[table->operands + 1] = &no_profile;
+  parameters[table->operands.count] = &kina_gpu.scratch;
+  parameters[table->operands.count + 1] = &no_profile;
   return TRY(cuLaunchKernel, kina_gpu.kernels[table->kernel], table->blocks, 1, 1, table->threads,
              1, 1, kina_device_kernels[table->kernel].shared_bytes, stream, parameters, NULL);
 }
@@ -62,9 +50,9 @@ static int issue(struct CUstream_st *stream) {
       if (!TRY(cuMemcpyHtoDAsync_v2, word[1], (const void *)word[2], word[3], stream)) return 0;
       word += COPY_WORDS;
     } else {
-      const launch_table *table = (const launch_table *)*word;
+      const device_launch *table = (const device_launch *)*word;
       if (!launch(table, word + 1, stream)) return 0;
-      word += 1 + table->operands;
+      word += 1 + table->operands.count;
     }
   }
   return 1;
@@ -160,11 +148,12 @@ static device_address on_device(char **slots, place at) {
   return (device_address)slots[at.slot] + at.offset;
 }
 
-void kina_device_launch(kina_call *call, char **slots, const launch_table *table) {
-  device_address *word = append(1 + table->operands);
+void kina_device_launch(kina_call *call, char **slots, const device_launch *table) {
+  device_address *word = append(1 + table->operands.count);
   require(call, word != NULL);
   *word++ = (device_address)table;
-  for (int64_t i = 0; i < table->operands; i++) word[i] = on_device(slots, table->places[i]);
+  for (int64_t i = 0; i < table->operands.count; i++)
+    word[i] = on_device(slots, ITEMS(table->operands)[i]);
 }
 
 void kina_device_copy(kina_call *call, char **slots, const copy_table *table) {
