@@ -18,6 +18,7 @@ _FLOAT_FORMS = [
     *(f"{name}(abs(x) + 0.5)" for name in ("sqrt", "rsqrt", "log", "log1p")),
     *("pow(x, 2)", "pow(x, 3)", "pow(abs(x) + 1, y)", "pow(x, y)", "x / (y * y + 1)"),
     *("x % (abs(y) + 1)", "atan2(x, y)", "where(isnan(x), y, x)", "where(isfinite(x), x, N)"),
+    *("where(x > 0, sqrt(x), y)", "where(x <= 0, N, log(x) * y)"),
 ]
 _NUMBER_FORMS = [
     *("x + y", "x * y", "x - y") * 3,
