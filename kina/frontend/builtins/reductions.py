@@ -12,7 +12,6 @@ from kina.frontend.builtins.compose import (
     promoted,
     reduced,
     reshaped,
-    selected,
     sliced,
     transposed,
     widened,
@@ -89,14 +88,15 @@ def prod(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = Non
         return _kept(site, site.full(var.type.with_shape(shape), 1), var, axes, keepdims)
     along, others = min(axes, default=0), [i for i in range(var.type.rank) if i not in axes]
     grouped = transposed(site, widened(site, var), [*others[:along], *axes, *others[along:]])
-    factors = reshaped(site, grouped, [*shape[:along], count, *shape[along:]])
+    factors = reshaped(site, grouped, [math.prod(shape[:along]), count, math.prod(shape[along:])])
     unpaired: list[Var] = []
     while count > 1:
         if count % 2:
-            unpaired.append(sliced(site, factors, along, count - 1, 1))
+            unpaired.append(sliced(site, factors, 1, count - 1, 1))
         count //= 2
-        pairs = (selected(site, factors, along, range(first, 2 * count, 2)) for first in (0, 1))
-        factors = applied(site, k.MulOp, *pairs)
+        pairs = with_axis_as(site, sliced(site, factors, 1, 0, 2 * count), 1, [count, 2])
+        left, right = (with_axis_as(site, sliced(site, pairs, 2, n, 1), 2, []) for n in (0, 1))
+        factors = applied(site, k.MulOp, left, right)
     for factor in reversed(unpaired):
         factors = applied(site, k.MulOp, factors, factor)
     result = converted(site, reshaped(site, factors, shape), var.type.dtype)
