@@ -8,6 +8,8 @@ from kit import f32, run, same
 from ops.oracles import compiled
 
 from hard.engines import Cases, on_device
+from kina.targets.cuda.description import Gpu
+from kina.targets.cuda.tile.product_tiles import Problem, best_parts
 
 engines = pytest.mark.parametrize("engine", [compiled, partial(on_device, tiles=False)])
 
@@ -69,3 +71,9 @@ def test_terms_are_counted_through_loops_branches_and_checkpoints():
     gradients = ", ".join(f"ad.grad(fn(w) {{ {body} }})(w)" for body in bodies)
     got = run(f"({gradients})", BEFORE, w=f32(1), t=np.full((4000, 4), f32(0.1)))
     same(got, (f32(1600),) * 4, 1e-6)
+
+
+def test_a_very_deep_product_on_tensor_cores_is_cut_into_parts():
+    for depth, fewest in (2**19, 8), (2**25, 32):
+        problem = Problem(1, 8192, 8192, depth, True, True)
+        assert best_parts(problem, problem, Gpu("sm_90a")) >= fewest

@@ -6,7 +6,7 @@ products that were timed on an H200. `docs/gpu.md` says how well it fits.
 
 from typing import NamedTuple
 
-from kina.sizes import ceil_div
+from kina.sizes import ceil_div, clamp
 from kina.targets.cuda.description import Gpu
 
 
@@ -36,6 +36,8 @@ _SMALL = (
 )
 _LAUNCH_TIME, _SUM_TIME, _SUM_TIME_OF_AN_ELEMENT = 2.2, 1.3, 1.95e-6
 _MOST_PARTS = 32
+_LONGEST_PART = 1 << 16
+"""Terms for one accumulator, to which a tensor core adds 16 at a time."""
 
 
 class Problem(NamedTuple):
@@ -74,4 +76,5 @@ def best_parts(problem: Problem, light: Problem, gpu: Gpu) -> int:
         split = light if parts > 1 else problem
         return predicted_time(split, best_tile(split, parts, gpu), parts, gpu)
 
-    return min(range(1, min(_MOST_PARTS, max(problem.k // 256, 1)) + 1), key=time)
+    fewest = clamp(ceil_div(problem.k, _LONGEST_PART), 1, _MOST_PARTS)
+    return min(range(fewest, clamp(problem.k // 256, 1, _MOST_PARTS) + 1), key=time)
