@@ -76,7 +76,7 @@ static void check_splits(const blocking *b) {
 }
 
 static void check_forward(attention_sizes sizes, bool may_stream) {
-  blocking b;
+  blocking b = {0};
   block_forward(&b, sizes, may_stream);
   check_tiles(&b);
   check_splits(&b);
@@ -114,7 +114,7 @@ static void check_passes(const blocking *b) {
 }
 
 static void check_gradient(attention_sizes sizes) {
-  blocking b;
+  blocking b = {0};
   block_gradient(&b, sizes);
   check_tiles(&b);
   check_passes(&b);

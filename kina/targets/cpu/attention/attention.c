@@ -8,7 +8,7 @@ typedef struct {
   block sums;
 } progress;
 
-static progress progress_at(const attention *job, int64_t index, int thread) {
+INLINE progress progress_at(const attention *job, int64_t index, int thread) {
   return (progress){row_of(scratch_of(job, PEAKS, thread), index),
                     row_of(scratch_of(job, TOTALS, thread), index),
                     from_row(scratch_of(job, SUMS, thread), index * job->blocking.strip_rows)};
@@ -173,8 +173,9 @@ static void attend(const attention *job, int thread, active_strip *strips, int64
   }
 }
 
-static active_strip activate(const attention *job, strip rows, progress state) {
-  return (active_strip){rows, keys_of(job, rows, (span){0, job->blocking.sizes.keys}), state};
+INLINE void activate(const attention *job, active_strip *s, strip rows, progress state) {
+  s->rows = rows, s->state = state;
+  s->keys = keys_of(job, rows, (span){0, job->blocking.sizes.keys});
 }
 
 static void attend_strips(void *context, int64_t task, int thread) {
@@ -186,7 +187,7 @@ static void attend_strips(void *context, int64_t task, int thread) {
   active_strip strips[count];
   span keys = {0, 0};
   for (int64_t i = 0; i < count; i++) {
-    strips[i] = activate(job, strip_at(b, group, own.start + i), progress_at(job, i, thread));
+    activate(job, &strips[i], strip_at(b, group, own.start + i), progress_at(job, i, thread));
     keys = hull(keys, strips[i].keys);
   }
   attend(job, thread, strips, count, keys);
@@ -208,7 +209,8 @@ static strip strip_of_split(const blocking *b, int64_t task) {
 static void attend_split(void *context, int64_t task, int thread) {
   const split_job *all = context;
   const blocking *b = &all->job->blocking;
-  active_strip s = activate(all->job, strip_of_split(b, task), progress_at(all->job, task, 0));
+  active_strip s;
+  activate(all->job, &s, strip_of_split(b, task), progress_at(all->job, task, 0));
   const span keys = keys_of_split(b, s.keys, task % b->splits);
   all->has_keys[task] = !is_empty(keys);
   if (!is_empty(keys) || task % b->splits == 0) attend(all->job, thread, &s, 1, keys);

@@ -38,6 +38,7 @@ typedef struct {
   int64_t rows, pitch;
 } extent;
 
+// It starts as zeros, and `block_forward` or `block_gradient` fills it in.
 typedef struct {
   attention_sizes sizes;
   int64_t strip_queries, strip_heads;
@@ -94,7 +95,7 @@ static inline void cut_into_tiles(blocking *b, attention_sizes sizes, bool strea
   const int64_t width =
       round_up(sizes.key_width, MOST_LANES) + round_up(sizes.value_width, MOST_LANES);
   const int64_t cached_keys = 64 * min(max(divide(BLOCK_BYTES / sizeof(float) / 64, width), 1), 4);
-  *b = (blocking){.sizes = sizes, .streams = streams};
+  b->sizes = sizes, b->streams = streams;
   // Short strips waste less along the edge of a causal mask, and tall ones reuse more.
   b->strip_rows = sizes.queries <= 8 * MOST_LANES ? MOST_LANES : 2 * MOST_LANES;
   b->strip_queries = min(sizes.queries, b->strip_rows);

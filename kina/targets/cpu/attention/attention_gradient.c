@@ -22,19 +22,25 @@ static vector means_of(block results, block cotangents, int64_t rows) {
 
 // Turns scores into weights, and the cotangents of the weights into those of the scores.
 static void undo_softmax(const attention *job, const block *scratch, strip s, int64_t count) {
-  float means[job->blocking.strip_rows];
-  for (int64_t row = 0; row < rows_in(s); row += LANES)
-    AT(means + row) = means_of(from_row(scratch[RESULTS], row), from_row(scratch[COTANGENTS], row),
-                               rows_in(s) - row);
+  float peaks[job->blocking.strip_rows], totals[job->blocking.strip_rows];
   for (int64_t head = 0, row = 0; head < s.heads; head++) {
-    const matrix peaks = rows_of(job, &job->table->peak, s, head);
-    const matrix totals = rows_of(job, &job->table->total, s, head);
+    const matrix peak = rows_of(job, &job->table->peak, s, head);
+    const matrix total = rows_of(job, &job->table->total, s, head);
     for (int64_t query = 0; query < s.queries; query++, row++) {
-      float *weights = row_of(scratch[WEIGHTS], row);
-      float *cotangents = row_of(scratch[SCORE_COTANGENTS], row);
-      const float share = 1 / *first_in_row(totals, query), mean = means[row];
-      fill_padding(weights, count, -INFINITY);
-      kina_exponentiate_f32(&(vector){0}, weights, first_in_row(peaks, query), 0, 1, count);
+      peaks[row] = *first_in_row(peak, query), totals[row] = *first_in_row(total, query);
+      fill_padding(row_of(scratch[WEIGHTS], row), count, -INFINITY);
+    }
+  }
+  for (int64_t first = 0; first < rows_in(s); first += LANES) {
+    const int64_t present = min(LANES, rows_in(s) - first);
+    const block tile = from_row(scratch[WEIGHTS], first);
+    const vector means = means_of(from_row(scratch[RESULTS], first),
+                                  from_row(scratch[COTANGENTS], first), present);
+    vector unused[LANES];
+    kina_exponentiate_f32(unused, tile.data, peaks + first, tile.pitch, present, count);
+    for (int64_t i = 0; i < present; i++) {
+      float *weights = row_of(tile, i), *cotangents = row_of(scratch[SCORE_COTANGENTS], first + i);
+      const float share = 1 / totals[first + i], mean = means[i];
       for (int64_t j = 0; j < count; j += LANES) {
         const vector weight = AT(weights + j) *= share;
         AT(cotangents + j) = weight * (AT(cotangents + j) - mean);
