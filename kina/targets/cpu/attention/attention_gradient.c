@@ -77,6 +77,7 @@ static void differentiate_tile(const gradient_job *all, const block *scratch, st
 
 static void clear_matrix(matrix m, int64_t rows, int64_t columns) {
   const int64_t size = m.dtype == DTYPE_F64 ? sizeof(double) : sizeof(float);
+  if (m.column_stride == size && m.row_stride == columns * size) columns *= rows, rows = 1;
   const int64_t adjacent = m.column_stride == size ? columns : 1;
   for (int64_t row = 0; row < rows; row++, m.data += m.row_stride)
     for (int64_t i = 0; i < columns; i += adjacent)
