@@ -13,7 +13,7 @@ from kina.targets.cpu.attention import select
 
 MOST_SCORES, MOST_WORK = 1 << 21, 1 << 28
 TOLERANCES = {np.dtype(F32): 3e-5, np.dtype(F16): 4e-3, np.dtype(bfloat16): 3e-2}
-"""As a share of the largest element."""
+"""As a share of the largest element, or of the largest term."""
 
 
 def summed_to(x, shape):
@@ -109,18 +109,27 @@ def attention(rng):
     def expected():
         q, k, v, seed = given.values()
         wanted = zip(layouts, attend(q, k, v, bias, scale, seen, seed), strict=False)
-        return [stored(x) for (_, stored), x in wanted]
+        return [(x, stored) for (_, stored), x in wanted]
 
     return Case(body, arguments, expected)
 
 
+def _sizes_of_terms(y, dq=None, dk=None, dv=None, *of_inputs):
+    """About how large the terms of each result are. Their errors stay when they cancel."""
+    if dv is None:
+        return [1]
+    d, e, norm = dk.shape[-1], dv.shape[-1], np.linalg.norm(dv)
+    of_query, factors = math.sqrt(e / d), zip(of_inputs, (1, d), strict=False)
+    inputs = (norm * math.sqrt(factor / x.size) for x, factor in factors)
+    return [1, of_query, of_query * np.abs(dv).max(), 1, *inputs]
+
+
 def compare(got, wanted):
     got = got if isinstance(got, tuple) else (got,)
-    tolerance = TOLERANCES[got[0].dtype]
-    for number, (x, want) in enumerate(zip(got, wanted, strict=True)):
-        # Gradients are differences of terms about as large as that of the values.
-        size = max(np.abs(each).max() for each in (want, *wanted[3:4], np.ones(1)))
-        np.testing.assert_allclose(x.astype(F64), want, 0, tolerance * size, err_msg=f"{number}")
+    tolerance, terms = TOLERANCES[got[0].dtype], _sizes_of_terms(*(x for x, _ in wanted))
+    for number, (x, (want, stored), term) in enumerate(zip(got, wanted, terms, strict=True)):
+        atol = tolerance * max(np.abs(want).max(), term, 1)
+        np.testing.assert_allclose(x.astype(F64), stored(want), 0, atol, err_msg=f"result {number}")
 
 
 def failures(seed, count, cpu="native"):
