@@ -59,9 +59,8 @@ class Frame:
         self.slot_count = self._reserved = self._next = len(leaves)
 
     def reserve_slot(self) -> int:
-        """One that keeps its address to the end of the function."""
-        self._next = self._reserved = self._reserved + 1
-        self.slot_count = max(self.slot_count, self._next)
+        """One that keeps its address: no step borrows it, not even an earlier step of a loop."""
+        self._next = self._reserved = self.slot_count = self.slot_count + 1
         return self._reserved - 1
 
     def start_step(self) -> None:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from kit import normal, same, signature
+from kit import normal, run, same, signature
 
 import kina
 from kina.codegen.host_calls import Frame, Place
@@ -52,3 +52,14 @@ def test_an_access_one_element_outside_a_buffer(arguments, monkeypatch, buffer, 
 def test_live_buffers_that_share_bytes_of_the_arena_give_nan(arguments, monkeypatch):
     monkeypatch.setattr(arena._Arena, "take", lambda *_: 0)
     assert np.isnan(built(arguments)(*arguments.values())).all()
+
+
+def test_a_buffer_in_a_loop_outlives_the_run_time_offsets_before_it(checked_build):
+    step = "fn(u, i) { u.update_slice(0, i, sin(u[:1])).update_slice(0, i + 1, cos(u[1:2])) }"
+    step = f"fn(u, i) {{ if i < 2 then ({step})(u, i) else u.update_slice(0, i, cos(u[:1])) }}"
+    u = normal(64, 32)
+    want = u.copy()
+    want[2] = np.cos(want[0])
+    want[:2] = np.sin(want[0]), np.cos(want[1])
+    want[3] = np.cos(want[0])
+    same(run(f"fold({step}, u, at)", u=u, at=np.int32([2, 0, 3])), want, 1e-14)
