@@ -16,6 +16,10 @@ WRITES = {
     "scatter": "u.scatter_add(both, tanh(u.gather(both).matmul(u) / 8))",
     "transposed": f"u.transpose().scatter_add(j, {ROW}).transpose()",
     "flat": f"u.reshape([-1]).update_slice(0, i * 5, {ROW}).reshape(shape(u))",
+    "either flat": (
+        f"where(u.reshape([-1]) > 0, u.reshape([-1]).update_slice(0, i, {ROW}),"
+        " u.reshape([-1]).update_slice(0, j, r)).reshape(shape(u))"
+    ),
     "derived": "u.update_slice(0, i, sin(r.matmul(tanh(u * norm(u).broadcast(shape(u)))))[none])",
 }
 # Each holds the writes `A` and `B`.

@@ -239,6 +239,9 @@ def _branch(op: k.IfOp, position: int, fork: _Fork) -> Overwrite:
 
 def _selection(op: k.WhereOp, fork: _Fork) -> Overwrite | None:
     """Whichever elements were selected, only those that either version overwrote have changed."""
-    steps = fork.first + fork.second
-    both = _combined(fork.origin, op.result, lambda x, fetch: _undo(steps, x, fetch), steps)
+
+    def undo(x: Term, fetch: Fetch) -> Term:
+        return _undo(fork.second, _undo(fork.first, x, fetch).reshape(op.type.shape), fetch)
+
+    both = _combined(fork.origin, op.result, undo, fork.first + fork.second)
     return None if both.transposes else both
