@@ -95,6 +95,7 @@ NORMS = {
     "F32": (rows_of(np.float32, [0, 31, 33, 63, 64, 79, 81, 100, 120, 127]), 1e-5),
     "F64": (rows_of(np.float64, [0, 255, 257, 512, 639, 641, 1000, 1023]), 1e-5),
     "no eps": (rows_of(np.float32, [-31, -33, -70, -81, -100, 0, 90])[::3], 0),
+    "F64, no eps": (rows_of(np.float64, [-255, -257, -639, -641, -1000])[::3], 0),
 }
 NORM = """let one = ones_like(x[0]) in
 let first = (iota(I32, shape(x), 1) == 0).cast(dtype(x)) in
