@@ -36,6 +36,9 @@ GRADIENTS = {
     "let i = constant(I32, [2, 0, 2]) in positive(x[i], sqrt(x)[i])": [0, 0, 0.5],
     "let at = fn(y) { y.take_along_axis(constant(I32, [2, 0, 1, 1, 0]), 0) } in"
     " positive(at(x), at(sqrt(x)))": ROOT,
+    "let at = fn(y) { y[none].take_along_axis(constant(I32, [[2, 0]]), 1) } in"
+    " positive(at(x), at(sqrt(x.cast(F16))).cast(F32))": ROOT,
+    "positive(x, sqrt(x).scatter_add(constant(I32, [0, 2]), log(x)[::2]))": [0, 0, 0.5],
     # Regions
     "map(fn(a) { positive(a, sqrt(a)) }, x)": ROOT,
     "map(fn(a) { positive(x * a.broadcast([3]), sqrt(x)) }, ones(F32, [2]))": [0, 0, 0.5],
@@ -46,18 +49,29 @@ GRADIENTS = {
     "positive(x, fold(fn(c, _) { sqrt(c) }, x * abs(x), twice))": ROOT,
     "fold(fn(c, _) { positive(c, c) }, sqrt(x), twice)": ROOT,
     "positive(x, fold(fn(c, _) { log(positive(c, c) * 16) }, x, twice)) * log(64)": ROOT,
+    "let (_, ys) = scan(fn(c, _) { (sqrt(c), c) }, x, twice) in positive(x, ys[1])": ROOT,
+    "let (_, t) = fold(fn((c, t), _) { (sqrt(c), positive(x, c)) }, (x, x), twice) in t": ROOT,
+    "let (a, _) = fold(fn((a, b), _) { (b, sqrt(a)) }, (x, x), twice) in positive(x, a)": ROOT,
+    "fold(fn(c, _) { fold(fn(c, _) { positive(c, c) }, c, twice) }, sqrt(x), twice)": ROOT,
+    "fold(fn(c, _) { if x[2] > 0 then positive(c, c) else cumsum(c, 0) }, sqrt(x), twice)": ROOT,
+    "let y = sqrt(x) in if x[2] > 0 then positive(x, y) else y": ROOT,
     "positive(x, if x[2] > 0 then sqrt(x) else log(x))": ROOT,
     "let y = sqrt(x) in if x[2] > 0 then positive(x, y) else x": ROOT,
     "positive(x, checkpoint(sqrt)(x))": ROOT,
     "checkpoint(positive)(x, sqrt(x))": ROOT,
     "positive(x, jvp_root(x) + vjp_root(x) + nn.silu(sqrt(x)) * 0)": [0, 0, 0.5],
+    "let root = custom_vjp(fn(x, w) { sqrt(x) }, fn((_, w), y, ct) { (ct / (2 * y), w * 0) }) in"
+    " positive(x, root(x, x[1:]))": ROOT,
     # Second derivatives
+    "ad.grad(fn(x) { positive(x, fold(fn(c, _) { sqrt(c) }, x * 4, twice)) })(x)": [0, 0, -3 / 128],
     "ad.grad(fn(x) { positive(x, sqrt(x)) })(x)": [0, 0, -1 / 32],
     "tangent(fn(x) { positive(x, sqrt(x)) })(x)": [0, 0, -1 / 32],
     "ad.grad(fn(x) { positive(x, over_rows(sqrt, x)) })(x)": [0, 0, -1 / 32],
     "ad.grad(ad.grad(fn(x) { positive(x, log(x)) }))(x)": [0, 0, 1 / 32],
     # What is selected
     "where(x >= 0, sqrt(x), 0)": [0, inf, 0.25],
+    "let y = sqrt(x) in if x[2] < 0 then positive(x, y) else y": [nan, inf, 0.25],
+    "fold(fn(c, _) { positive(x, c) + c }, sqrt(x), twice)": [nan, inf, 1],
     "pow(where(x >= 0, sqrt(x), 0), 2)": [0, nan, 1],
     "let y = sqrt(x) in positive(x, y) + y": [nan, inf, 0.5],
     "let y = sqrt(x) in where(x > 0, y, -y)": [nan, -inf, 0.25],

@@ -16,11 +16,7 @@ class Captures:
         self._outer = outer
         values = dict.fromkeys(value for inner in inners for value in inner)
         self._terms = {value: max(inner.terms(value) for inner in inners) for value in values}
-        self._masked = [
-            value
-            for value in values
-            if all(inner.is_masked(value) for inner in inners if value in inner)
-        ]
+        self._masked = [x for x in values if any(inner.is_masked(x) for inner in inners)]
         self._earlier = outer.take_dense(values)
 
     def terms(self, value: SSAValue) -> int:

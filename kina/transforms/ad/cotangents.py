@@ -95,7 +95,7 @@ class Cotangents:
 
     def take_rows(self, value: SSAValue) -> list[Masked]:
         """Remove the cotangent of `value`, if it is only that of gathers. Otherwise give none."""
-        if not all(isinstance(part, Rows) for part, _ in self._parts[value]):
+        if not all(isinstance(x, Rows | None) for masked in self._parts[value] for x in masked):
             return []
         del self._sums[value]
         return self._parts[value]

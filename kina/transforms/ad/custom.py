@@ -61,7 +61,9 @@ def reverse_vjp(op: k.CustomVjpOp, sweep: ReverseSweep, outer: Cotangents) -> No
     rule = _copy_rule(op, [outer.take_or_zeros(y).value for y in op.seeded])
     for x, gradient in zip(op.derived, inline_region(rule, sweep.emit.anchor), strict=True):
         part = sweep.emit.term(gradient)
-        outer.add(x, restrict(part, mask) if mask else part, mask)
+        # The seed does not reach a gradient of another shape.
+        own = mask if mask and mask.type == part.type.with_dtype(mask.type.dtype) else None
+        outer.add(x, restrict(part, own) if own else part, own)
 
 
 def _scales_each_element(op: k.CustomVjpOp) -> bool:

@@ -96,11 +96,13 @@ class _BackwardLoop:
         self._forward, self._backward = op.body.block, sweep.emit.new_block()
         carried = op.carried.data
         self._active_carries = [p for p in range(carried) if self._forward.args[p] in sweep.active]
+        results = zip(k.yielded(self._forward), op.results, strict=True)
+        ends = [end for end, result in results if outer.is_masked(result)]
+        masked = masks.masked_carries(op, ends, sweep.active)
         self._masked_carries = [
             p
             for p in self._active_carries
-            if outer.is_masked(op.results[p])
-            or masks.feeds_only_choices(self._forward.args[p], sweep.active)
+            if outer.is_masked(op.results[p]) or self._forward.args[p] in masked
         ]
         self._initial: list[SSAValue] = []
         self._items: list[SSAValue] = []

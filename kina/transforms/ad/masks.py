@@ -10,13 +10,14 @@ A cotangent that merely equals 0 is no mask: `pow(sqrt(x), 2)` at 0 must give Na
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 
-from xdsl.ir import SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import kina as k
 from kina.transforms.ad.linear import TRANSPOSES
 from kina.transforms.ad.sums import Part, Rows, Sum, Window
+from kina.transforms.editing import sources, values_within
 from kina.transforms.terms import Term, Terms, where
 
 COUNT = k.DType.F32
@@ -24,7 +25,14 @@ COUNT = k.DType.F32
 
 _REPEATING = (k.BroadcastOp, k.WindowsOp, k.GatherOp, k.TakeAlongAxisOp)
 """Views that may show an element many times, so that their transposes are sums."""
-_VIEWS = (*_REPEATING, k.ReshapeOp, k.TransposeOp, k.SliceOp, k.FlipOp, k.UpdateSliceOp, k.ToOp)
+_VIEWS = (
+    *(*_REPEATING, k.ReshapeOp, k.TransposeOp, k.SliceOp, k.FlipOp, k.ToOp),
+    *(k.UpdateSliceOp, k.ScatterAddOp),
+)
+_PASS_MASKS = (
+    *(*_VIEWS, k.ElementwiseOp, k.ConcatOp),
+    *(Block, k.ScanOp, k.IfOp, k.CheckpointOp, k.CustomOp),
+)
 _KEEP_ZERO = (k.NegOp, k.AddOp, k.SubOp, k.MaximumOp, k.MinimumOp)
 """Ops whose rules make 0 of a cotangent of 0, whatever their operands."""
 
@@ -67,21 +75,43 @@ def through_linear(op: k.TensorOp, position: int, mask: Term | None) -> Part | N
     return _condition(part) if isinstance(op, _REPEATING) and isinstance(part, Term) else part
 
 
-def feeds_only_choices(value: SSAValue, active: Collection[SSAValue]) -> bool:
-    """Whether every derivative in `value` passes a `where`, after elementwise ops and views."""
-    pending, seen, is_chosen = [value], {value}, False
-    while pending:
-        for user in (use.operation for use in pending.pop().uses):
-            if user.results and not any(result in active for result in user.results):
-                continue
-            if not isinstance(user, (k.ElementwiseOp, k.ConcatOp, *_VIEWS)):
-                return False
-            if isinstance(user, k.WhereOp):
-                is_chosen = True
-            elif user.results[0] not in seen:
-                seen.add(user.results[0])
-                pending.append(user.results[0])
-    return is_chosen
+def masked_carries(
+    loop: k.ScanOp, ends: Iterable[SSAValue], active: Set[SSAValue]
+) -> set[SSAValue]:
+    """The carries whose cotangents may have a mask in some iteration, given the `ends` that do.
+
+    A mask on any other carry would be right too, but would cover everything.
+    """
+    body = loop.body.block
+    inside = active & set(values_within(loop))
+
+    def behind(values: Iterable[SSAValue], stops: Callable[[SSAValue], bool]) -> set[SSAValue]:
+        found, pending = set[SSAValue](), list(values)
+        while pending:
+            if (value := pending.pop()) in inside and value not in found:
+                found.add(value)
+                if isinstance(value.owner, _PASS_MASKS) and not stops(value):
+                    pending += sources(value)
+        return found
+
+    def may_gain_mask(value: SSAValue) -> bool:
+        return value.owner is body or isinstance(value.owner, k.WhereOp | k.IfOp | k.ScanOp)
+
+    choices = (value for value in inside if isinstance(value.owner, k.WhereOp))
+    read_whole = (
+        operand
+        for op in _always_run(body)
+        if not isinstance(op, _PASS_MASKS) and not inside.isdisjoint(op.results)
+        for operand in op.operands
+    )
+    return behind([*choices, *ends], lambda _: False) - behind(read_whole, may_gain_mask)
+
+
+def _always_run(block: Block) -> Iterator[Operation]:
+    for op in block.ops:
+        yield op
+        if isinstance(op, k.ScanOp | k.CheckpointOp):
+            yield from _always_run(op.body.block)
 
 
 def _are_opposite(masks: list[Part | None]) -> bool:
