@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import sys
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -37,9 +38,14 @@ def _compile(name: str) -> None:
     path.with_suffix(".out").write_bytes(json.dumps(facts).encode() + b"\n" + done.asm["cubin"])
 
 
+def _compile_all(names: list[str]) -> None:
+    count = min(len(names), len(os.sched_getaffinity(0)))
+    try:
+        with ProcessPoolExecutor(count, multiprocessing.get_context("fork")) as pool:
+            list(pool.map(_compile, names))
+    except BrokenProcessPool:
+        sys.exit("one of its processes crashed, or was killed, as for want of memory")
+
+
 if __name__ == "__main__":
-    names = sys.argv[1:]
-    with multiprocessing.get_context("fork").Pool(
-        min(len(names), len(os.sched_getaffinity(0)))
-    ) as pool:
-        pool.map(_compile, names, chunksize=1)
+    _compile_all(sys.argv[1:])
