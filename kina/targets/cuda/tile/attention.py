@@ -211,7 +211,7 @@ class _Scored(ABC):
         at = [other, own] if self.owns_keys else [own, other]
         views = map(self._by_heads, self._op.inputs)
         inputs = [self._memory.load(b, view, [*self._heads, *at]) for view in views]
-        arguments, assumed = [products, *(each.numbers for each in at), *inputs], {}
+        arguments, assumed = [products, *(b.opaque(each.numbers) for each in at), *inputs], {}
         if step.is_inner:
             seen = self._mask.seen
             conditions = evaluate(b, self._op.scores.block, arguments, results=list(seen))

@@ -41,6 +41,8 @@ _INSTRUCTIONS = {
     "math.roundeven": "cvt.rni.{0}.{0}",
     "math.sqrt": "sqrt.rn.{0}",
 }
+_REGISTERS: dict[Attribute, str] = {f32: "f", f64: "d", i32: "r", i64: "l"}
+"""Inline assembly's letter for each kind of register."""
 
 
 def shape_of(value: SSAValue) -> Shape:
@@ -164,8 +166,8 @@ class TileBuilder(Builder):
         return self.value("arith.divf", values, values[0].type)
 
     def instruction(self, opcode: str, x: SSAValue) -> SSAValue:
-        """A PTX instruction with one operand of F32 or F64."""
-        register = "d" if element_of(x) == f64 else "f"
+        """A PTX instruction with one operand of 32 or 64 bits."""
+        register = _REGISTERS[element_of(x)]
         return self.value(
             "tt.elementwise_inline_asm",
             [x],
@@ -175,6 +177,14 @@ class TileBuilder(Builder):
             pure=BoolAttr.from_bool(True),
             packed_element=_i32(1),
         )
+
+    def opaque(self, positions: SSAValue) -> SSAValue:
+        """Positions for a program to compute on, behind a move that the assembler removes.
+
+        Where Triton knows that numbers are consecutive, it takes them never to be negative and
+        never to wrap, and computes one quotient or comparison for several of them.
+        """
+        return self.instruction(f"mov.b{64 if element_of(positions) == i64 else 32}", positions)
 
     def convert(self, name: str, x: SSAValue, element: Attribute) -> SSAValue:
         name = "tt.bitcast" if name == "bitcast" else f"arith.{name}"

@@ -29,6 +29,8 @@ _BAND = 8
 _FINISHED_IN_HALVES = 128 * 128
 _LIGHT_EPILOGUE = 12
 _TMA_ALIGNMENT = 16
+_BYTE_PRODUCTS_TO_OVERFLOW = 2**31 // 128**2
+"""Triton has tensor cores saturate, where integers must wrap, so longer sums are made outside."""
 
 
 def _widening(body: Block) -> Operation | None:
@@ -236,9 +238,10 @@ class Product:
                 left, right = depth(b, first, 1), depth(b, first, 0)
                 x = self._read(b, lhs, [corner.batch, rows, left], left, (tile.m, tile.k))
                 y = self._read(b, rhs, [corner.batch, right, columns], right, (tile.k, tile.n))
-            return [b.dot(x, y, sums[0])]
+            return [b("addi", sums[0], b.dot(x, y, zeros)) if may_wrap else b.dot(x, y, sums[0])]
 
         zeros = b.constant(0, tile_type(self._op.accumulator, (tile.m, tile.n)))
+        may_wrap = self._type == i8 and self._steps * tile.k >= _BYTE_PRODUCTS_TO_OVERFLOW
         return b.repeat(0, self._steps, 1, step, [zeros])[0]
 
     def _read(

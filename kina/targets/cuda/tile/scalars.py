@@ -47,6 +47,8 @@ def _exactly(b: TileBuilder, op: Operation, xs: Sequence[SSAValue]) -> SSAValue:
             return b.select(*xs)
         case arith.DivfOp() if (inverse := _exact_inverse(xs[1])) is not None:
             return b("mulf", xs[0], inverse)
+        case arith.IndexCastOp() if op.input.type == INDEX:
+            return b.opaque(b.resize(xs[0], type))
         case arith.IndexCastOp():
             return b.resize(xs[0], type)
         case _ if op.name in FUNCTIONS:
