@@ -18,6 +18,7 @@ struct CUgraphExec_st;
 // A null stream is the legacy default stream, since none of these is a per-thread variant.
 #define DRIVER_FUNCTIONS(F)                                                                        \
   F(cuInit, unsigned)                                                                              \
+  F(cuDriverGetVersion, int *)                                                                     \
   F(cuGetErrorName, unsigned, const char **)                                                       \
   F(cuDeviceGetCount, int *)                                                                       \
   F(cuDeviceGet, int *, int)                                                                       \
@@ -60,7 +61,6 @@ struct CUgraphExec_st;
   C(CUDA_ERROR_INVALID_VALUE, 1)                        \
   C(CUDA_ERROR_OUT_OF_MEMORY, 2)                        \
   C(CUDA_ERROR_INVALID_CONTEXT, 201)                    \
-  C(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)            \
   C(CUDA_ERROR_CONTEXT_IS_DESTROYED, 709)               \
   C(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 75)   \
   C(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, 76)   \

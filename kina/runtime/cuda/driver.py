@@ -96,6 +96,11 @@ def compute_capability() -> int:
     return 10 * major + minor
 
 
+def cuda_release() -> int:
+    """The major version of the newest CUDA that the driver supports, such as 12."""
+    return _interface().integer("cuDriverGetVersion") // 1000
+
+
 class Driver:
     """One life of a primary context, which `cudaDeviceReset` ends."""
 

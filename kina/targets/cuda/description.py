@@ -6,7 +6,9 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from functools import cache
+from subprocess import DEVNULL
 
+from kina.backend.cache import key_of, remembered
 from kina.errors import CompileError
 
 ARCHITECTURES = {
@@ -30,7 +32,12 @@ TRITON_RELEASES = ((3, 6), (3, 9))
 """The oldest and the newest whose text Kina is known to write."""
 
 _OLDEST_FOR_TILES = 80
-_ASK_THE_DRIVER = "from kina.runtime.cuda import driver; print(driver.compute_capability())"
+_ASK_THE_DRIVER = """
+from kina.runtime.cuda.driver import compute_capability, cuda_release
+print(compute_capability(), cuda_release())"""
+_ASK_FOR_PTXAS = """
+from triton.backends.nvidia.compiler import get_ptxas
+print(get_ptxas({capability}).version.partition(".")[0])"""
 
 
 @dataclass(frozen=True)
@@ -84,10 +91,15 @@ def wants_tiles(architecture: str) -> bool:
     return not is_off and Gpu(architecture).capability >= _OLDEST_FOR_TILES
 
 
+def _has_tiles(architecture: str) -> bool:
+    return wants_tiles(architecture) and triton_release() is not None
+
+
 def find_gpu(architecture: str | None) -> Gpu:
     """`architecture` is a value of `--gpu-arch`. None is `native` where there is a GPU."""
     if architecture in (None, NATIVE):
-        found = _native_architecture(*map(os.environ.get, ("KINA_GPU", "CUDA_VISIBLE_DEVICES")))
+        choice_of_gpu = map(os.environ.get, ("KINA_GPU", "CUDA_VISIBLE_DEVICES"))
+        found = _native_architecture(_has_tiles(DEFAULT_ARCHITECTURE), *choice_of_gpu)
         if not found and architecture == NATIVE:
             raise CompileError(
                 "error: `--gpu-arch native` found no GPU of sm_75 or later on this machine\n"
@@ -95,19 +107,46 @@ def find_gpu(architecture: str | None) -> Gpu:
             )
         architecture = found or DEFAULT_ARCHITECTURE
     assert architecture is not None
-    return Gpu(architecture, wants_tiles(architecture) and triton_release() is not None)
+    return Gpu(architecture, _has_tiles(architecture))
+
+
+def child_environment() -> dict[str, str]:
+    """That of a Python that imports what this one would, and that may run Triton.
+
+    A user's settings for Triton are for other programs, and could change how kernels round.
+    """
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
+    return kept | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
+def _output_of(script: str) -> bytes:
+    command = [sys.executable, "-P", "-c", script]
+    return subprocess.check_output(command, env=child_environment(), stdin=DEVNULL, stderr=DEVNULL)
+
+
+def _cuda_release_of_cubins(capability: int) -> int:
+    """A driver loads no cubin from a `ptxas` of a later major version than its own."""
+    script = _ASK_FOR_PTXAS.format(capability=capability)
+    key = key_of(script, importlib.metadata.version("triton"))
+    try:
+        return int(remembered(key, lambda: _output_of(script)))
+    except subprocess.CalledProcessError:
+        raise CompileError(
+            "error: Triton is installed, but it or its `ptxas` does not start\n"
+            f"help: install it again; with {TILES_VARIABLE}=0 a build does without it"
+        ) from None
 
 
 @cache
-def _native_architecture(*_choice_of_gpu: str | None) -> str | None:
+def _native_architecture(has_tiles: bool, *_choice_of_gpu: str | None) -> str | None:
     """Another process asks, since one that has opened the driver cannot fork and use the GPU."""
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, "-c", _ASK_THE_DRIVER]
-    answer = subprocess.run(command, env=environment, capture_output=True, stdin=subprocess.DEVNULL)
-    if answer.returncode:
+    try:
+        capability, cuda_release = map(int, _output_of(_ASK_THE_DRIVER).split()[-2:])
+    except subprocess.CalledProcessError:
         return None
-    capability = int(answer.stdout.split()[-1])
-    if f"sm_{capability}a" in ARCHITECTURES:
-        return f"sm_{capability}a"
+    if (specific := f"sm_{capability}a") in ARCHITECTURES and (
+        not has_tiles or _cuda_release_of_cubins(capability) <= cuda_release
+    ):
+        return specific
     portable = [name for name in ARCHITECTURES if not Gpu(name).is_specific]
     return next((name for name in reversed(portable) if Gpu(name).capability <= capability), None)

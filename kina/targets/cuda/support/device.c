@@ -29,15 +29,15 @@ int kina_device_fail(int32_t status, const char *format, ...) {
   return 0;
 }
 
+const char *kina_device_error_name(unsigned result) {
+  const char *name;
+  return kina_driver.cuGetErrorName(result, &name) ? "an unknown error" : name;
+}
+
 int kina_device_succeeded(unsigned result, const char *function, int32_t status) {
   if (!result) return 1;
-  const char *name;
-  if (kina_driver.cuGetErrorName(result, &name)) name = "an unknown error";
-  if (result == CUDA_ERROR_UNSUPPORTED_PTX_VERSION)
-    return kina_device_fail(KINA_NO_DEVICE, "the NVIDIA driver is too old for these kernels (%s)",
-                            name);
   if (result == CUDA_ERROR_OUT_OF_MEMORY) status = KINA_OUT_OF_MEMORY;
-  return kina_device_fail(status, "%s gave %s", function, name);
+  return kina_device_fail(status, "%s gave %s", function, kina_device_error_name(result));
 }
 
 static int32_t leaf_count(const kina_export *function) {

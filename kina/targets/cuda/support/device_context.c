@@ -104,6 +104,21 @@ static int allocate(device_address *memory, size_t bytes) {
   return 1;
 }
 
+// A driver has many codes for what it cannot load, and may put the loading off until a later step.
+static int was_accepted(unsigned result, const char *function) {
+  if (!result || result == CUDA_ERROR_OUT_OF_MEMORY)
+    return kina_device_succeeded(result, function, KINA_OUT_OF_MEMORY);
+  char other_build[32] = "KINA_GPU_TILES=0";
+  if (kina_device_is_specific)
+    snprintf(other_build, sizeof other_build, "--gpu-arch sm_%d", kina_device_architecture);
+  return kina_device_fail(KINA_NO_DEVICE,
+                          "the NVIDIA driver refused this library's kernels (%s gave %s): update "
+                          "the driver, or build with %s",
+                          function, kina_device_error_name(result), other_build);
+}
+
+#define TRY_TO_LOAD(function, ...) was_accepted(kina_driver.function(__VA_ARGS__), #function)
+
 static int load_kernel(int64_t number) {
   const kina_kernel *kernel = &kina_device_kernels[number];
   const char *code = kernel->tile_module ? kernel->tile_module : kina_device_ptx;
@@ -111,15 +126,15 @@ static int load_kernel(int64_t number) {
       &kina_gpu.modules[kernel->tile_module ? number : kina_device_kernel_count];
   if (!*module) {
     struct CUmod_st *loaded;
-    if (!TRY(cuModuleLoadData, &loaded, code)) return 0;
+    if (!TRY_TO_LOAD(cuModuleLoadData, &loaded, code)) return 0;
     *module = loaded;
   }
   char name[32] = "kernel";
   if (!kernel->tile_module) snprintf(name, sizeof name, "kernel_%lld", (long long)number);
-  return TRY(cuModuleGetFunction, &kina_gpu.kernels[number], *module, name) &&
+  return TRY_TO_LOAD(cuModuleGetFunction, &kina_gpu.kernels[number], *module, name) &&
          (!kernel->tile_module ||
-          TRY(cuFuncSetAttribute, kina_gpu.kernels[number],
-              CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel->shared_bytes));
+          TRY_TO_LOAD(cuFuncSetAttribute, kina_gpu.kernels[number],
+                      CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, kernel->shared_bytes));
 }
 
 static int make_mailbox(size_t bytes) {

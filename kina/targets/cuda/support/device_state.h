@@ -43,6 +43,7 @@ extern struct kina_gpu {
 // device.c: these keep the first failure of a call, and give 0 for one.
 __attribute__((format(printf, 2, 3))) int kina_device_fail(int32_t status, const char *format, ...);
 int kina_device_succeeded(unsigned result, const char *function, int32_t status);
+const char *kina_device_error_name(unsigned result);
 
 #define TRY_OR(status, function, ...) \
   kina_device_succeeded(kina_driver.function(__VA_ARGS__), #function, status)

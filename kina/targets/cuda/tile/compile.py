@@ -2,7 +2,6 @@
 
 import importlib.metadata
 import json
-import os
 import subprocess
 import sys
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from xdsl.dialects.builtin import ModuleOp, StringAttr
 from kina.backend import cache
 from kina.codegen.printing import to_text
 from kina.errors import CompileError
-from kina.targets.cuda.description import TILES_VARIABLE, Gpu
+from kina.targets.cuda.description import TILES_VARIABLE, Gpu, child_environment
 from kina.targets.cuda.tile import dialect as tt
 
 _WORKER = Path(__file__).with_name("worker.py")
@@ -51,20 +50,19 @@ def _job(kernel: tt.FuncOp, gpu: Gpu) -> str:
 
 
 def _run_triton(jobs: Sequence[Path], folder: Path) -> None:
-    # A user's settings for Triton are for other programs, and could change how these round.
-    kept = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
     ours = {"TRITON_CACHE_DIR": str(folder / "triton"), "TRITON_DISABLE_LINE_INFO": "1"}
     done = subprocess.run(
         [sys.executable, "-P", _WORKER, *jobs],
-        env=kept | ours | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        env=child_environment() | ours,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         errors="replace",
     )
     if done.returncode:
+        cause = done.stderr[:_SHOWN_OF_A_FAILURE].strip() or "its process was killed"
         raise CompileError(
-            f"error: Triton could not compile a kernel:\n{done.stderr[:_SHOWN_OF_A_FAILURE]}\n"
+            f"error: Triton could not compile a kernel:\n{cause}\n"
             f"help: please report this; with {TILES_VARIABLE}=0 a build does without Triton"
         )
 
