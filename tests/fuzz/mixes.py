@@ -1,6 +1,6 @@
 """How often a random program takes each step."""
 
-from fuzz import array_steps, transformation_steps
+from fuzz import array_steps, index_steps, transformation_steps
 from fuzz.steps import (
     add,
     branch,
@@ -46,5 +46,6 @@ _TRANSFORMATIONS = [
     *[elementwise, branch, handle] * 3,
     *(loop, matmul, reduce, rows, take_slice, update_slice, take_along_axis, concat, transpose),
 ]
-MIXES = (_EVERYTHING, _EVERYTHING, _STORAGE, _FUSION, _ARRAYS, _TRANSFORMATIONS, _TRANSFORMATIONS)
+_INDICES = [*index_steps.ALL * 2, elementwise, add, cast, reduce, transpose, take_slice]
+MIXES = (*[_EVERYTHING] * 2, _STORAGE, _FUSION, _ARRAYS, *[_TRANSFORMATIONS] * 2, _INDICES)
 """A program keeps to one mix, so that the steps that stress one pass meet each other often."""
