@@ -1,8 +1,8 @@
 """Time the `nano` and `gpt2` training steps on a GPU, beside eager PyTorch.
 
 `build` needs the compiler and no GPU. `run` needs a GPU, NumPy and PyTorch, and no compiler. Both
-engines work in F32, with no TF32, and each step is waited for. The losses after three steps have to
-agree, or the run fails.
+engines multiply in BF16, with F32 weights and loss, and then all in F32, with no TF32. Each step is
+waited for. The losses after three steps have to agree, or the run fails.
 """
 
 import argparse
@@ -22,15 +22,18 @@ import workloads as W  # noqa: E402
 import kina  # noqa: E402
 
 NAMES = ("nano", "gpt2")
+TOLERANCES = {16: 1e-2, 32: 1e-3}
+"""Of the loss, by the bits of the products."""
+RUNS = [(name, bits) for bits in TOLERANCES for name in NAMES]
 SECONDS = 3
 
 
 def build(folder, target):
     folder.mkdir(parents=True, exist_ok=True)
-    for name in NAMES:
-        defines = [f"-D{key}={value}" for key, value in W.SIZES[name].items()]
+    for name, bits in RUNS:
+        defines = [f"-D{key}={value}" for key, value in dict(W.SIZES[name], bits=bits).items()]
         options = ["--placement=device", "--export=train_step", *target]
-        source, library = ROOT / "benchmarks/steps/gpt.kina", folder / f"{name}.so"
+        source, library = ROOT / "benchmarks/steps/gpt.kina", folder / f"{name}{bits}.so"
         kinac = [sys.executable, "-m", "kina.tools.kinac"]
         subprocess.run([*kinac, source, *defines, *options, "-o", library], check=True)
 
@@ -44,10 +47,12 @@ def on_kina(library, size):
     return lambda: float(kina.to_host(train(*arguments, out=out)[2]))
 
 
-def on_pytorch(size, device):
+def on_pytorch(size, bits, device):
     import on_torch
+    import torch
 
     on_torch.DEVICE = device
+    on_torch.prepare = torch.autocast(device, torch.bfloat16, enabled=bits == 16)
     step = on_torch.gpt(size)
     return lambda: step().item()  # which waits for the optimizer too, as it is on the same stream
 
@@ -63,13 +68,16 @@ def measure(step):
     return loss, statistics.median(times)
 
 
-def compare(name, library, size, device="cuda"):
-    ours, theirs = measure(on_kina(library, size)), measure(on_pytorch(size, device))
+def compare(name, bits, library, size, device="cuda"):
+    """Whether the engines agree."""
+    ours, theirs = measure(on_kina(library, size)), measure(on_pytorch(size, bits, device))
+    label = f"{name} in {bits} bits"
     for engine, (loss, seconds) in ("kina", ours), ("torch", theirs):
-        print(f"{name:7}{engine:9}{seconds * 1e3:11.4f} ms/step  loss {loss:.5f}")
-    if not np.isclose(ours[0], theirs[0], rtol=1e-3):
-        sys.exit(f"{name}: the engines disagree")
-    print(f"{name}: kina is {theirs[1] / ours[1]:.2f}x as fast as eager PyTorch", flush=True)
+        print(f"{label:18}{engine:9}{seconds * 1e3:11.4f} ms/step  loss {loss:.5f}")
+    agree = np.isclose(ours[0], theirs[0], rtol=TOLERANCES[bits])
+    verdict = f"kina is {theirs[1] / ours[1]:.2f}x as fast as eager PyTorch"
+    print(f"{label}: {verdict if agree else 'the engines disagree'}", flush=True)
+    return agree
 
 
 def run(folder):
@@ -78,8 +86,10 @@ def run(folder):
     if not torch.cuda.is_available():
         sys.exit("this needs a GPU, and a PyTorch that is built for CUDA")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}")
-    for name in NAMES:
-        compare(name, folder / f"{name}.so", W.SIZES[name])
+    agreed = [
+        compare(name, bits, folder / f"{name}{bits}.so", W.SIZES[name]) for name, bits in RUNS
+    ]
+    sys.exit(not all(agreed))
 
 
 def main():
