@@ -6,7 +6,14 @@ from pathlib import Path
 
 from kit import command
 
+from kina.backend.toolchain import find_toolchain
+from kina.compiler.pipeline import lower
+from kina.compiler.request import Request
+from kina.compiler.stages import compiling
+from kina.targets.cpu.processors import find_processor
 from kina.targets.cuda.description import Gpu
+from kina.targets.cuda.outline import tile_kernels_of
+from kina.targets.cuda.tile import dialect as tt
 from kina.targets.cuda.tile.compile import compile_kernels
 
 _TRITON = importlib.util.find_spec("triton")
@@ -40,6 +47,14 @@ def assemble(ptx, architecture, folder, level=3):
     )
     assert len(found) == ptx.count(".visible .entry")
     return {name: int(stack) + int(spills) for name, stack, spills in found}
+
+
+def tile_kernels(source, gpu_arch, exports=None):
+    """Those of a program on the device, before Triton has seen them."""
+    with compiling(Request(source, {}, exports, "device", gpu_arch=gpu_arch)) as compilation:
+        module = compilation.check().module
+        lower(module, find_processor("native", find_toolchain()), gpu_arch=gpu_arch)
+    return [op for op in tile_kernels_of(module).ops if isinstance(op, tt.FuncOp)]
 
 
 def compile_tiles(kernels, architecture, folder):

@@ -1,28 +1,24 @@
 """Builds `@device` programs so that the stand-in driver can run them.
 
 The library is the real one, with its real PTX. Beside it, the LLVM IR that the PTX was made from is
-built for the CPU, with a call before each load and store. Tile kernels go to `interpreter.py`.
+built for the CPU, with a call before each load and store. Tile kernels run as the PTX that Triton
+wrote, on the emulator in `ptx/`.
 """
 
-import ctypes
+import hashlib
 import itertools
 import os
 import re
-import tempfile
-import traceback
 from contextlib import contextmanager
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from unittest import mock
 
 import numpy as np
 from kit import command
 
 import kina
-from gpu import recording
-from gpu.interpreter import Fault, Interpreter
-from kina.backend.native import INCLUDES
-from kina.backend.toolchain import find_c_compiler
+from gpu import recording, settings
+from gpu.driver import CC, stand_in
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
 from kina.runtime.native import NativeLibrary
@@ -30,72 +26,15 @@ from kina.targets.cuda import program
 from kina.targets.cuda.description import TILES_VARIABLE, Gpu
 from kina.targets.cuda.tile.compile import CompiledKernel
 
-CC = find_c_compiler(os.uname().machine)
-_NUMBERS = itertools.count()
-_INTERPRET = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int64, ctypes.POINTER(ctypes.c_void_p))
+_PROXIES = {"sm_100a": "sm_90a", "sm_120a": "sm_80"}
+"""The emulator lacks these GPUs' instructions, so it runs the same kernels as built for another."""
+_INEXACT = re.compile(r"\.approx|\.full|mma.*\.f32")
+_TO_HALF = re.compile(r"cvt\.rn\.b?f16")
 _HOOKS = (
     "-sanitizer-coverage-level=1",
     "-sanitizer-coverage-trace-loads",
     "-sanitizer-coverage-trace-stores",
 )
-
-
-class StandIn:
-    """Once it is loaded, whatever opens `libcuda.so.1` in this process gets it."""
-
-    def __init__(self):
-        self._temporary = tempfile.TemporaryDirectory(prefix="kina-stand-in-")
-        self.folder = Path(self._temporary.name)
-        self.path = self.folder / "libcuda.so.1"
-        sources = sorted(Path(__file__).with_name("stand_in").glob("*.c"))
-        flags = (
-            "-O2",
-            "-shared",
-            "-fPIC",
-            "-pthread",
-            "-fcf-protection=none",
-            "-Wl,-soname,libcuda.so.1",
-        )
-        command(*CC, *flags, *INCLUDES, *sources, "-ldl", "-o", self.path)
-        self._library = ctypes.CDLL(self.path)
-        if (gpu := Gpu(recording.gpu_arch())).capability > 90 or gpu.is_specific:
-            ctypes.c_int.in_dll(self._library, "stand_in_architecture").value = gpu.capability
-        self.tile_kernels = []
-        self._callback = _INTERPRET(self._interpret)
-        hook = ctypes.c_void_p.in_dll(self._library, "stand_in_interpret")
-        hook.value = ctypes.cast(self._callback, ctypes.c_void_p).value
-
-    def _interpret(self, number, parameters):
-        try:
-            self.tile_kernels[number].run(parameters)
-        except Exception as error:
-            text = str(error) if isinstance(error, Fault) else traceback.format_exc()
-            self._fault.value = text.encode()[-len(self._fault) + 1 :]
-            return 0
-        return 1
-
-    def __getitem__(self, name):
-        return ctypes.c_int.in_dll(self._library, f"stand_in_{name}").value
-
-    @contextmanager
-    def having(self, name, value):
-        variable = ctypes.c_int.in_dll(self._library, f"stand_in_{name}")
-        old, variable.value = variable.value, value
-        try:
-            yield
-        finally:
-            variable.value = old
-
-    @property
-    def _fault(self):
-        return (ctypes.c_char * 256).in_dll(self._library, "stand_in_fault")
-
-    @property
-    def fault(self):
-        return self._fault.value.decode()
-
-
-stand_in = cache(StandIn)
 
 
 def _bytes_of(sizes):
@@ -145,10 +84,14 @@ def _for_the_cpu(mlir, llvm):
 
 
 class Builds:
-    """What was built for the stand-in: the PTX of each program's SIMT kernels, and tile kernels."""
+    """What was built: the PTX of each program's SIMT kernels, and tile kernels with their code."""
 
     def __init__(self):
-        self.ptx, self.tiles = [], []
+        self.ptx, self.tiles = [], {}
+
+
+def _digest(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
 
 
 def _emulated_ptx(builds, write_ptx, kernels, gpu, toolchain, folder):
@@ -159,25 +102,32 @@ def _emulated_ptx(builds, write_ptx, kernels, gpu, toolchain, folder):
     passes = "-passes=function(instsimplify,adce),sancov-module"
     command(tools["opt"], triple, passes, *_HOOKS, "cpu.ll", "-o=cpu.bc", cwd=folder)
     command(tools["llc"], "-O0", "-relocation-model=pic", "-filetype=obj", "cpu.bc", cwd=folder)
-    library = stand_in().folder / f"kernels_{next(_NUMBERS)}.so"
-    command(*CC, "-shared", "cpu.o", stand_in().path, "-lm", "-o", library, cwd=folder)
+    library = stand_in().kernel_folder / f"{_digest(folder / 'cpu.o')}.so"
+    command(*CC, "-shared", "-s", "cpu.o", stand_in().path, "-lm", "-o", library, cwd=folder)
     builds.ptx.append(ptx)
-    return f"// stand-in: {library}\n{ptx}"
+    return f"// stand-in: {library.name}\n{ptx}"
+
+
+def _operand_bytes(kernel):
+    for argument, facts in zip(kernel.body.block.args, kernel.arg_attrs, strict=True):
+        yield argument.type.pointee.size * facts.data["kina.extent"].value.data
 
 
 def _emulated_tiles(builds, compile_kernels, kernels, gpu, folder):
-    """Triton takes a second for each, so it runs only for a library that a real GPU will get."""
-    builds.tiles += kernels
-    blank = [CompiledKernel(0, 0, "", b"")] * len(kernels)
-    compiled = compile_kernels(kernels, gpu, folder) if recording.is_on() else blank
+    """Each module gains a comment with the sizes of its launch, and a cubin gains its PTX."""
+    compiled = compile_kernels(kernels, gpu, folder)
+    builds.tiles |= zip(kernels, compiled, strict=True)
+    proxy = _PROXIES.get(gpu.architecture)
+    emulated = compile_kernels(kernels, Gpu(proxy), folder) if proxy else compiled
     results = []
-    for kernel, code in zip(kernels, compiled, strict=True):
-        interpreter = Interpreter(kernel)
-        fields = [len(stand_in().tile_kernels), 32 * kernel.warps.value.data, interpreter.blocks]
-        fields += [len(interpreter.sizes), *interpreter.sizes]
-        stand_in().tile_kernels.append(interpreter)
-        line = f"// tile: {' '.join(map(str, fields))}\n"
-        results.append(code._replace(ptx=line + code.ptx, cubin=code.cubin + line.encode()))
+    for kernel, code, run in zip(kernels, compiled, emulated, strict=True):
+        shared = max(code.shared_bytes, run.shared_bytes)
+        scratch = max(code.scratch_bytes, run.scratch_bytes)
+        blocks = kernel.blocks.value.data
+        sizes = [*_operand_bytes(kernel), scratch * blocks, 0]  # Triton adds two parameters
+        fields = [32 * kernel.warps.value.data, blocks, len(sizes), *sizes]
+        text = f"// tile: {' '.join(map(str, fields))}\n{run.ptx}"
+        results.append(CompiledKernel(shared, scratch, text, code.cubin + text.encode()))
     return results
 
 
@@ -200,9 +150,9 @@ class Program:
     """Built with `@device` as the default placement. `call` takes and gives NumPy arrays."""
 
     def __init__(self, source, defines=None, exports=None, tiles=True, gpu_arch=None):
-        gpu_arch = gpu_arch or (recording.gpu_arch() if tiles else "sm_80")
+        gpu_arch = gpu_arch or (settings.GPU_ARCH if tiles else "sm_80")
         self._gpu = Gpu(gpu_arch)
-        options = {"placement": "device", "cpu": recording.cpu(), "gpu_arch": gpu_arch}
+        options = {"placement": "device", "cpu": settings.CPU, "gpu_arch": gpu_arch}
         request = Request(source, defines or {}, exports, **options)
         with emulating(tiles) as builds, compiling(request) as compilation:
             built = compilation.build("shared", "test")
@@ -219,17 +169,23 @@ class Program:
             return checked_call(self.library[name], self.binary, arguments)
 
 
+def _tolerance(instructions):
+    """How far a GPU's results may be from those of the emulator, which ran these instructions."""
+    is_inexact = any(map(_INEXACT.search, instructions)) or settings.GPU_ARCH in _PROXIES
+    return (2e-2 if any(map(_TO_HALF.match, instructions)) else 1e-4) if is_inexact else 0
+
+
 def checked_call(function, binary, arguments, out=None):
     """Says what the stand-in saw if a kernel fails, and keeps the call for a real GPU."""
-    Interpreter.inexact_ops = Interpreter.half_roundings = 0
+    stand_in().instructions_met.clear()
+    keep = recording.prepare(binary, function.__name__, arguments, out)
     try:
         results = recording.call(function, arguments, out)
     except kina.RunError as error:
         assert "ILLEGAL_ADDRESS" not in str(error), f"{function.__name__}: {stand_in().fault}"
-        recording.keep(binary, function.__name__, arguments, error.code)
+        keep(error.code)
         raise
-    tolerance = (2e-2 if Interpreter.half_roundings else 1e-4) if Interpreter.inexact_ops else 0
-    recording.keep(binary, function.__name__, arguments, results, tolerance)
+    keep(results, _tolerance(stand_in().instructions_met))
     return results
 
 

@@ -1,33 +1,36 @@
-"""Keeps the calls that the tests make, and makes them again on a real GPU. It needs only NumPy."""
+"""Makes calls with NumPy arrays, and keeps those of the tests for `replay.py`.
 
-import copy
+A recording has a file `N-GROUP.so` for each library, and beside it `N-GROUP.calls`, with a pickle
+for each call. Large arrays are stored once, under their hashes.
+"""
+
 import hashlib
+import io
 import os
 import pickle
-from pathlib import Path
+import re
+from typing import NamedTuple
 
 import numpy as np
 
 import kina
+from gpu import settings
 
-FOLDER_VARIABLE = "KINA_TEST_RECORDING"
-ARCHITECTURE_VARIABLE = "KINA_TEST_GPU_ARCH"
-FORMAT = 2
-PORTABLE_CPU = "x86-64-v3" if os.uname().machine == "x86_64" else "native"
-
-
-def is_on():
-    return FOLDER_VARIABLE in os.environ
+FORMAT = 3
+ARRAY_FOLDER, SIMT_FOLDER = "arrays", "stand_in"
+_LARGE_BYTES = 2048
 
 
-def cpu():
-    """A library that is kept will run on another machine."""
-    return PORTABLE_CPU if is_on() else "native"
-
-
-def gpu_arch():
-    """That of tile kernels, where a test names none."""
-    return os.environ.get(ARCHITECTURE_VARIABLE, "sm_80")
+class Call(NamedTuple):
+    test: str
+    name: str
+    arguments: tuple
+    overwritten: dict[int, int]
+    """For each leaf of the result that is written over a leaf of the arguments, which."""
+    outcome: object
+    """The results, or the code of the error."""
+    tolerance: float
+    """Relative to the largest finite value. It is 0 where a GPU must give the same values."""
 
 
 def leaves(tree):
@@ -40,16 +43,19 @@ def comparable(array):
     return array if array.dtype.kind in "iub" else array.astype(np.float64)
 
 
-def _placed(tree, types, moved):
+def _identity(array):
+    return array.ctypes.data, array.dtype, array.shape
+
+
+def placed(tree, types, moved):
     """Arrays that share memory here share it on the GPU too."""
     if isinstance(types, dict):
-        return {key: _placed(tree[key], type, moved) for key, type in types.items()}
+        return {key: placed(tree[key], type, moved) for key, type in types.items()}
     if isinstance(types, tuple):
-        return tuple(_placed(*pair, moved) for pair in zip(tree, types, strict=True))
+        return tuple(placed(*pair, moved) for pair in zip(tree, types, strict=True))
     if types.placement == "host" or not isinstance(tree, np.ndarray):
         return tree
-    key = tree.ctypes.data, types
-    if key not in moved:
+    if (key := _identity(tree)) not in moved:
         moved[key] = kina.to_device(tree)
     return moved[key]
 
@@ -57,80 +63,85 @@ def _placed(tree, types, moved):
 def call(function, arguments, out=None):
     """Calls a function of any placements with NumPy arrays, and gives NumPy arrays."""
     moved = {}
-    arguments = _placed(tuple(arguments), tuple(function.parameters.values()), moved)
-    out = None if out is None else _placed(out, function.result, moved)
+    arguments = placed(tuple(arguments), tuple(function.parameters.values()), moved)
+    out = None if out is None else placed(out, function.result, moved)
     return kina.to_host(function(*arguments, out=out))
 
 
-def _call_again_as_a_graph(function, arguments):
-    """The second call with the same addresses is captured, and the third replayed."""
-    arguments = _placed(tuple(arguments), tuple(function.parameters.values()), {})
-    out = function(*arguments)
-    first = copy.deepcopy(kina.to_host(out))
-    for _ in range(2):
-        again = kina.to_host(function(*arguments, out=out))
-        pairs = zip(leaves(first), leaves(again), strict=True)
-        assert all(a.tobytes() == b.tobytes() for a, b in pairs), "the bits differ between runs"
-    return first
+def _digest(contents):
+    return hashlib.sha256(contents).hexdigest()[:16]
 
 
-def keep(binary, name, arguments, outcome, tolerance=0):
-    """`outcome` is the results, or the code of the error. `tolerance` is for `_compare`."""
-    if folder := os.environ.get(FOLDER_VARIABLE):
-        library = Path(folder, f"case_{hashlib.sha256(binary).hexdigest()[:16]}.so")
-        if not library.exists():
-            library.write_bytes(binary)
-        # Each is a pickle of its own, so that one with BF16 can be skipped without ml_dtypes.
-        with library.with_suffix(".calls").open("ab") as file:
-            pickle.dump((FORMAT, name, pickle.dumps((arguments, outcome, tolerance))), file)
+def _pickled(value, folder):
+    class Pickler(pickle.Pickler):
+        def persistent_id(self, array):
+            if not isinstance(array, np.ndarray) or array.nbytes < _LARGE_BYTES:
+                return None
+            (folder / ARRAY_FOLDER).mkdir(exist_ok=True)
+            contents = array.tobytes()
+            (folder / ARRAY_FOLDER / (name := _digest(contents))).write_bytes(contents)
+            return name, array.dtype, array.shape
+
+    Pickler(stream := io.BytesIO()).dump(value)
+    return stream.getvalue()
 
 
-def _compare(got, want, tolerance):
-    """Only tensor cores, Triton's order of a sum and rough math may differ from the stand-in.
+def _unpickled(payload, folder):
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, reference):
+            name, dtype, shape = reference
+            return np.fromfile(folder / ARRAY_FOLDER / name, np.uint8).view(dtype).reshape(shape)
 
-    `tolerance` is 0 for a call that had none, and else is relative to the largest finite value.
-    """
-    if isinstance(got, int) or isinstance(want, int):
-        assert type(got) is type(want) and got == want, f"got {got}, and expected {want}"
-        return
-    for a, b in zip(map(comparable, leaves(got)), map(comparable, leaves(want)), strict=True):
-        if tolerance and b.dtype.kind == "f":
-            largest = np.abs(b[np.isfinite(b)]).max(initial=0)
-            np.testing.assert_allclose(a, b, 0, tolerance * largest)
-        else:
-            np.testing.assert_array_equal(a, b)
+    return Unpickler(io.BytesIO(payload)).load()
 
 
-def replay(folder):
-    """The numbers of calls that agreed and that were skipped, and a line on each that failed."""
-    agreed, skipped, failures = 0, 0, []
-    for path in sorted(Path(folder).glob("case_*.so")):
-        library = kina.load(path)
-        with path.with_suffix(".calls").open("rb") as file:
-            while file.peek(1):
-                version, name, payload = pickle.load(file)
-                assert version == FORMAT, f"{folder} is of format {version}; build it again"
-                try:
-                    arguments, want, tolerance = pickle.loads(payload)
-                except ModuleNotFoundError:
-                    skipped += 1
-                    continue
-                try:
-                    got = _call_again_as_a_graph(library[name], arguments)
-                except AssertionError as error:
-                    failures.append(f"{path.name}: {name}: {error}")
-                    continue
-                except kina.RunError as error:
-                    if "was built with --gpu-arch" in str(error):  # a case for another GPU
-                        skipped += 1
-                        continue
-                    if error.code != (want if isinstance(want, int) else None):
-                        failures.append(f"{path.name}: {error}")
-                        continue
-                    got = error.code
-                try:
-                    _compare(got, want, tolerance)
-                    agreed += 1
-                except AssertionError as error:
-                    failures.append(f"{path.name}: {name}: {error}")
-    return agreed, skipped, failures
+_LIBRARIES, _KEPT = {}, set()
+
+
+def _file_of_calls(binary, folder, group):
+    """Libraries are numbered in the order in which the tests use them."""
+    if (key := (folder, binary)) not in _LIBRARIES:
+        _LIBRARIES[key] = folder / f"{len(_LIBRARIES):03}-{group}.so"
+        _LIBRARIES[key].write_bytes(binary)
+    return _LIBRARIES[key].with_suffix(".calls")
+
+
+def _overwritten(arguments, out):
+    def arrays(tree):
+        return ((n, x) for n, x in enumerate(leaves(tree)) if isinstance(x, np.ndarray) and x.size)
+
+    numbers = {_identity(x): n for n, x in arrays(arguments)}
+    return {n: numbers[_identity(x)] for n, x in arrays(out) if _identity(x) in numbers}
+
+
+def prepare(binary, name, arguments, out=None):
+    """Before a call, which may overwrite its arguments: gives what will keep its outcome."""
+    if not (folder := settings.recording_folder()):
+        return lambda *_: None
+    group, test = re.search(r"test_(\w+)\.py::(.*) ", os.environ["PYTEST_CURRENT_TEST"]).groups()
+    path, arguments = _file_of_calls(binary, folder, group), tuple(arguments)
+    request = _pickled((name, arguments, _overwritten(arguments, out)), folder)
+
+    def keep(outcome, tolerance=0):
+        if (key := (path, _digest(request))) not in _KEPT:
+            _KEPT.add(key)
+            with path.open("ab") as file:
+                pickle.dump((FORMAT, test, request, _pickled(outcome, folder), tolerance), file)
+
+    return keep
+
+
+def calls_of(library):
+    """Each that was kept for the file `library`, or None for one of BF16 without ml_dtypes."""
+    folder = library.parent
+    with library.with_suffix(".calls").open("rb") as file:
+        while file.peek(1):
+            version, *fields = pickle.load(file)
+            assert version == FORMAT, f"{folder} is of format {version}; build it again"
+            test, request, outcome, tolerance = fields
+            try:
+                request, outcome = (_unpickled(each, folder) for each in (request, outcome))
+            except ModuleNotFoundError:
+                yield None
+            else:
+                yield Call(test, *request, outcome, tolerance)

@@ -1,7 +1,11 @@
 """A few small functions, for the tests of what calls them."""
 
+import sys
 from functools import cache
 
+from kit import command
+
+from gpu.driver import stand_in
 from gpu.emulator import Program
 
 SOURCE = """
@@ -22,3 +26,11 @@ let huge = fn(x: tensor<F32, []>) {
 } in
 """
 program = cache(lambda: Program(SOURCE, tiles=False))
+
+
+def in_a_new_process(tmp_path, script, **environment):
+    (tmp_path / "lib.so").write_bytes(program().binary)
+    start = "import ctypes, os, numpy as np, kina\nx = np.ones((2, 3), 'f')\nif True:"
+    environment["LD_LIBRARY_PATH"] = str(stand_in().folder)
+    done = command(sys.executable, "-c", start + script, cwd=tmp_path, env=environment)
+    return done.stdout.splitlines()

@@ -8,13 +8,14 @@ from backend import test_attention_kernels as host
 from ml_dtypes import bfloat16
 
 from gpu import recording
-from gpu.assembler import compile_tiles, spilled_bytes
+from gpu.assembler import spilled_bytes
 from gpu.emulator import Program
-from kina.targets.cuda.tile import dialect as tt
+from gpu.settings import all_or_sample
 
 SLOW = {"several blocks and rounds", "summed gradients", "many groups"}
-"""They are for the CPU's threads, and long for the interpreter."""
-NAMES = [name for name in host.CASES if name not in SLOW]
+"""They are for the CPU's threads, and long for the emulator."""
+SAMPLE = ["bf16", "bf16 cache", "a row that is only very low"]
+NAMES = all_or_sample((name for name in host.CASES if name not in SLOW), SAMPLE)
 EXPORTS = {name: f"p{n}" for n, name in enumerate(host.CASES)}
 LONGER = host.Case(host.CAUSAL, (2, 2, 150, 64), (2, 1, 170, 64), dtype=bfloat16)
 
@@ -53,7 +54,6 @@ def test_several_tiles_of_grouped_heads_on_tensor_cores(monkeypatch, tmp_path):
     monkeypatch.setitem(host.CASES, "longer", LONGER)
     built = Program(on_device(host.PRELUDE + LONGER.source("f")), gpu_arch="sm_90a")
     host.check("longer", built.call("f", *LONGER.arguments().values()))
-    kernels = [k for k in built.tiles if any(isinstance(op, tt.DotOp) for op in k.walk())]
-    assert len(kernels) == 3
-    for code in compile_tiles(kernels, "sm_90a", tmp_path):
-        assert "wgmma" in code.ptx and not spilled_bytes(code, tmp_path)
+    on_tensor_cores = [code for code in built.tiles.values() if "wgmma" in code.ptx]
+    assert len(on_tensor_cores) == 3
+    assert not any(spilled_bytes(code, tmp_path) for code in on_tensor_cores)

@@ -10,7 +10,8 @@ from kit import f32, i32, same
 
 import kina
 from gpu.assembler import assemble
-from gpu.emulator import Program, checked_call, same_bits, stand_in
+from gpu.driver import stand_in
+from gpu.emulator import Program, checked_call, same_bits
 from kina.runtime.arrays import numpy_dtype
 
 SOURCE = Path(__file__).with_name("kernels.kina")

@@ -1,22 +1,17 @@
-"""Whole programs through the stand-in: the SGD examples, mixed ones, StoryLM and random ones."""
-
-import os
-from collections import Counter
+"""Whole programs through the stand-in: the SGD examples, mixed ones and StoryLM."""
 
 import numpy as np
-from fuzz import differential
 from kit import ROOT, f32, normal, same
 
 import kina
-from gpu import recording
 from gpu.assembler import assemble
-from gpu.emulator import Program, checked_call, emulating, same_bits, stand_in
+from gpu.driver import stand_in
+from gpu.emulator import Program, checked_call, same_bits
 from gpu.test_kernels import both_generators
 from kina.runtime.arrays import numpy_dtype
 
 STORYLM = ROOT / "examples/storylm/model.kina"
 TINY = {"vocab": 11, "context": 8, "window": 8, "width": 16, "heads": 2, "layers": 2, "batch": 3}
-SEED, TRIES = map(int, os.environ.get("KINA_TEST_FUZZ", "0 80").split())
 
 
 def example(name):
@@ -107,39 +102,3 @@ def test_three_training_steps_of_storylm_match_the_host(tmp_path, tiles):
     same(got[0], want[0], 0, 2e-5)
     assert abs(got[0]["tokens"] - params["tokens"]).max() > 1e-2
     assert not any(assemble(program.ptx, "sm_90", tmp_path).values())
-
-
-@both_generators
-def test_random_programs(monkeypatch, tmp_path, tiles):
-    """The comparisons of `tests/fuzz`, with every tensor on the device."""
-    binaries, build = [], differential.build
-
-    def keep_binary(batch, **target):
-        module, binary = build(batch, **target)
-        binaries.append(binary)
-        return module, binary
-
-    def call(function, _threads, arguments, out=None):
-        if out is not None:
-            out = tuple(out) if isinstance(function.result, tuple) else out[0]
-        try:
-            return recording.leaves(checked_call(function, binaries[-1], arguments, out))
-        except kina.RunError as error:
-            assert "out of range" in str(error), error
-            return None
-
-    monkeypatch.setattr(differential, "build", keep_binary)
-    monkeypatch.setattr(differential, "_call", call)
-    counts = Counter()
-    with emulating(tiles) as builds:
-        failures = differential.check(
-            differential.generate(SEED, TRIES),
-            counts,
-            placement="device",
-            cpu=recording.cpu(),
-            gpu_arch=recording.gpu_arch() if tiles else "sm_80",
-        )
-    assert not failures, "\n\n".join(map(str, failures))
-    assert counts["programs run in place"] and counts["results exact"] > counts["programs"] / 2
-    for ptx in builds.ptx:
-        assemble(ptx, "sm_80", tmp_path, level=0)

@@ -15,8 +15,9 @@ from kit import command, f32, i32, normal, same
 import kina
 from gpu import recording
 from gpu.assembler import HEADER, assemble
-from gpu.emulator import CC, Program, emulating, stand_in
-from gpu.small_library import SOURCE, program
+from gpu.driver import CC, stand_in
+from gpu.emulator import emulating
+from gpu.small_library import in_a_new_process, program
 from kina.backend.native import C_FILES, INCLUDES
 
 
@@ -52,6 +53,7 @@ def test_every_driver_call_is_checked_and_a_failure_does_no_lasting_harm(x):
     declared = set(re.findall(r"F\((cu\w+)", C_FILES["device_driver.h"].read_text()))
     for_giving_back = {name for name in declared if re.search("Free|Unload|Release|Destroy", name)}
     elsewhere = {"cuGetErrorName", "cuCtxSynchronize", "cuMemcpyDtoD_v2", "cuFuncSetAttribute"}
+    elsewhere.add("cuDriverGetVersion")
     assert declared - failed - for_giving_back == elsewhere
 
 
@@ -81,14 +83,6 @@ def test_graphs_are_kept_for_a_bounded_number_of_addresses(x):
     assert stand_in()["graphs"] == before
 
 
-def in_a_new_process(tmp_path, script, **environment):
-    (tmp_path / "lib.so").write_bytes(program().binary)
-    start = "import ctypes, os, numpy as np, kina\nx = np.ones((2, 3), 'f')\nif True:"
-    environment["LD_LIBRARY_PATH"] = str(stand_in().folder)
-    done = command(sys.executable, "-c", start + script, cwd=tmp_path, env=environment)
-    return done.stdout.splitlines()
-
-
 def test_a_library_starts_again_after_the_gpu_is_reset(tmp_path):
     script = """
         m, old = kina.load("lib.so"), kina.to_device(x)
@@ -113,25 +107,6 @@ def test_a_process_picks_its_gpu_and_refuses_memory_of_another(tmp_path):
     first, other, *wrong = in_a_new_process(tmp_path, script, KINA_GPU="1")
     assert first == "2 (2, 1) 12.0" and "on GPU 1, and this process uses GPU 0" in other
     assert len(wrong) == 3 and all("must be a number below 2" in line for line in wrong)
-
-
-def test_native_asks_another_process_for_the_gpu(tmp_path):
-    script = """
-        from kina.targets.cuda.description import find_gpu
-        print(find_gpu("native").architecture, "libcuda" in open("/proc/self/maps").read())
-        os.environ["KINA_GPU"] = "7"
-        print(find_gpu(None).architecture)
-        try: find_gpu("native")
-        except kina.CompileError as error: print(error)"""
-    found, default, error, _ = in_a_new_process(tmp_path, script)
-    assert (found, default) == ("sm_90a False", "sm_80") and "found no GPU" in error
-
-
-def test_code_for_one_gpu_is_refused_by_a_later_one(x):
-    library = Program(SOURCE, exports=("pair",), gpu_arch="sm_90a").library
-    with stand_in().having("architecture", 100), pytest.raises(kina.RunError, match="sm_90a"):
-        library.pair(kina.to_device(x))
-    same(kina.to_host(library.pair(kina.to_device(x))), (x + 1, x + 2))
 
 
 def test_a_library_keeps_one_arena_and_gives_everything_back(x):
@@ -239,16 +214,6 @@ def test_math_needs_no_library_of_nvidias():
         ".extern"
         not in command("kinac", "-", "--placement=device", "--emit=ptx", input=source).stdout
     )
-
-
-def test_recorded_calls_replay_and_a_wrong_result_is_reported(x, tmp_path, monkeypatch):
-    monkeypatch.setenv(recording.FOLDER_VARIABLE, str(tmp_path))
-    program().call("pair", x)
-    with pytest.raises(kina.RunError):
-        program().call("every_call", x, x, 2)
-    recording.keep(program().binary, "pair", [x], (x + 1, np.nextafter(x + 2, 9)))
-    agreed, skipped, failures = recording.replay(tmp_path)
-    assert (agreed, skipped, len(failures)) == (2, 0, 1)
 
 
 def test_the_driver_interface_agrees_with_nvidias_header(tmp_path):

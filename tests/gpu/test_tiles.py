@@ -11,14 +11,16 @@ from kit import command, i32, same
 from ml_dtypes import bfloat16
 
 import kina
-from gpu.assembler import compile_tiles, covering, spilled_bytes
-from gpu.emulator import Program, checked_call, stand_in
-from gpu.interpreter import Interpreter
+from gpu.assembler import compile_tiles, covering, spilled_bytes, tile_kernels
+from gpu.driver import stand_in
+from gpu.emulator import Program, checked_call
+from gpu.ptx.kernel import Kernel
 from gpu.recording import comparable, leaves
+from gpu.settings import all_or_sample
 from gpu.test_kernels import whole_numbers
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
-from kina.targets.cuda.tile import memory, product_tiles, rows
+from kina.targets.cuda.tile import product_tiles
 from kina.targets.cuda.tile.compile import text_of
 
 SOURCE = Path(__file__).with_name("tiles.kina")
@@ -68,16 +70,18 @@ def test_only_index_checks_are_left_to_the_simt_generator():
     assert entries and all(re.search(r"\.maxntid 1\b", entry) for entry in entries)
 
 
-def with_tile(monkeypatch, tile, gpu_arch="sm_90a"):
+def use_tile(monkeypatch, tile):
     """Four multiprocessors, so that a block with TMA takes several tiles."""
     monkeypatch.setattr(product_tiles, "_candidates", lambda *_: [tile])
     monkeypatch.setattr("kina.targets.cuda.description.Gpu.multiprocessors", 4)
-    return Program(SOURCE, exports=("aligned", "aligned_split"), gpu_arch=gpu_arch)
 
 
-@pytest.mark.parametrize("tile", TILES, ids=lambda tile: "-".join(map(str, tile[:6])))
+@pytest.mark.parametrize(
+    "tile", all_or_sample(TILES, TILES[::4]), ids=lambda tile: "-".join(map(str, tile[:6]))
+)
 def test_every_tile_of_a_product(monkeypatch, tile):
-    program = with_tile(monkeypatch, tile)
+    use_tile(monkeypatch, tile)
+    program = Program(SOURCE, exports=("aligned", "aligned_split"), gpu_arch="sm_90a")
     for name in "aligned", "aligned_split":
         matches_the_host(program, name)
     descriptors = [op for k in program.tiles for op in k.walk() if "descriptor" in op.name]
@@ -143,12 +147,12 @@ def ops_named(name, kernel):
 def test_the_gradient_of_a_long_row_is_its_only_store():
     (swept,) = (
         kernel
-        for kernel in Program(SOURCE, exports=("long_rows",)).tiles
+        for kernel in tile_kernels(SOURCE, "sm_80", ("long_rows",))
         if len(ops_named("scf.for", kernel)) == 3
     )
     loops = ops_named("scf.for", swept)
     assert [len(ops_named("tt.store", loop)) for loop in loops] == [0, 0, 1]
-    assert [len(ops_named("tt.elementwise_inline_asm", loop)) for loop in loops] == [0, 1, 1]
+    assert [str(loop).count("ex2.approx") for loop in loops] == [0, 1, 1]
 
 
 def test_the_hardwares_exp2_serves_within_what_the_language_allows():
@@ -167,7 +171,7 @@ def test_the_hardwares_exp2_serves_within_what_the_language_allows():
     np.testing.assert_allclose(*(comparable(np.array(x)) for x in pairs), 2.0**-7, 2.0**-133)
 
 
-def test_a_loop_over_a_group_of_rows_loads_ahead(monkeypatch, tmp_path):
+def test_a_loop_over_a_group_of_rows_loads_ahead(monkeypatch):
     monkeypatch.setattr("kina.targets.cuda.costs._LARGE", 0)
     source = """import nn in
     type Rows = tensor<F32, [576, 260]> in
@@ -181,18 +185,18 @@ def test_a_loop_over_a_group_of_rows_loads_ahead(monkeypatch, tmp_path):
         np.testing.assert_allclose(got, want, 0, 1e-5 * np.abs(want).max())
     (staged,) = (k for k in program.tiles if "tt.num_stages" in text_of(k))
     assert not ops_named("gpu.barrier", staged)
-    assert "cp.async" in compile_tiles([staged], "sm_80", tmp_path)[0].ptx
+    assert "cp.async" in program.tiles[staged].ptx
 
 
 def test_large_temporaries_start_on_a_cache_line(monkeypatch):
-    starts, run = [], Interpreter.run
+    starts, launch = [], Kernel.launch
 
-    def watched(self, parameters):
-        starts.extend(a for a, size in zip(parameters, self.sizes, strict=False) if size >= 4096)
-        run(self, parameters)
+    def watched(self, operands, *sizes):
+        starts.extend(start for start, size in operands if size >= 4096)
+        launch(self, operands, *sizes)
 
     given = kina.to_device(whole_numbers(host().gelu_layer))
-    monkeypatch.setattr(Interpreter, "run", watched)
+    monkeypatch.setattr(Kernel, "launch", watched)
     device().library.gelu_layer(*given)
     assert len(set(starts)) > 3 and not any(start % 128 for start in starts)
 
@@ -221,19 +225,6 @@ def test_after_a_failed_check_nothing_is_written(start):
     matches_the_host(device(), "moving_start")
 
 
-def test_the_interpreter_finds_a_missing_mask(monkeypatch):
-    monkeypatch.setattr(rows, "positions", lambda *a: memory.positions(*a)._replace(mask=None))
-    with pytest.raises(AssertionError, match="out of bounds"):
-        Program("let f = fn(x: tensor<F32, [300]>) { -x } in").call("f", np.zeros(300, np.float32))
-
-
-def test_the_interpreter_finds_two_blocks_that_write_one_address(monkeypatch):
-    emit = rows.Rows.emit
-    monkeypatch.setattr(rows.Rows, "emit", lambda self, b, m, _: emit(self, b, m, b.constant(0)))
-    with pytest.raises(AssertionError, match="a race between blocks"):
-        Program("let f = fn(x: tensor<F32, [4096]>) { -x } in").call("f", np.zeros(4096, "f"))
-
-
 @pytest.mark.parametrize(
     "gpu_arch, instruction",
     [
@@ -246,22 +237,23 @@ def test_the_interpreter_finds_two_blocks_that_write_one_address(monkeypatch):
 def test_products_use_tensor_cores_and_spill_nothing(monkeypatch, tmp_path, gpu_arch, instruction):
     has_tma = gpu_arch in ("sm_90a", "sm_100a")
     tile = product_tiles._WITH_TMA[0] if has_tma else product_tiles._SQUARE
-    code, *_ = compile_tiles(with_tile(monkeypatch, tile, gpu_arch).tiles[:1], gpu_arch, tmp_path)
+    use_tile(monkeypatch, tile)
+    (code,) = compile_tiles(tile_kernels(SOURCE, gpu_arch, ("aligned",)), gpu_arch, tmp_path)
     assert instruction in code.ptx and ("cp.async.bulk.tensor" in code.ptx) == has_tma
     assert not spilled_bytes(code, tmp_path)
 
 
-@pytest.mark.parametrize("gpu_arch", ["sm_80", "sm_90a", "sm_100a", "sm_120a"])
+@pytest.mark.parametrize("gpu_arch", all_or_sample(["sm_90a", "sm_100a", "sm_120a"], ["sm_100a"]))
 def test_triton_compiles_each_kind_of_kernel(gpu_arch, tmp_path):
     for code in compile_tiles(covering(device().tiles), gpu_arch, tmp_path):
         assert code.cubin.startswith(b"\x7fELF") and f".target {gpu_arch}" in code.ptx
 
 
-def test_triton_rounds_as_ieee_does_and_keeps_a_wide_shift_guarded(tmp_path):
+def test_triton_rounds_as_ieee_does_and_keeps_a_wide_shift_guarded():
     source = """
     let f = fn(x: tensor<F32, [1024]>, y: tensor<F32, [1024]>) { floor(sqrt(x) * y + x / y) } in
     let g = fn(x: tensor<I64, [1024]>, n: tensor<I64, [1024]>) { shift_left(x, n) } in"""
-    floats, shift = (code.ptx for code in compile_tiles(Program(source).tiles, "sm_80", tmp_path))
+    floats, shift = (code.ptx for code in Program(source).tiles.values())
     assert all(word in floats for word in ("div.rn.f32", "sqrt.rn.f32", "mul.rn", "ld.global.v4"))
     assert not re.findall(r"\S*\.(?:ftz|approx|full)\S*|\sfma\.|\s(?:add|sub|mul)\.f\d+", floats)
     assert re.search(r"setp\.\w+\.u64", shift) and "shl.b64" in shift

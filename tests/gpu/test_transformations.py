@@ -6,9 +6,11 @@ from programs.test_transformations import CASES, source_of
 
 from gpu import recording
 from gpu.emulator import Program
+from gpu.settings import all_or_sample
 
 # The pairs are expanded before a target is chosen, so a few of them are enough here.
-NAMES = [name for name in CASES if "_around_" not in name or name.startswith("checkpoint")]
+_NAMES = [name for name in CASES if "_around_" not in name or name.startswith("checkpoint")]
+NAMES = all_or_sample(_NAMES, _NAMES[::3])
 
 MIXED = """
 let mixed = fn(n: tensor<I32, [3], @host>, x: tensor<F32, [3, 2], @device>) {

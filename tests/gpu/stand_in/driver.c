@@ -18,6 +18,7 @@ DRIVER_FUNCTIONS(AS_PROTOTYPE)
 
 #define OTHER_ERRORS(C) \
   C(CUDA_ERROR_NOT_INITIALIZED, 3) C(CUDA_ERROR_NO_DEVICE, 100)                                    \
+  C(CUDA_ERROR_INVALID_IMAGE, 200) C(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, 222)                      \
   C(CUDA_ERROR_INVALID_PTX, 218) C(CUDA_ERROR_INVALID_HANDLE, 400) C(CUDA_ERROR_NOT_FOUND, 500)    \
   C(CUDA_ERROR_ILLEGAL_ADDRESS, 700) C(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, 900)                 \
   C(CUDA_ERROR_UNKNOWN, 999)
@@ -28,12 +29,14 @@ enum { GPUS = 2, MOST_ALLOCATIONS = 8192, PINNED = -1 };
 // What tests set and read.
 int stand_in_architecture = 90;  // 0 is a driver with no GPU
 int stand_in_calls_until_failure = -1;
+int stand_in_error_of_loads;
+int stand_in_runs_graphs = 1;
 int stand_in_runs_kernels = 1;  // 0 leaves only the host's share of a call's time
 int stand_in_launches, stand_in_allocations, stand_in_modules, stand_in_retains, stand_in_pushes;
 int stand_in_graphs, stand_in_submissions, stand_in_waits;
 char stand_in_fault[256];
-// Interprets a tile kernel, and gives 0 after writing `stand_in_fault` if it goes wrong.
-int (*stand_in_interpret)(int64_t number, char **parameters);
+// Runs a tile kernel's PTX, and gives 0 after writing `stand_in_fault` if it goes wrong.
+int (*stand_in_emulate)(const char *module, char **parameters, int shared_bytes);
 
 static struct CUctx_st {
   int is_destroyed;
@@ -53,6 +56,7 @@ typedef struct {
   const kernel *code;  // NULL for a copy, whose words are a target, a source and a size
   int is_upload;
   device_address *words;
+  int dynamic_bytes;
 } command;
 
 struct CUgraph_st {
@@ -130,6 +134,13 @@ unsigned cuInit(unsigned flags) {
   const int private = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   addresses = mmap(NULL, MEMORY_BYTES, PROT_NONE, private, -1, 0);
   memory = mmap(NULL, MEMORY_BYTES, PROT_READ | PROT_WRITE, private, -1, 0);
+  return 0;
+}
+
+// 1000 times the major version, plus 10 times the minor. Other processes ask, so it is inherited.
+unsigned cuDriverGetVersion(int *version) {
+  LOCKED();
+  *version = atoi(getenv("STAND_IN_VERSION") ?: "13000");
   return 0;
 }
 
@@ -294,21 +305,23 @@ static const char *after_cubin(const Elf64_Ehdr *header) {
 }
 
 // A comment stands before PTX, or after a cubin. It names the same kernels, built for the CPU, or
-// else gives the number of a tile kernel for the interpreter, and then the fields of its `kernel`.
+// else gives the fields of a tile kernel's `kernel`, whose PTX follows.
 unsigned cuModuleLoadData(struct CUmod_st **module, const void *code) {
   OUTSIDE_CAPTURE();
+  REQUIRE(!stand_in_error_of_loads, stand_in_error_of_loads);
   if (!memcmp(code, ELFMAG, SELFMAG)) code = after_cubin(code);
   struct CUmod_st loaded = {resets, .ptx = code};
-  char path[4096], *rest;
-  long number, threads, blocks, count;
+  char name[256], path[4096], *rest;
+  long threads, blocks, count;
   int used;
-  if (sscanf(code, "// tile: %ld %ld %ld %ld%n", &number, &threads, &blocks, &count, &used) == 4) {
+  if (sscanf(code, "// tile: %ld %ld %ld%n", &threads, &blocks, &count, &used) == 3) {
     loaded.tile = calloc(1, sizeof(kernel) + (count + 1) * sizeof(region));
-    *loaded.tile = (kernel){NULL, {number}, threads, blocks, count, count};
+    *loaded.tile = (kernel){NULL, {.tile_module = code}, threads, blocks, count, count};
     rest = (char *)code + used;
     for (long i = 0; i < count; i++) loaded.tile->regions[i].bytes = strtol(rest, &rest, 10);
   } else {
-    REQUIRE(sscanf(code, "// stand-in: %4095[^\n]", path) == 1, CUDA_ERROR_INVALID_PTX);
+    REQUIRE(sscanf(code, "// stand-in: %255[^\n]", name) == 1, CUDA_ERROR_INVALID_PTX);
+    snprintf(path, sizeof path, "%s/%s", getenv("STAND_IN_KERNELS"), name);
     REQUIRE((loaded.kernels = dlopen(path, RTLD_NOW)), CUDA_ERROR_INVALID_PTX);
   }
   *module = memcpy(malloc(sizeof loaded), &loaded, sizeof loaded), stand_in_modules++;
@@ -365,12 +378,12 @@ static unsigned run(command what) {
   char *pointers[code->parameter_count + 1];
   const char *fault = NULL;
   for (int64_t i = 0; i < code->parameter_count; i++)
-    if (!(pointers[i] = bytes_at(words[i], code->regions[i].bytes)))
+    if (!(pointers[i] = bytes_at(words[i], code->regions[i].bytes)) && code->regions[i].bytes)
       fault = "an operand out of bounds";
   if (CURRENT->pending) return 0;
   if (!fault && code->enter) fault = run_kernel(code, pointers, memory);
   if (fault) snprintf(stand_in_fault, sizeof stand_in_fault, "%s", fault);
-  if (fault || (!code->enter && !stand_in_interpret(code->tile_number, pointers)))
+  if (fault || (!code->enter && !stand_in_emulate(code->tile_module, pointers, what.dynamic_bytes)))
     CURRENT->pending = CUDA_ERROR_ILLEGAL_ADDRESS;
   return 0;
 }
@@ -418,10 +431,10 @@ unsigned cuLaunchKernel(struct CUfunc_st *function, unsigned blocks, unsigned bl
   // Kernels are compiled for one size of grid and block.
   REQUIRE(blocks == code->blocks && threads == code->threads &&
           blocks_y * blocks_z * threads_y * threads_z == 1, CUDA_ERROR_INVALID_VALUE);
-  const int64_t count = code->parameter_count + (code->enter ? 0 : 2);  // Triton adds two
+  const int64_t count = code->parameter_count;
   device_address words[count + 1];
   for (int64_t i = 0; i < count; i++) words[i] = *(device_address *)parameters[i];
-  return submit(stream, (command){code, 0, words}, count);
+  return submit(stream, (command){code, 0, words, dynamic_bytes}, count);
 }
 
 unsigned cuStreamCreate(struct CUstream_st **stream, unsigned flags) {
@@ -485,7 +498,7 @@ unsigned cuGraphLaunch(struct CUgraphExec_st *runnable, struct CUstream_st *stre
   REQUIRE(!stream, CUDA_ERROR_INVALID_VALUE);
   const struct CUgraph_st *graph = (struct CUgraph_st *)runnable;
   unsigned error = 0;
-  for (int i = 0; i < graph->count && !error && stand_in_runs_kernels; i++)
+  for (int i = 0; i < graph->count && !error && stand_in_runs_kernels && stand_in_runs_graphs; i++)
     error = run(graph->commands[i]);
   return stand_in_submissions++, error;
 }

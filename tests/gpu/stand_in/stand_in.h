@@ -16,7 +16,8 @@ typedef struct {
 typedef struct {
   void (*enter)(char **parameters);  // NULL for a tile kernel
   union {
-    int64_t has_barrier, tile_number;
+    int64_t has_barrier;
+    const char *tile_module;
   };
   int64_t threads, blocks, parameter_count, region_count;
   region regions[];
