@@ -15,7 +15,7 @@ from kina.transforms.editing import apply_patterns
 from kina.transforms.simplify.views import FoldEmpty
 
 _LONGEST_SCAN = 1 << 16
-"""One block walks a whole row, so a longer one is better summed in blocks of blocks."""
+"""One block scans a whole row, so a longer one is better summed in blocks of blocks."""
 
 
 @dataclass

@@ -18,8 +18,8 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import Placement
 from kina.dialects.plan import ContractOp, KernelOp, NestOp, View
+from kina.targets.cuda.code_motion import can_pass, neighbours, overlaps, reads_and_writes
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.motion import can_pass, neighbours, overlaps, reads_and_writes
 from kina.targets.cuda.tile.rows import Rows
 from kina.transforms.plan.fusion.epilogues import AttachEpilogue
 from kina.transforms.plan.memory.hazards import accesses
@@ -62,7 +62,12 @@ def _regrouped_views(nests: Sequence[NestOp], shape: Shape) -> list[list[View]] 
 
 def _shares_a_matrix(first: KernelOp, second: KernelOp, size: int) -> bool:
     one, other = (
-        {view.buffer for side in reads_and_writes(each) for view in side if view.footprint == size}
+        {
+            view.buffer
+            for views in reads_and_writes(each)
+            for view in views
+            if view.footprint == size
+        }
         for each in (first, second)
     )
     return not one.isdisjoint(other)

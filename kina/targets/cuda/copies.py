@@ -9,9 +9,9 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.dialects.plan import NestOp, View
-from kina.targets.cuda.motion import can_pass, neighbours
+from kina.targets.cuda.code_motion import can_pass, neighbours
+from kina.targets.cuda.horizontal_fusion import JOINS_NEXT_ATTRIBUTE
 from kina.targets.cuda.operands import copied_input
-from kina.targets.cuda.together import JOINS_NEXT_ATTRIBUTE
 from kina.transforms.plan.memory.hazards import accesses
 from kina.transforms.plan.rewriting import erase, insert_before
 

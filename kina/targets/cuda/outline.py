@@ -18,6 +18,7 @@ from kina.dialects.kina import IntAttr, Placement
 from kina.dialects.plan import View
 from kina.errors import CompileError
 from kina.targets.cuda.description import Gpu
+from kina.targets.cuda.horizontal_fusion import JOINS_NEXT_ATTRIBUTE, forbid_sharing_within
 from kina.targets.cuda.operands import (
     ALIGNMENT,
     LINE_ALIGNMENT,
@@ -28,9 +29,8 @@ from kina.targets.cuda.operands import (
 )
 from kina.targets.cuda.simt import kernels as simt
 from kina.targets.cuda.simt.threads import WARP, Grid
-from kina.targets.cuda.tile import schedule as tile
+from kina.targets.cuda.tile import kernels as tile
 from kina.targets.cuda.tile.products import parts_of
-from kina.targets.cuda.together import JOINS_NEXT_ATTRIBUTE, forbid_sharing_within
 from kina.transforms.plan.rewriting import (
     enclosing_loops,
     erase,
@@ -170,12 +170,12 @@ class _Outliner:
         status: Sequence[View],
         checks: dict[plan.CheckIndexOp, int],
     ) -> Grid:
-        schedules = [each for step in steps if (each := tile.schedule_of(step, self._gpu))]
-        if not schedules:
+        emitters = [each for step in steps if (each := tile.emitter_of(step, self._gpu))]
+        if not emitters:
             ops, grid = simt.define_kernel(name, steps, operands, status, [*checks.values()])
             self.simt_kernels.add_ops(ops)
             return grid
-        kernel = tile.define_kernel(name, schedules, operands, status[0] if status else None)
+        kernel = tile.define_kernel(name, emitters, operands, status[0] if status else None)
         self.tile_kernels.add_op(kernel)
         return Grid(kernel.blocks.value.data, WARP * kernel.warps.value.data)
 

@@ -14,12 +14,12 @@ from kina.targets.cuda import select
 from kina.targets.cuda.column_sums import JoinColumnSums, SumColumnsAfterTheProduct
 from kina.targets.cuda.copies import CopyWhileReading, DropCopyInPlace, ShareOneStack
 from kina.targets.cuda.description import DEFAULT_ARCHITECTURE, Gpu, wants_tiles
+from kina.targets.cuda.horizontal_fusion import group_small_kernels
 from kina.targets.cuda.narrow import NarrowTemporary
 from kina.targets.cuda.outline import outline_kernels
 from kina.targets.cuda.simt.temporaries import SpillTemporaries
-from kina.targets.cuda.starts import ReadStartsInKernels
+from kina.targets.cuda.slice_offsets import ReadOffsetsInKernels
 from kina.targets.cuda.tile.products import operand_type
-from kina.targets.cuda.together import group_small_kernels
 from kina.targets.cuda.vectors import MakeVectorInProduct, StoreSliceInProduct
 from kina.transforms.plan.memory.elide_copies import ElideCopiesPass
 from kina.transforms.plan.rewriting import planned_functions, rewrite_steps, steps_in
@@ -80,7 +80,7 @@ class ScheduleLaunchesPass(GpuPass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in planned_functions(op):
             group_small_kernels(function, self.gpu)
-        rewrite_steps(op, [ReadStartsInKernels(self.gpu)])
+        rewrite_steps(op, [ReadOffsetsInKernels(self.gpu)])
 
 
 @dataclass(frozen=True)

@@ -55,15 +55,15 @@ class MultiplyVectorAsRows(RewritePattern):
             return
         if min(op.loops.sizes[1:3]) > 1 or op.loops.sizes[3] == 1:
             return
-        sides, outer = op.over_all_loops()[: len(op.lhs + op.rhs)], sum(op.ranks.data[:3])
-        body = Block(arg_types=[plan.element_of(view.buffer) for view in sides])
+        operands, outer = op.over_all_loops()[: len(op.lhs + op.rhs)], sum(op.ranks.data[:3])
+        body = Block(arg_types=[plan.element_of(view.buffer) for view in operands])
         (x,) = evaluate(op.lhs_body.block, body.args[: len(op.lhs)], body.add_op)
         (y,) = evaluate(op.rhs_body.block, body.args[len(op.lhs) :], body.add_op)
         body.add_op(plan.YieldOp(Builder.at_end(body)(_arithmetic(op, "mul"), x, y)))
 
         sums = allocate(op, op.accumulator, op.outputs[0].shape, op.outputs[0])
         totals = sums.with_axes([*sums.axes, *((size, 0) for size in op.loops.reduction)])
-        product = NestOp.of(sides, [totals], body, [_arithmetic(op, "add")])
+        product = NestOp.of(operands, [totals], body, [_arithmetic(op, "add")])
         product.location = op.location
         epilogue, alloc = detach_epilogue(op, sums), sums.buffer.owner
         assert isinstance(alloc, Operation)

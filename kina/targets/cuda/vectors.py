@@ -11,8 +11,8 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.kina import IntAttr, Placement
 from kina.dialects.plan import AllocOp, KernelOp, NestOp, View
+from kina.targets.cuda.code_motion import can_pass, neighbours
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.motion import can_pass, neighbours
 from kina.targets.cuda.operands import copied_input, is_temporary
 from kina.targets.cuda.tile.rows import Rows
 from kina.transforms.plan.memory.hazards import Access, accesses, may_overlap
@@ -145,8 +145,8 @@ class MakeVectorInProduct(RewritePattern):
         inputs = [repeated.view(view, True) if view == vector else view for view in first.inputs]
         nests = [*repeated.nests, _copy_of(first, inputs, dict(enumerate(first.outputs)))]
         joined = KernelOp([*repeated.allocs, *nests], len(rows))
-        schedule = Rows.of(nests + others, len(rows), self.gpu)
-        if schedule is None or not schedule.is_one_wave:
+        emitter = Rows.of(nests + others, len(rows), self.gpu)
+        if emitter is None or not emitter.is_one_wave:
             joined.erase()
             return False
         for op in *repeated.allocs, *nests:
@@ -239,5 +239,5 @@ class StoreSliceInProduct(RewritePattern):
         erase(copy)
 
     def _is_one_wave(self, kernel: KernelOp) -> bool:
-        schedule = Rows.of(kernel.nests, kernel.outer.data, self.gpu)
-        return schedule is not None and schedule.is_one_wave
+        emitter = Rows.of(kernel.nests, kernel.outer.data, self.gpu)
+        return emitter is not None and emitter.is_one_wave

@@ -1,8 +1,8 @@
 """The kernel for a contraction.
 
 A block makes one tile of the result, and each thread keeps a few rows and columns of that tile in
-registers. Slabs of the operands pass through shared memory, and the next slab is fetched while this
-one is multiplied. Sizes and strides are constants, so a transposed operand costs nothing.
+registers. Panels of the operands pass through shared memory, and the next panel is fetched while
+this one is multiplied. Sizes and strides are constants, so a transposed operand costs nothing.
 """
 
 import math
@@ -34,9 +34,9 @@ from kina.targets.cuda.simt.threads import (
 )
 from kina.transforms.to_linalg.scalars import add
 
-_SIDE = math.isqrt(THREADS)
+_THREADS_ACROSS = math.isqrt(THREADS)
 """The threads of a block stand in a square."""
-_RUN = 4
+_VECTOR = 4
 """Neighbouring rows or columns of one thread, which it reads from shared memory as a vector."""
 _ENOUGH_BLOCKS = 96
 """With fewer, a large GPU would have idle multiprocessors, so smaller tiles are better."""
@@ -49,7 +49,7 @@ class _Tile(NamedTuple):
     """Of one thread, as are the columns."""
     columns: int
     depth: int
-    """The terms of each sum that one slab holds."""
+    """The terms of each sum that one panel holds."""
 
 
 def _choose_tile(op: plan.ContractOp) -> _Tile:
@@ -57,21 +57,27 @@ def _choose_tile(op: plan.ContractOp) -> _Tile:
     # Doubles, and the second accumulators of a long sum, each take twice the registers.
     largest = 4 if op.accumulator == f64 or terms > _LONGEST_SUM else 8
 
-    def tile(side: int) -> _Tile:
-        rows, columns = (min(side, next_power_of_two(ceil_div(size, _SIDE))) for size in (m, n))
+    def tile(most: int) -> _Tile:
+        rows, columns = (
+            min(most, next_power_of_two(ceil_div(size, _THREADS_ACROSS))) for size in (m, n)
+        )
         depth = min(64 // max(rows, columns, 2), next_power_of_two(terms))
-        return _Tile(rows, columns, max(depth, _SIDE // min(rows, columns)))
+        return _Tile(rows, columns, max(depth, _THREADS_ACROSS // min(rows, columns)))
 
     def blocks(tile: _Tile) -> int:
-        return batch * ceil_div(m, _SIDE * tile.rows) * ceil_div(n, _SIDE * tile.columns)
+        return (
+            batch
+            * ceil_div(m, _THREADS_ACROSS * tile.rows)
+            * ceil_div(n, _THREADS_ACROSS * tile.columns)
+        )
 
     return next((t for t in (tile(largest), tile(4)) if blocks(t) >= _ENOUGH_BLOCKS), tile(2))
 
 
 class _Operand(NamedTuple):
-    """One side of the product. Its views have the axes of the batch, of lines and of terms.
+    """One operand of the product. Its views have the axes of the batch, of lines and of terms.
 
-    A line is a row of the left side, or a column of the right.
+    A line is a row of the left operand, or a column of the right.
     """
 
     views: list[View]
@@ -84,8 +90,8 @@ class _Operand(NamedTuple):
         return evaluate(self.body, [load(e, view, at) for view in self.views], e.add)[0]
 
 
-class _Side:
-    """How a block brings the slabs of one operand to its threads."""
+class _OperandLoader:
+    """How a block brings the panels of one operand to its threads."""
 
     def __init__(
         self,
@@ -97,12 +103,12 @@ class _Side:
         depth: int,
     ):
         """The block has the lines of `tile`, and a thread has `lines` of those."""
-        e, width = kernel.e, _SIDE * lines
+        e, width = kernel.e, _THREADS_ACROSS * lines
         self._operand, self._batch, self._lines, self._depth = operand, batch, lines, depth
         self._width, self.first = width, e("muli", tile, width)
-        # The padding spreads a column over the banks, and keeps runs aligned.
-        buffer = kernel.shared(yielded(operand.body)[0].type, depth * (width + _RUN))
-        self._slab = View(buffer, (width, depth), (1, width + _RUN))
+        # The padding spreads a column over the banks, and keeps vectors aligned.
+        buffer = kernel.shared(yielded(operand.body)[0].type, depth * (width + _VECTOR))
+        self._panel = View(buffer, (width, depth), (1, width + _VECTOR))
 
         # Neighbouring threads fetch elements that are neighbours in memory.
         strides = max(operand.views, key=lambda view: view.footprint).strides
@@ -116,7 +122,7 @@ class _Side:
             self._places += [(e("addi", line, n), term) for n in range(0, width, THREADS // depth)]
 
     def fetch(self, e: Builder, done: SSAValue) -> list[SSAValue]:
-        """This thread's share of the slab after `done` terms. Beyond the last term it is 0."""
+        """This thread's share of the panel after `done` terms. Beyond the last term it is 0."""
         lines, terms = math.prod(self._operand.lines), math.prod(self._operand.terms)
         values: list[SSAValue] = []
         for line, term in self._places:
@@ -130,18 +136,21 @@ class _Side:
             )
         return values
 
-    def publish(self, e: Builder, values: Carry) -> None:
+    def store_shared(self, e: Builder, values: Carry) -> None:
         for value, place in zip(values, self._places, strict=True):
-            store(e, value, self._slab, place)
+            store(e, value, self._panel, place)
 
-    def own_lines(self, e: Builder, seat: SSAValue) -> list[SSAValue]:
-        """Within the tile, for a thread that is at `seat` on this side of the square."""
-        run = min(self._lines, _RUN)
-        first = e("muli", seat, run)
-        return [e("addi", first, n // run * run * _SIDE + n % run) for n in range(self._lines)]
+    def own_lines(self, e: Builder, position: SSAValue) -> list[SSAValue]:
+        """Within the tile, for a thread that is at `position` along this edge of the square."""
+        vector = min(self._lines, _VECTOR)
+        first = e("muli", position, vector)
+        return [
+            e("addi", first, n // vector * vector * _THREADS_ACROSS + n % vector)
+            for n in range(self._lines)
+        ]
 
     def factors(self, e: Builder, lines: Sequence[SSAValue], term: SSAValue) -> list[SSAValue]:
-        return [load(e, self._slab, [line, term]) for line in lines]
+        return [load(e, self._panel, [line, term]) for line in lines]
 
     def exists(self, e: Builder, line: SSAValue) -> list[SSAValue]:
         lines = math.prod(self._operand.lines)
@@ -156,13 +165,13 @@ def _multiply_add(e: Builder, x: SSAValue, y: SSAValue, total: SSAValue) -> SSAV
 
 def _sums(
     kernel: Kernel,
-    sides: tuple[_Side, _Side],
+    loaders: tuple[_OperandLoader, _OperandLoader],
     lines: Sequence[Point],
     op: plan.ContractOp,
     tile: _Tile,
 ) -> Carry:
     """This thread's elements of the product, row by row."""
-    (left, right), terms, count = sides, op.loops.sizes[-1], tile.rows * tile.columns
+    (left, right), terms, count = loaders, op.loops.sizes[-1], tile.rows * tile.columns
     zeros = [kernel.e.constant(0, op.accumulator)] * count
 
     def fetch(e: Builder, done: SSAValue) -> Carry:
@@ -173,11 +182,11 @@ def _sums(
         return [_multiply_add(e, *pair, old) for pair, old in zip(pairs, sums, strict=True)]
 
     def part(e: Builder, start: SSAValue, length: int | SSAValue) -> Carry:
-        def slab(e: Builder, done: SSAValue, carried: Carry) -> Carry:
+        def panel(e: Builder, done: SSAValue, carried: Carry) -> Carry:
             sums, fetched = carried[:count], carried[count:]
-            share = tile.rows * tile.depth // _SIDE
-            left.publish(e, fetched[:share])
-            right.publish(e, fetched[share:])
+            share = tile.rows * tile.depth // _THREADS_ACROSS
+            left.store_shared(e, fetched[:share])
+            right.store_shared(e, fetched[share:])
             barrier(e)
             if terms <= tile.depth:
                 return kernel.loop(e, terms, 1, multiply, sums)
@@ -188,7 +197,7 @@ def _sums(
             barrier(e)
             return [*sums, *fetched]
 
-        return kernel.loop(e, length, tile.depth, slab, [*zeros, *fetch(e, start)])[:count]
+        return kernel.loop(e, length, tile.depth, panel, [*zeros, *fetch(e, start)])[:count]
 
     def add_part(e: Builder, start: SSAValue, totals: Carry) -> Carry:
         sums = part(e, start, e("minui", e("subi", terms, start), _LONGEST_SUM))
@@ -246,11 +255,15 @@ def emit_product(kernel: Kernel, work: Work) -> Grid:
         inputs, outputs = (_swapped(each, len(batch), split) for each in (inputs, outputs))
 
     m, n = math.prod(a.lines), math.prod(b.lines)
-    tiles = (*batch, ceil_div(m, _SIDE * tile.rows), ceil_div(n, _SIDE * tile.columns))
+    tiles = (
+        *batch,
+        ceil_div(m, _THREADS_ACROSS * tile.rows),
+        ceil_div(n, _THREADS_ACROSS * tile.columns),
+    )
     *matrix, tile_row, tile_column = unravel(e, kernel.block, tiles)
-    left = _Side(kernel, a, matrix, tile_row, tile.rows, tile.depth)
-    right = _Side(kernel, b, matrix, tile_column, tile.columns, tile.depth)
-    y, x = unravel(e, kernel.thread, (_SIDE, _SIDE))
+    left = _OperandLoader(kernel, a, matrix, tile_row, tile.rows, tile.depth)
+    right = _OperandLoader(kernel, b, matrix, tile_column, tile.columns, tile.depth)
+    y, x = unravel(e, kernel.thread, (_THREADS_ACROSS, _THREADS_ACROSS))
     rows, columns = left.own_lines(e, y), right.own_lines(e, x)
     totals = iter(_sums(kernel, (left, right), (rows, columns), op, tile))
 

@@ -39,7 +39,7 @@ _FULL_DEVICE = 1 << 18
 
 
 class _Sweep(NamedTuple):
-    """One walk over a stage, which makes the outputs that reduce the same axes.
+    """One loop nest over a stage, which makes the outputs that reduce the same axes.
 
     Its views have an axis for the row within the block, then those of the rows, then the `kept`
     axes, and last the `reduced` ones.
@@ -186,7 +186,7 @@ class _Teams:
             names = list(self._reductions.values())
             totals = self._layout.trees.combine(e, self._team, names, totals)
             if self._outputs > self._teams:
-                barrier(e)  # before the next round writes the scratch
+                barrier(e)  # before the next iteration writes the scratch
             exists.append(e.compare("eq", lane, 0))
         return guarded(e, exists, lambda e: self._store(e, point, totals)) if totals else []
 

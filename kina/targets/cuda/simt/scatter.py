@@ -1,6 +1,6 @@
 """The kernel for `plan.scatter_add`, which needs no atomics and gives the bits of the host.
 
-Each element of the table has one thread that owns it. A thread walks all the indices in order, and
+Each element of the table has one thread that owns it. A thread reads all the indices in order, and
 adds the updates that name a row of its own.
 """
 

@@ -9,7 +9,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.tile.schedule import schedule_of
+from kina.targets.cuda.tile.kernels import emitter_of
 
 SHARED_BYTES = 32 << 10
 """What temporaries may take of the 48 KB that a block can have. Reductions need the rest."""
@@ -30,7 +30,7 @@ class SpillTemporaries(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, plan.KernelOp) or op.placement is not Placement.DEVICE:
             return
-        if not op.temporaries or schedule_of(op, self.gpu):
+        if not op.temporaries or emitter_of(op, self.gpu):
             return
         rows, used = math.prod(op.nests[0].shape[: op.outer.data]), 0
         for alloc in sorted(op.temporaries, key=lambda alloc: row_bytes(alloc.buffer, rows)):

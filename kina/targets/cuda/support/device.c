@@ -93,7 +93,7 @@ static int send_numbers(const kina_export *function, char **slots) {
 
 static size_t aligned(size_t bytes) { return bytes + -bytes % ARENA_ALIGNMENT; }
 
-// Some leaves have a stand-in at the end of the arena: a parameter that a result would overwrite
+// Some leaves are moved to the end of the arena: a parameter that a result would overwrite
 // too early, and any leaf that is too little aligned for wide loads. `moved` gets their addresses.
 static int move_leaves(const kina_export *function, char **slots, const int32_t *copied,
                        int32_t copy_count, char **moved) {

@@ -22,7 +22,7 @@ _LOG2_E_IN_F32 = float.fromhex("0x1.715476p0")
 _SMOOTH_OPS = {f"arith.{name}" for name in ("addf", "subf", "mulf", "divf", "negf", "select")}
 
 
-class Slack(NamedTuple):
+class AllowedError(NamedTuple):
     """What becomes of the values that a region yields, by their numbers."""
 
     rounded: Collection[int] = ()
@@ -31,7 +31,7 @@ class Slack(NamedTuple):
     """These go into a sum, whose last bits differ from the host's anyway."""
 
 
-STRICT = Slack()
+STRICT = AllowedError()
 
 
 def float_constant(value: SSAValue) -> float | None:
@@ -93,13 +93,18 @@ def _is_between_one_and_two(value: SSAValue) -> bool:
     return float_constant(one) == 1
 
 
-def approximations(body: Block, slack: Slack) -> dict[Operation, Callable[..., SSAValue]]:
+def approximations(
+    body: Block, allowed_error: AllowedError
+) -> dict[Operation, Callable[..., SSAValue]]:
     """How to write some `exp`s, and each division by what a rough one gives. The rest is exact."""
     found: dict[Operation, Callable[..., SSAValue]] = {}
-    rounded, inexact = only_rounded(body, slack.rounded), set[SSAValue]()
+    rounded, inexact = only_rounded(body, allowed_error.rounded), set[SSAValue]()
 
     def is_loose(use: Use) -> bool:
-        return use.operation is body.last_op and use.index in (*slack.rounded, *slack.summed)
+        return use.operation is body.last_op and use.index in (
+            *allowed_error.rounded,
+            *allowed_error.summed,
+        )
 
     for op in arithmetic(body):
         result, is_exp = op.results[0], op.name == "math.exp"

@@ -1,8 +1,8 @@
 """The tile kernels of attention: one forward, one for `dq`, and one for `dk` and `dv`.
 
-A block owns some queries, or some keys, and walks the other axis a tile of scores at a time. It
-skips what the mask hides, and leaves the mask out where it hides nothing. With a kernel for each
-side of the gradient, nothing needs an atomic.
+A block owns some queries, or some keys, and loops over the other axis a tile of scores at a time.
+It skips what the mask hides, and leaves the mask out where it hides nothing. Since queries and keys
+each have a kernel for their gradients, nothing needs an atomic.
 """
 
 import math
@@ -223,7 +223,7 @@ class _Scored(ABC):
 
         return run
 
-    def _walk(
+    def _loop_over_tiles(
         self, b: TileBuilder, first: SSAValue, visit: Callable[[_Step, Carry], Carry], carry: Carry
     ) -> Carry:
         """Visits each tile of the other axis that may have a score that is not masked."""
@@ -306,7 +306,7 @@ class Attention(_Scored):
 
         lowest = b.constant(-math.inf, tile_type(f32, (rows, 1)))
         start = [_zeros(b, rows, self._features[1]), lowest, _zeros(b, rows, 1)]
-        sums, peak, total = self._walk(b, first, visit, start)
+        sums, peak, total = self._loop_over_tiles(b, first, visit, start)
         if "zero_if_masked" in op.properties:
             is_empty = b.compare("oeq", total, 0)
             sums, peak = b.select(is_empty, 0, sums), b.select(is_empty, 0, peak)
@@ -340,7 +340,9 @@ class QueryGradient(_Scored):
             of_products = region(pullback, [of_scores], 0)
             return [b.dot(_as(b, of_products, self._type), key, carry[0])]
 
-        (dq,) = self._walk(b, first, visit, [_zeros(b, self._tile.own, self._features[0])])
+        (dq,) = self._loop_over_tiles(
+            b, first, visit, [_zeros(b, self._tile.own, self._features[0])]
+        )
         self._store_rows(b, op.dq, queries, b("mulf", dq, factor))
 
 
@@ -372,7 +374,7 @@ class KeyGradient(_Scored):
 
         def one_head(b: TileBuilder, within: SSAValue, carry: Carry) -> Carry:
             self._select_head(head.numbers, within)
-            return self._walk(b, first, visit, carry)
+            return self._loop_over_tiles(b, first, visit, carry)
 
         start = [_zeros(b, self._tile.own, features) for features in self._features]
         dk, dv = b.repeat(0, math.prod(self._group), 1, one_head, start)

@@ -47,7 +47,7 @@ class Problem(NamedTuple):
     k: int
     allows_tma: bool
     is_light: bool
-    """Whether its sides and epilogue leave the registers for the largest tiles."""
+    """Whether its operands and epilogue leave the registers for the largest tiles."""
 
 
 def predicted_time(problem: Problem, tile: Tile, parts: int, gpu: Gpu) -> float:

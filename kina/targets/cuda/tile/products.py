@@ -1,4 +1,4 @@
-"""The tile kernel for a `plan.contract` whose sides are half types or bytes, on tensor cores."""
+"""The tile kernel for a `plan.contract` whose operands are half types or bytes, on tensor cores."""
 
 import math
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ _BYTE_PRODUCTS_TO_OVERFLOW = 2**31 // 128**2
 
 
 def _widening(body: Block) -> Operation | None:
-    """The op that ends a side, if it only widens a value that tensor cores can take."""
+    """The op that ends an operand, if it only widens a value that tensor cores can take."""
     (value,) = yielded(body)
     if not isinstance(op := value.owner, Operation) or len(op.operands) != 1:
         return None
@@ -48,7 +48,7 @@ _WIDENINGS_OF_BYTES = {("arith.extsi", i32), ("arith.sitofp", f32), ("arith.uito
 
 
 def operand_type(op: ContractOp) -> Attribute | None:
-    """A type of tensor cores that holds both sides exactly. Either half type holds any byte."""
+    """A type of tensor cores that holds both operands exactly. Either half type holds any byte."""
     left, right = _widening(op.lhs_body.block), _widening(op.rhs_body.block)
     if left is None or right is None or max(op.loops.sizes) >= LONGEST_AXIS:
         return None
@@ -58,7 +58,7 @@ def operand_type(op: ContractOp) -> Attribute | None:
     return None if len(halves) > 1 else next(iter(halves), bf16)
 
 
-class _Side(NamedTuple):
+class _Operand(NamedTuple):
     views: list[View]
     body: Block
     split: int
@@ -98,18 +98,20 @@ def _as_tma_matrix(view: View, first: int, split: int) -> _Matrix | None:
     return _Matrix((height, width), stride, down[1] == 1)
 
 
-def _sides(op: ContractOp) -> tuple[_Side, _Side]:
+def _operands(op: ContractOp) -> tuple[_Operand, _Operand]:
     batch, rows, _, reduction = op.ranks.data
-    lhs = _Side(op.lhs, op.lhs_body.block, batch + rows)
-    return lhs, _Side(op.rhs, op.rhs_body.block, batch + reduction)
+    lhs = _Operand(op.lhs, op.lhs_body.block, batch + rows)
+    return lhs, _Operand(op.rhs, op.rhs_body.block, batch + reduction)
 
 
 def problem_of(op: ContractOp, has_epilogue: bool = True) -> Problem:
-    type, sides, (batch, m, n, k) = operand_type(op), _sides(op), op.loops.sizes
+    type, operands, (batch, m, n, k) = operand_type(op), _operands(op), op.loops.sizes
     assert type is not None
-    are_stored = all(side.is_stored_as(type) for side in sides)
+    are_stored = all(operand.is_stored_as(type) for operand in operands)
     batch //= parts_of(op)
-    matrices = (_as_tma_matrix(side.views[0], op.ranks.data[0], side.split) for side in sides)
+    matrices = (
+        _as_tma_matrix(operand.views[0], op.ranks.data[0], operand.split) for operand in operands
+    )
     # A tile of a whole matrix, read in the epilogue, takes as many registers as the sums.
     rank = op.ranks.data[0] + op.ranks.data[1]
     reads_matrix = any(any(v.strides[:rank]) and any(v.strides[rank:]) for v in op.inputs)
@@ -139,7 +141,7 @@ class _Corner(NamedTuple):
 
 class Product:
     def __init__(self, op: ContractOp, gpu: Gpu):
-        self._op, self._loops, self._sides = op, op.loops, _sides(op)
+        self._op, self._loops, self._operands = op, op.loops, _operands(op)
         self._problem, self._parts = problem_of(op), parts_of(op)
         type, tile = operand_type(op), best_tile(self._problem, self._parts, gpu)
         assert type is not None
@@ -162,12 +164,15 @@ class Product:
             is_large = self._tile.m * self._tile.n >= _FINISHED_IN_HALVES
             return (self._finish_halves if is_large else self._finish)(b, corner, sums, None)
         tile, batch_rank = self._tile, len(self._loops.batch)
-        boxes = zip(self._sides, [(tile.m, tile.k), (tile.k, tile.n)], strict=True)
+        boxes = zip(self._operands, [(tile.m, tile.k), (tile.k, tile.n)], strict=True)
         sources = [
             self._describe(
-                b, side.views[0], _as_tma_matrix(side.views[0], batch_rank, side.split), box
+                b,
+                operand.views[0],
+                _as_tma_matrix(operand.views[0], batch_rank, operand.split),
+                box,
             )
-            for side, box in boxes
+            for operand, box in boxes
         ]
         target = self._describe(
             b, self._op.outputs[0], self._result_matrix(), (tile.m, tile.n // 2)
@@ -218,7 +223,7 @@ class Product:
         return _Corner(Positions(len(self._loops.batch), matrix), part, row, column)
 
     def _sums(self, b: TileBuilder, corner: _Corner, sources: Sequence[_Descriptor]) -> SSAValue:
-        tile, loops, (lhs, rhs) = self._tile, self._loops, self._sides
+        tile, loops, (lhs, rhs) = self._tile, self._loops, self._operands
         rows = positions(b, loops.rows, corner.row, tile.m, 0)
         columns = positions(b, loops.columns, corner.column, tile.n, 1)
         first_step = b("muli", corner.part, self._steps) if self._parts > 1 else 0
@@ -247,17 +252,17 @@ class Product:
     def _read(
         self,
         b: TileBuilder,
-        side: _Side,
+        operand: _Operand,
         at: Sequence[Positions],
         depth: Positions,
         shape: tuple[int, int],
     ) -> SSAValue:
-        elements = [self._memory.load(b, view, at) for view in side.views]
-        (x,) = evaluate(b, side.body, elements, results=[side.narrow])
+        elements = [self._memory.load(b, view, at) for view in operand.views]
+        (x,) = evaluate(b, operand.body, elements, results=[operand.narrow])
         if element_of(x) != self._type:
-            (wide,) = evaluate(b, side.body, elements)
+            (wide,) = evaluate(b, operand.body, elements)
             x = b.convert("truncf", wide, self._type)
-        is_masked = isinstance(side.narrow, BlockArgument) and shape_of(x) == shape
+        is_masked = isinstance(operand.narrow, BlockArgument) and shape_of(x) == shape
         return b.broadcast(x if is_masked else b.select(depth.mask, x, 0), shape)
 
     def _finish_halves(

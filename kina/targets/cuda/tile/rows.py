@@ -18,7 +18,7 @@ from kina.dialects.plan.scalars import arithmetic, identity_of
 from kina.sizes import ceil_div, clamp, next_power_of_two, previous_power_of_two
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.operands import copied_input, is_temporary, may_be_one
-from kina.targets.cuda.tile.approximations import STRICT, Slack, only_rounded
+from kina.targets.cuda.tile.approximations import STRICT, AllowedError, only_rounded
 from kina.targets.cuda.tile.builder import (
     Carry,
     TileBuilder,
@@ -123,14 +123,16 @@ def _must_be_stored(output: Output, outputs: Sequence[Output]) -> bool:
     return not is_temporary(view)
 
 
-def _slacks(matrix: Matrix, wanted: Sequence[Output]) -> dict[Stage, Slack]:
+def _allowed_errors(matrix: Matrix, wanted: Sequence[Output]) -> dict[Stage, AllowedError]:
     """For a sweep that makes only the `wanted` outputs."""
-    slacks: dict[Stage, Slack] = {}
+    allowed_errors: dict[Stage, AllowedError] = {}
     needed, exact = set(wanted), set(wanted)
     for stage in reversed(matrix.stages):
         outputs = [Output(stage, number) for number in range(len(stage.outputs))]
         rounded = [o.number for o in outputs if o not in exact]
-        slacks[stage] = Slack(rounded, [o.number for o in outputs if o.combiner == "addf"])
+        allowed_errors[stage] = AllowedError(
+            rounded, [o.number for o in outputs if o.combiner == "addf"]
+        )
         if needed.isdisjoint(outputs):
             continue
         body = stage.nest.body.block
@@ -140,7 +142,7 @@ def _slacks(matrix: Matrix, wanted: Sequence[Output]) -> dict[Stage, Slack]:
                 needed.add(source)
                 if argument not in loose:
                     exact.add(source)
-    return slacks
+    return allowed_errors
 
 
 class _Values:
@@ -153,10 +155,10 @@ class _Values:
         rows: Positions,
         columns: Positions,
         known: dict[Output, SSAValue],
-        slacks: Mapping[Stage, Slack],
+        allowed_errors: Mapping[Stage, AllowedError],
     ):
         self.b, self.rows, self.columns = b, rows, columns
-        self._memory, self._known, self._slacks = memory, dict(known), slacks
+        self._memory, self._known, self._allowed_errors = memory, dict(known), allowed_errors
         self.totals: dict[Output, SSAValue] = {}
         self._loaded: dict[View, SSAValue] = {}
 
@@ -197,7 +199,11 @@ class _Values:
             arguments = [self._read(stage, view, source) for view, source in pairs]
             body, gather = stage.nest.body.block, partial(self._gather, stage)
             values = evaluate(
-                self.b, body, arguments, gather, slack=self._slacks.get(stage, STRICT)
+                self.b,
+                body,
+                arguments,
+                gather,
+                allowed_error=self._allowed_errors.get(stage, STRICT),
             )
             self._known.update((Output(stage, n), value) for n, value in enumerate(values))
         return self._known[output]
@@ -303,12 +309,15 @@ class Rows:
         last_column = (self._matrix.width - 1) // self._tile.columns * self._tile.columns
 
         def sweep(totals: Sequence[Output], stores: Sequence[Output]) -> Carry:
-            slacks, goes_back = _slacks(self._matrix, [*totals, *stores]), next(directions)
+            allowed_errors, goes_back = (
+                _allowed_errors(self._matrix, [*totals, *stores]),
+                next(directions),
+            )
 
             def step(b: TileBuilder, done: SSAValue, so_far: Carry) -> Carry:
                 first = b("subi", last_column, done) if goes_back else done
                 columns = positions(b, [self._matrix.width], first, self._tile.columns, 1)
-                values = _Values(b, self._memory, outer.rows, columns, known, slacks)
+                values = _Values(b, self._memory, outer.rows, columns, known, allowed_errors)
                 values.totals = outer.totals
                 pairs = zip(totals, so_far, strict=True)
                 sums = [b(total.combiner, old, self._term(values, total)) for total, old in pairs]

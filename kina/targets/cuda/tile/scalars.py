@@ -11,7 +11,12 @@ from kina.codegen.math import FUNCTIONS
 from kina.dialects.builder import INDEX
 from kina.dialects.plan.scalars import arithmetic, yielded
 from kina.targets.cuda.shifts import SHIFTS, within_width
-from kina.targets.cuda.tile.approximations import STRICT, Slack, approximations, float_constant
+from kina.targets.cuda.tile.approximations import (
+    STRICT,
+    AllowedError,
+    approximations,
+    float_constant,
+)
 from kina.targets.cuda.tile.builder import TileBuilder, element_of
 
 Gather = Callable[[int, Sequence[SSAValue]], SSAValue]
@@ -68,7 +73,7 @@ def evaluate(
     gather: Gather | None = None,
     results: Sequence[SSAValue] | None = None,
     assumed: Mapping[SSAValue, bool] | None = None,
-    slack: Slack = STRICT,
+    allowed_error: AllowedError = STRICT,
 ) -> list[SSAValue]:
     """What `body` yields, or else those of its values that are `results`. An index is an `i64`.
 
@@ -76,7 +81,7 @@ def evaluate(
     they are recognised in whichever region they come up.
     """
     values = dict[SSAValue, SSAValue](zip(body.args, arguments, strict=False))
-    rough = approximations(body, slack)
+    rough = approximations(body, allowed_error)
     for op in arithmetic(body):
         if isinstance(op, memref.LoadOp):
             assert gather is not None

@@ -10,11 +10,11 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
 from kina.dialects.kina import Placement
+from kina.targets.cuda.code_motion import reads_and_writes
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.motion import reads_and_writes
+from kina.targets.cuda.horizontal_fusion import JOINS_NEXT_ATTRIBUTE
 from kina.targets.cuda.operands import ON_DEVICE_ATTRIBUTE, WIDENING_OPS
-from kina.targets.cuda.tile.schedule import schedule_of
-from kina.targets.cuda.together import JOINS_NEXT_ATTRIBUTE
+from kina.targets.cuda.tile.kernels import emitter_of
 from kina.transforms.plan.memory.hazards import may_overlap
 from kina.transforms.plan.rewriting import allocate, copy_to_kernel, insert_after, insert_before
 
@@ -40,14 +40,14 @@ def _ops_until(first: Operation, users: list[Operation]) -> list[Operation]:
 
 
 @dataclass
-class ReadStartsInKernels(RewritePattern):
+class ReadOffsetsInKernels(RewritePattern):
     gpu: Gpu
 
     def _can_read(self, step: Operation) -> bool:
         is_on_device = (
             isinstance(step, plan.AccessOp | plan.KernelOp) and step.placement is Placement.DEVICE
         )
-        return is_on_device and (isinstance(step, plan.KeepOp) or bool(schedule_of(step, self.gpu)))
+        return is_on_device and (isinstance(step, plan.KeepOp) or bool(emitter_of(step, self.gpu)))
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, plan.LoadOp) or op.placement is Placement.HOST:

@@ -29,8 +29,8 @@ from kina.targets.cuda.tile.scans import Cumsum
 from kina.targets.cuda.tile.sorting import AddRuns, MergeRuns
 
 
-class Schedule(Protocol):
-    """How one step is cut into blocks."""
+class Emitter(Protocol):
+    """Cuts one step into blocks, and writes their code."""
 
     blocks: int
     warps: int
@@ -42,7 +42,7 @@ class Schedule(Protocol):
         ...
 
 
-def schedule_of(step: Operation, gpu: Gpu) -> Schedule | None:
+def emitter_of(step: Operation, gpu: Gpu) -> Emitter | None:
     """None leaves the step to the SIMT generator."""
     match step:
         case _ if not gpu.has_tiles:
@@ -67,12 +67,12 @@ def schedule_of(step: Operation, gpu: Gpu) -> Schedule | None:
             return None
 
 
-def _side_by_side(b: TileBuilder, memory: Memory, schedules: Sequence[Schedule]) -> None:
+def _side_by_side(b: TileBuilder, memory: Memory, emitters: Sequence[Emitter]) -> None:
     """Each takes the blocks that follow those of the one before."""
-    if len(schedules) == 1:
-        return schedules[0].emit(b, memory, b.program_id())
+    if len(emitters) == 1:
+        return emitters[0].emit(b, memory, b.program_id())
     first = 0
-    for each in schedules:
+    for each in emitters:
         block = b("subi", b.program_id(), first)
         b.only_if(
             b.compare("ult", block, each.blocks), partial(each.emit, memory=memory, block=block)
@@ -81,13 +81,13 @@ def _side_by_side(b: TileBuilder, memory: Memory, schedules: Sequence[Schedule])
 
 
 def define_kernel(
-    name: str, schedules: Sequence[Schedule], operands: Operands, flag: View | None
+    name: str, emitters: Sequence[Emitter], operands: Operands, flag: View | None
 ) -> tt.FuncOp:
     """It does nothing if `flag` is given and is set."""
     types = [tt.PointerType(plan.element_of(start.buffer)) for start in operands.extents]
     body = Block(arg_types=types)
     b, memory = TileBuilder(body), Memory(dict(zip(operands.extents, body.args, strict=True)))
-    work = partial(_side_by_side, memory=memory, schedules=schedules)
+    work = partial(_side_by_side, memory=memory, emitters=emitters)
     if flag:
         b.only_if(b.compare("eq", memory.load(b, flag, ()), 0), work)
     else:
@@ -100,9 +100,9 @@ def define_kernel(
         return DictionaryAttr({"tt.divisibility": aligned, "kina.extent": IntegerAttr(extent, i64)})
 
     sizes = {
-        "kina.blocks": sum(each.blocks for each in schedules),
-        "kina.warps": max(each.warps for each in schedules),
-        "kina.stages": max(each.stages for each in schedules),
+        "kina.blocks": sum(each.blocks for each in emitters),
+        "kina.warps": max(each.warps for each in emitters),
+        "kina.stages": max(each.stages for each in emitters),
     }
     return tt.FuncOp.create(
         properties={

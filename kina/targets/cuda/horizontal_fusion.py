@@ -16,11 +16,11 @@ from kina.codegen.steps import describe
 from kina.dialects import plan
 from kina.dialects.kina import IntsAttr, Placement
 from kina.dialects.plan import View
+from kina.targets.cuda.code_motion import checks_an_index, reads_and_writes
 from kina.targets.cuda.description import Gpu
-from kina.targets.cuda.motion import checks_an_index, reads_and_writes
+from kina.targets.cuda.tile.kernels import emitter_of
 from kina.targets.cuda.tile.products import Product
 from kina.targets.cuda.tile.rows import Rows
-from kina.targets.cuda.tile.schedule import schedule_of
 from kina.transforms.plan.memory.hazards import may_overlap
 from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRIBUTE
 from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE, blocks_in
@@ -74,7 +74,7 @@ class _Dependences:
 def _is_small(op: Operation, gpu: Gpu) -> bool:
     if not isinstance(op, plan.KernelOp | plan.ContractOp) or op.placement is Placement.HOST:
         return False
-    match schedule_of(op, gpu) if describe(op).traffic <= _MOST_BYTES else None:
+    match emitter_of(op, gpu) if describe(op).traffic <= _MOST_BYTES else None:
         case Rows() as rows:
             return rows.warps == _USUAL_WARPS or (rows.is_one_wave and rows.warps <= _MOST_WARPS)
         case Product() as product:
@@ -142,7 +142,7 @@ def _join(group: Sequence[Operation]) -> None:
         return
     for kernel in group[:-1]:
         kernel.attributes[JOINS_NEXT_ATTRIBUTE] = UnitAttr()
-    views = (view for kernel in group for side in reads_and_writes(kernel) for view in side)
+    views = (view for kernel in group for views in reads_and_writes(kernel) for view in views)
     kept = [view for view in views if isinstance(view.buffer.owner, plan.AllocOp)]
     if kept:
         cast(Block, group[-1].parent).add_op(plan.KeepOp.on(list(dict.fromkeys(kept))))
@@ -155,11 +155,11 @@ def group_small_kernels(function: func.FuncOp, gpu: Gpu) -> None:
 
 def forbid_sharing_within(function: func.FuncOp, group: Sequence[Operation]) -> None:
     """The arena's plan took them to run in order, when it let a result be a parameter."""
-    count, sides = len(_parameters(function)), [reads_and_writes(kernel) for kernel in group]
+    count, accesses = len(_parameters(function)), [reads_and_writes(kernel) for kernel in group]
     racing = {
         (read.buffer.index, write.buffer.index - count)
-        for reader, (reads, _) in enumerate(sides)
-        for writer, (_, writes) in enumerate(sides)
+        for reader, (reads, _) in enumerate(accesses)
+        for writer, (_, writes) in enumerate(accesses)
         for read in reads
         for write in writes
         if reader != writer
