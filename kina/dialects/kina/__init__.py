@@ -7,13 +7,10 @@ result for each leaf. Functions and calls are those of the `func` dialect.
 # Whatever these modules define is part of the package, so that no op has to be listed.
 # ruff: noqa: F403
 
-from typing import TypeVar
-
-from xdsl.ir import Attribute, Dialect, Operation
-
 from kina.dialects.kina.attention import *
 from kina.dialects.kina.axes import *
 from kina.dialects.kina.base import *
+from kina.dialects.kina.base import dialect_of
 from kina.dialects.kina.constants import *
 from kina.dialects.kina.control import *
 from kina.dialects.kina.elementwise import *
@@ -25,12 +22,4 @@ from kina.dialects.kina.shapes import *
 from kina.dialects.kina.transformations import *
 from kina.dialects.kina.types import *
 
-_Kind = TypeVar("_Kind", Operation, Attribute)
-
-
-def _defined(kind: type[_Kind]) -> list[type[_Kind]]:
-    classes = (x for x in globals().values() if isinstance(x, type) and issubclass(x, kind))
-    return [x for x in classes if getattr(x, "name", "").startswith("kina.")]
-
-
-Kina = Dialect("kina", _defined(Operation), _defined(Attribute))
+Kina = dialect_of("kina", globals().values())

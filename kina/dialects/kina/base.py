@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from xdsl.dialects.builtin import UnitAttr
-from xdsl.ir import Attribute, Data, Operation, Region, SSAValue
+from xdsl.ir import Attribute, Data, Dialect, Operation, Region, SSAValue
 from xdsl.irdl import IRDLOperation, irdl_attr_definition, result_def, traits_def
 from xdsl.parser import AttrParser
 from xdsl.printer import Printer
@@ -15,6 +15,14 @@ from xdsl.utils.exceptions import VerifyException
 from kina.dialects.kina.types import DType, Tensor, Types
 
 SIGNATURE = "attr-dict `:` functional-type(operands, results)"
+
+
+def dialect_of(name: str, definitions: Iterable[Any]) -> Dialect:
+    """The dialect of the ops and attributes among `definitions` that bear its name."""
+    classes = (x for x in definitions if isinstance(x, type))
+    own = [x for x in classes if str(getattr(x, "name", "")).startswith(f"{name}.")]
+    ops = [x for x in own if issubclass(x, Operation)]
+    return Dialect(name, ops, [x for x in own if issubclass(x, Attribute)])
 
 
 def require(condition: bool, message: str) -> None:

@@ -5,110 +5,19 @@ and memory planning need no case for any of them. The dialect is internal: its t
 format.
 """
 
-from xdsl.ir import Dialect
+# Whatever these modules define is part of the package, so that no op has to be listed.
+# ruff: noqa: F403
 
-from kina.dialects.plan.access import AccessOp, LayoutsAttr
-from kina.dialects.plan.attention import AttentionGradientOp, AttentionOp, ScoredOp
-from kina.dialects.plan.axes import ArgsortOp, CumsumOp
-from kina.dialects.plan.buffers import (
-    DEVICE,
-    HOST,
-    AllocOp,
-    ConstantOp,
-    PositionsOp,
-    buffer_type,
-    element_of,
-    is_positions,
-    itemsize,
-    placement_of,
-    size_of,
-    space_of,
-)
-from kina.dialects.plan.contraction import ContractOp
-from kina.dialects.plan.gpu import (
-    AddRunsOp,
-    KeepOp,
-    KeyGradientOp,
-    MergeRunsOp,
-    QueryGradientOp,
-    StatusOp,
-)
-from kina.dialects.plan.nest import KernelOp, NestOp
-from kina.dialects.plan.ops import CheckIndexOp, CopyOp, LaunchOp, LoadOp, PrintOp, ScatterAddOp
-from kina.dialects.plan.scalars import STORE, YieldOp
-from kina.dialects.plan.views import DynamicOffset, View, coalesced, moved_to_front
-from kina.dialects.reshaping import row_major
+from kina.dialects.kina.base import dialect_of
+from kina.dialects.plan.access import *
+from kina.dialects.plan.attention import *
+from kina.dialects.plan.axes import *
+from kina.dialects.plan.buffers import *
+from kina.dialects.plan.contraction import *
+from kina.dialects.plan.gpu import *
+from kina.dialects.plan.nest import *
+from kina.dialects.plan.ops import *
+from kina.dialects.plan.scalars import *
+from kina.dialects.plan.views import *
 
-Plan = Dialect(
-    "plan",
-    [
-        AllocOp,
-        ArgsortOp,
-        AttentionOp,
-        AttentionGradientOp,
-        CheckIndexOp,
-        ConstantOp,
-        ContractOp,
-        CopyOp,
-        CumsumOp,
-        KernelOp,
-        LaunchOp,
-        LoadOp,
-        NestOp,
-        PositionsOp,
-        PrintOp,
-        ScatterAddOp,
-        YieldOp,
-        AddRunsOp,
-        KeepOp,
-        KeyGradientOp,
-        MergeRunsOp,
-        QueryGradientOp,
-        StatusOp,
-    ],
-    [LayoutsAttr],
-)
-
-__all__ = [
-    "DEVICE",
-    "HOST",
-    "STORE",
-    "AccessOp",
-    "AddRunsOp",
-    "AllocOp",
-    "ArgsortOp",
-    "AttentionGradientOp",
-    "AttentionOp",
-    "CheckIndexOp",
-    "ConstantOp",
-    "ContractOp",
-    "CopyOp",
-    "CumsumOp",
-    "DynamicOffset",
-    "KeepOp",
-    "KernelOp",
-    "KeyGradientOp",
-    "LaunchOp",
-    "LoadOp",
-    "MergeRunsOp",
-    "NestOp",
-    "Plan",
-    "PositionsOp",
-    "PrintOp",
-    "QueryGradientOp",
-    "ScatterAddOp",
-    "ScoredOp",
-    "StatusOp",
-    "View",
-    "YieldOp",
-    "buffer_type",
-    "coalesced",
-    "element_of",
-    "is_positions",
-    "itemsize",
-    "moved_to_front",
-    "placement_of",
-    "row_major",
-    "size_of",
-    "space_of",
-]
+Plan = dialect_of("plan", globals().values())

@@ -17,6 +17,7 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder, define
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import body_key
+from kina.dialects.reshaping import row_major
 from kina.targets.cpu import tile_loops
 from kina.targets.cpu.entries import argument_type
 from kina.targets.cpu.gemm import chunks
@@ -129,7 +130,7 @@ def _loops(kernel: BlockKernel) -> TileLoops:
 
     def operand(view: View) -> tile_loops.Operand:
         if view == kernel.local:
-            strides = kernel.pitch, *plan.row_major((2, *view.shape[last + 1 :]))
+            strides = kernel.pitch, *row_major((2, *view.shape[last + 1 :]))
             return tile_loops.Operand(arguments.index(view), strides, 0)
         across, along = view.strides[line], view.strides[last:]
         ahead = max(STREAM_BYTES, kernel.lines_ahead * across * plan.itemsize(view.buffer))
