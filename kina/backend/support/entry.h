@@ -1,7 +1,6 @@
 // The way into a library. The compiler writes a table of exports, which entry.c acts on.
 // The codes, KINA_OK and the rest, come from the command line.
-#ifndef KINA_ENTRY_H
-#define KINA_ENTRY_H
+#pragma once
 
 #include "support.h"
 // After the standard headers, which it needs.
@@ -78,5 +77,3 @@ int kina_reserve(kina_block *block, size_t bytes);
 
 // The `divide_scratch` of an ordinary build.
 void kina_divide_block(kina_call *call, int count, const int64_t *bytes, kina_part *parts);
-
-#endif

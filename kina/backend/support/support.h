@@ -1,6 +1,5 @@
 // What the parts of a built library share. Users see only the generated header.
-#ifndef KINA_SUPPORT_H
-#define KINA_SUPPORT_H
+#pragma once
 
 #include <setjmp.h>
 #include <stddef.h>
@@ -53,5 +52,3 @@ void kina_parallel(const kina_call *call, kina_task *task, void *context, int64_
 
 // pool.c: `KINA_NUM_THREADS`, or else the cores that the process may use. It never changes.
 int kina_thread_count(void);
-
-#endif

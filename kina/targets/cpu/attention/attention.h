@@ -1,6 +1,5 @@
 // What attention and its gradient share: how they reach their operands, regions and scratch.
-#ifndef KINA_ATTENTION_H
-#define KINA_ATTENTION_H
+#pragma once
 
 #include <math.h>
 #include <stdatomic.h>
@@ -120,5 +119,3 @@ static span keys_of(const attention *job, strip s, span among) {
   }
   return is_empty(all) ? (span){0, 0} : (span){all.start / LANES * LANES, all.stop};
 }
-
-#endif

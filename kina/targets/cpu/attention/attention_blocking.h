@@ -3,8 +3,7 @@
 // A group is the heads that share keys and values. Its rows of scores are cut into strips, and its
 // keys into blocks. One strip by one block is a tile, which is all of the scores that ever exists.
 // Every cut is a pure function of the sizes and the mask, so the bits do not depend on the threads.
-#ifndef KINA_ATTENTION_BLOCKING_H
-#define KINA_ATTENTION_BLOCKING_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -188,5 +187,3 @@ static inline bool has_strip(const blocking *b, int64_t split, int64_t pass, int
 static inline span keys_of_block(const blocking *b, int64_t index) {
   return (span){index * b->block_keys, min((index + 1) * b->block_keys, b->sizes.keys)};
 }
-
-#endif

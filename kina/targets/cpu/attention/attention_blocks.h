@@ -1,7 +1,6 @@
 // Moves blocks between an operand and scratch, and multiplies them. In scratch a block is F32, and
 // its rows are padded with zeros to whole vectors.
-#ifndef KINA_ATTENTION_BLOCKS_H
-#define KINA_ATTENTION_BLOCKS_H
+#pragma once
 
 #include <string.h>
 
@@ -146,5 +145,3 @@ static inline void stream_values(block sums, block weights, matrix v, int64_t ro
     LOOP_FOR(v, stream, values_f32)(&t, min(SCORE_TILE_STREAMED_ROWS, rows - row), width);
   }
 }
-
-#endif

@@ -1,6 +1,5 @@
 // Vectors of F32, as wide as the processor's, and the few things that attention does with them.
-#ifndef KINA_ATTENTION_VECTORS_H
-#define KINA_ATTENTION_VECTORS_H
+#pragma once
 
 #include "attention_blocking.h"
 
@@ -61,5 +60,3 @@ INLINE void fill_padding(float *row, int64_t count, float value) {
   float *last = row + count / LANES * LANES;
   AT(last) = choose((bits)(AT(lanes) < (float)(count % LANES)), AT(last), splat(value));
 }
-
-#endif

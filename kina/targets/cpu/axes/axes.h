@@ -1,7 +1,6 @@
 // The kernels along the middle axis of an [outer, length, inner] tensor, and how they share out
 // their work. That is a pure function of the sizes, and no result depends on it.
-#ifndef KINA_AXES_H
-#define KINA_AXES_H
+#pragma once
 
 // Below -O3, GCC vectorises only loops whose length it knows.
 #ifndef __clang__
@@ -64,5 +63,3 @@ static inline sort_blocking block_sort(axis_sizes sizes, int64_t kept, int threa
   threads = min(threads, min(tasks.count, affordable));
   return (sort_blocking){capacity, tasks, threads, {bytes, bytes}};
 }
-
-#endif

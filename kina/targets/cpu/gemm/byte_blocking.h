@@ -1,8 +1,7 @@
 // How a product of scaled bytes is cut up, and how much scratch that takes: a pure function, which
 // `tests/backend/c/byte_blocking.c` checks by itself. The order of each sum depends only on the
 // sizes.
-#ifndef KINA_BYTE_BLOCKING_H
-#define KINA_BYTE_BLOCKING_H
+#pragma once
 
 #include "byte_blocks.h"
 
@@ -76,5 +75,3 @@ static byte_blocking choose_byte_blocking(const kina_product *product, const kin
 static int64_t slab_start(const byte_blocking *plan, const kina_product *product, int64_t slab) {
   return divide(product->k / BLOCK * slab, plan->slabs.count);
 }
-
-#endif

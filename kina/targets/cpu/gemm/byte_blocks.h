@@ -3,8 +3,7 @@
 //
 // The dot products take B's codes as they are stored. Its zero point is made up for afterwards, by a
 // *correction*: the sum of A's codes times minus that zero.
-#ifndef KINA_BYTE_BLOCKS_H
-#define KINA_BYTE_BLOCKS_H
+#pragma once
 
 #include "byte_vectors.h"
 #include "gemm_kernels.h"
@@ -341,5 +340,3 @@ static void multiply_byte_tiles(const byte_slab *slab, bool is_prepared, const b
     }
   }
 }
-
-#endif

@@ -4,8 +4,7 @@
 // `add_dot`, each of which adds four neighbouring products to each 32-bit lane. It gives `c` plus
 // `weight` times those sums. `x` is signed, and `w` is a nibble, or if `WHOLE_BYTES` any byte less
 // `BYTE_BIAS`. The weight is then always 1.
-#ifndef KINA_BYTE_VECTORS_H
-#define KINA_BYTE_VECTORS_H
+#pragma once
 
 #include <string.h>
 
@@ -177,5 +176,3 @@ INLINE void sum_lanes(const floats vectors[4], float sums[4]) {
   vst1q_f32(sums, vpaddq_f32(vpaddq_f32(q[0], q[1]), vpaddq_f32(q[2], q[3])));
 #endif
 }
-
-#endif

@@ -3,8 +3,7 @@
 //
 // The method, the depth of slabs and the parts of k fix the order of every sum, so they depend only
 // on sizes and strides. The number of threads may change nothing but the bounds of blocks.
-#ifndef KINA_GEMM_BLOCKING_H
-#define KINA_GEMM_BLOCKING_H
+#pragma once
 
 #include "gemm_computed.h"
 
@@ -267,5 +266,3 @@ static block_position position_of(const blocking *plan, int64_t index) {
   const int64_t part = take_digit(&index, plan->parts.count);
   return (block_position){index, part, row, column, part * plan->parts.size};
 }
-
-#endif

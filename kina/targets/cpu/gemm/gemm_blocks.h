@@ -1,7 +1,6 @@
 // How one thread multiplies one block. Each element of the result is summed in an order that
 // depends on the method and the slabs' depth, and never on the bounds of the block.
-#ifndef KINA_GEMM_BLOCKS_H
-#define KINA_GEMM_BLOCKS_H
+#pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -343,5 +342,3 @@ static void multiply_in_place(const block *slab, bool accumulate, const workspac
     }
   }
 }
-
-#endif

@@ -1,8 +1,7 @@
 // How one thread multiplies one block, if an operand is not stored as the kernels read it. Such an
 // operand is evaluated a cache-sized chunk at a time, just before that chunk is packed or
 // multiplied.
-#ifndef KINA_GEMM_COMPUTED_H
-#define KINA_GEMM_COMPUTED_H
+#pragma once
 
 #include <string.h>
 
@@ -185,5 +184,3 @@ static void multiply_rows_of_operand(operand_block b, const block *slab, bool ac
   TYPED(kina_write_rows)(partial.c.data, partial.c.row_stride, slab->c.data, slab->c.row_stride,
                          slab->m, slab->n, accumulate);
 }
-
-#endif

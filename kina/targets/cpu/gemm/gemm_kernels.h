@@ -1,7 +1,6 @@
 // The kernels that `kina.targets.cpu.gemm` generates, for the element type `KINA_GEMM_ELEMENT`.
 // Strides count elements. In `bf16` and `i16`, an element of A or B holds two steps of k.
-#ifndef KINA_GEMM_KERNELS_H
-#define KINA_GEMM_KERNELS_H
+#pragma once
 
 #include <stdint.h>
 
@@ -74,5 +73,3 @@ void TYPED(kina_write_rows)(const element *source, int64_t source_stride, elemen
 
 // The elements that such a source needs.
 static inline int64_t readable_rows(int64_t rows, int64_t stride) { return rows * stride + LANES; }
-
-#endif

@@ -1,6 +1,5 @@
 // A batch of matrix products, as the kernels of this folder are given it.
-#ifndef KINA_PRODUCT_H
-#define KINA_PRODUCT_H
+#pragma once
 
 #include <stdbool.h>
 
@@ -86,5 +85,3 @@ static inline int64_t batch_offset(const kina_product *product, const kina_matri
     offset += take_digit(&batch, product->batch_sizes[axis]) * matrix->batch_strides[axis];
   return offset + batch * matrix->batch_strides[0];
 }
-
-#endif

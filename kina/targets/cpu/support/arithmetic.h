@@ -1,6 +1,5 @@
 // Arithmetic on sizes.
-#ifndef KINA_ARITHMETIC_H
-#define KINA_ARITHMETIC_H
+#pragma once
 
 #include <stdint.h>
 
@@ -37,5 +36,3 @@ static inline cut cut_into(int64_t total, int64_t chunks, int64_t unit) {
 static inline cut cut_to_fit(int64_t total, int64_t limit, int64_t unit) {
   return cut_into(total, total <= limit ? 1 : divide_up(total, limit - limit % unit), unit);
 }
-
-#endif

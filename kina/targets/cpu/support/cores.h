@@ -1,6 +1,5 @@
 // Which cores the process may use, and how much of their time.
-#ifndef KINA_CORES_H
-#define KINA_CORES_H
+#pragma once
 
 #include <dirent.h>
 #include <dlfcn.h>
@@ -118,5 +117,3 @@ static long quota_of_process(void) {
   fclose(list);
   return least;
 }
-
-#endif

@@ -1,6 +1,5 @@
 // What a call needs of the processor: its instructions, and IEEE arithmetic.
-#ifndef KINA_CPU_H
-#define KINA_CPU_H
+#pragma once
 
 #include <stdatomic.h>
 #include <stdint.h>
@@ -80,5 +79,3 @@ static inline int has_extension(int extension) {
   }
   return found & extension;
 }
-
-#endif

@@ -1,6 +1,5 @@
 // How the operands of a kernel's launch are found.
-#ifndef KINA_LAUNCH_H
-#define KINA_LAUNCH_H
+#pragma once
 
 #include "support.h"
 #include "tables.h"
@@ -30,5 +29,3 @@ static inline void locate(const launch *job, const int64_t *point, int thread, c
     addresses[i] = (char *)address;
   }
 }
-
-#endif
