@@ -15,7 +15,7 @@ CORES = min(256, len(os.sched_getaffinity(0)))
 def cases(tmp_path_factory):
     program = tmp_path_factory.mktemp("pool") / "pool_cases"
     sources = Path(__file__).parent / "c" / "pool_cases.c", C_FILES["pool.c"]
-    flags = "-O2", "-frounding-math", "-pthread", "-Wl,--wrap=pthread_create"
+    flags = "-O2", "-DKINA_X86_LEVEL=1", "-frounding-math", "-pthread", "-Wl,--wrap=pthread_create"
     groups = '-DKINA_CGROUP_LIST="groups"', '-DKINA_CGROUP_ROOT="cgroup"'
     command("cc", *flags, *groups, *INCLUDES, *sources, "-lm", "-ldl", "-o", program)
     return program

@@ -8,8 +8,9 @@
 #include <string.h>
 
 #include "cpu.h"
+#include "tables.h"
 
-enum { CACHE_LINE = 64, FEW_RESULTS = 16 };
+enum { FEW_RESULTS = 16 };
 
 typedef struct {
   void *allocated;
@@ -49,7 +50,7 @@ void kina_explain_index(int64_t index, int64_t limit, const char *where) {
 
 const char *kina_explanation(void) { return explanation; }
 
-static size_t whole_lines(size_t bytes) { return bytes + -bytes % CACHE_LINE; }
+static size_t whole_lines(size_t bytes) { return bytes + -bytes % SIZE_OF_CACHE_LINE; }
 
 static int locate_memref(const void *arguments, int32_t index, const kina_leaf *leaf, char **data) {
   const memref *descriptor = ((const memref *const *)arguments)[index];

@@ -5,8 +5,9 @@
 #include <sys/mman.h>
 
 #include "entry.h"
+#include "tables.h"
 
-enum { CACHE_LINE = 64, HUGE_PAGE = 2 << 20, MOST_IDLE = 256 };
+enum { HUGE_PAGE = 2 << 20, MOST_IDLE = 256 };
 
 // No lock guards these, so a child of `fork` cannot inherit one that is held.
 static _Atomic(kina_workspace *) idle[MOST_IDLE];
@@ -54,14 +55,14 @@ int kina_reserve(kina_block *block, size_t bytes) {
 
 // An odd count of cache lines, so that parts of round sizes do not start in the same cache sets.
 static int64_t room_for(int64_t bytes) {
-  return ((bytes + CACHE_LINE - 1) / CACHE_LINE | 1) * CACHE_LINE;
+  return ((bytes + SIZE_OF_CACHE_LINE - 1) / SIZE_OF_CACHE_LINE | 1) * SIZE_OF_CACHE_LINE;
 }
 
 void kina_divide_block(kina_call *call, int count, const int64_t *bytes, kina_part *parts) {
   int64_t stride = 0;
   for (int index = 0; index < count; index++) stride += room_for(bytes[index]);
-  stride +=
-      stride % (2 * CACHE_LINE);  // processors fetch lines in pairs, which threads must not share
+  // Processors fetch lines in pairs, which threads must not share.
+  stride += stride % (2 * SIZE_OF_CACHE_LINE);
   if (!kina_reserve(call->scratch_block, call->threads * stride))
     longjmp(call->failure, KINA_OUT_OF_MEMORY);
   char *next = call->scratch_block->data;

@@ -17,10 +17,9 @@ from kina.targets.cpu.checked import CheckedArena
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import ProductCall
-from kina.targets.cpu.tables import LaunchOperand, LaunchTable, Slot
+from kina.targets.cpu.tables import LaunchOperand, LaunchTable, SizeOf, Slot
 from kina.transforms.plan.rewriting import enclosing_loops
 
-_PARALLEL_COPY_BYTES = 1 << 17
 _INLINE_COPY_BYTES = 64
 _INLINE_TRAFFIC = 4096
 """In a loop, a kernel that moves no more bytes than this is called directly, and so inlined."""
@@ -98,7 +97,7 @@ class CpuCalls(Calls):
             value = e.add(bits).dereferenced_value
             e.add(llvm.StoreOp(value, frame.address(e, target), alignment=itemsize))
             return
-        self._is_parallel |= size >= _PARALLEL_COPY_BYTES
+        self._is_parallel |= size >= SizeOf.LEAST_SHARED_COPY
         table = CopyTable(size, frame.place(e, source), frame.place(e, target))
         frame.run(e, "kina_copy", frame.symbols.table(e, table))
 

@@ -17,9 +17,10 @@ from kina.targets.cpu.attention.inner_loops import inner_loops_mlir
 from kina.targets.cpu.axes.calls import ArgsortTable, CumsumTable
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.gemm.tables import BlockKernelTable, ByteProductTable
-from kina.targets.cpu.tables import LaunchTable, Slot
+from kina.targets.cpu.tables import LaunchTable, SizeOf, Slot
 
 TABLES = (
+    SizeOf,
     Slot,
     LaunchTable,
     CopyTable,

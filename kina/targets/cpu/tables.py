@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.plan import View
+from kina.sizes import CACHE_LINE_BYTES
 
 
 class Dtype(IntEnum):
@@ -17,6 +18,14 @@ class Dtype(IntEnum):
     @staticmethod
     def of(view: View) -> "Dtype":
         return Dtype[str(plan.element_of(view.buffer)).upper()]
+
+
+class SizeOf(IntEnum):
+    """In bytes."""
+
+    CACHE_LINE = CACHE_LINE_BYTES
+    LEAST_SHARED_COPY = 1 << 17
+    """A smaller copy does not repay waking other threads."""
 
 
 class Slot(IntEnum):

@@ -3,7 +3,6 @@
 
 #include "attention_blocking.h"
 
-#define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
 // LOW and HIGH interleave two vectors.

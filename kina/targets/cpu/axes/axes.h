@@ -11,8 +11,6 @@
 #include "support.h"
 #include "tables.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 enum {
   CUMSUM_TASK_ELEMENTS = 1 << 16,
   SORT_TASK_ELEMENTS = 1 << 13,

@@ -10,8 +10,6 @@
 
 #include "product.h"
 
-#define INLINE static inline __attribute__((always_inline))
-
 enum { VECTOR_BYTES = KINA_GEMM_VECTOR_BYTES, BLOCK = KINA_GEMM_BYTE_BLOCK };
 
 typedef uint8_t bytes __attribute__((vector_size(VECTOR_BYTES)));

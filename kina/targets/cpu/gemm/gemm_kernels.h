@@ -2,7 +2,7 @@
 // Strides count elements. In `bf16` and `i16`, an element of A or B holds two steps of k.
 #pragma once
 
-#include <stdint.h>
+#include "tables.h"
 
 #define PASTE(name, suffix) name##_##suffix
 #define EXPAND_AND_PASTE(name, suffix) PASTE(name, suffix)
@@ -24,7 +24,7 @@ enum {
   IS_PAIRED = 0,
 #endif
   STEPS_PER_ELEMENT = 1 + IS_PAIRED,
-  LINE_BYTES = 64,
+  LINE_BYTES = SIZE_OF_CACHE_LINE,
   LINE_ELEMENTS = LINE_BYTES / ELEMENT_BYTES,
   LANES = KINA_GEMM_VECTOR_BYTES / ELEMENT_BYTES,
   TILE_ROWS = KINA_GEMM_TILE_ROWS,

@@ -1,9 +1,10 @@
 // Runs the steps of a compiled body: kernels over their tiles, and plain copies.
 #include <string.h>
 
+#include "arithmetic.h"
 #include "launch.h"
 
-enum { COPY_TASK_BYTES = 1 << 14, MIN_SHARED_COPY_BYTES = 1 << 17 };
+enum { COPY_TASK_BYTES = 1 << 14 };
 
 // Runs `count` tiles in row-major order from `point`, or as many as there are.
 static inline void run_tiles(const launch *job, int64_t *point, int64_t count, int thread) {
@@ -13,7 +14,7 @@ static inline void run_tiles(const launch *job, int64_t *point, int64_t count, i
   while (count--) {
     const int64_t left = grid[last] - point[last];
     locate(job, point, thread, addresses);
-    job->kernel(addresses, left < table->tile ? left : table->tile, 0);
+    job->kernel(addresses, min(left, table->tile), 0);
     point[last] += table->tile;
     for (int64_t axis = last; point[axis] >= grid[axis]; point[--axis]++) {
       if (axis == 0) return;
@@ -62,14 +63,14 @@ static void copy_part(void *context, int64_t task, int thread) {
   (void)thread;
   const copy *job = context;
   const int64_t start = task * COPY_TASK_BYTES, left = job->bytes - start;
-  memcpy(job->target + start, job->source + start, left < COPY_TASK_BYTES ? left : COPY_TASK_BYTES);
+  memcpy(job->target + start, job->source + start, min(left, COPY_TASK_BYTES));
 }
 
 void kina_copy(const kina_call *call, char **slots, const copy_table *table) {
   copy job = {slots[table->source.slot] + table->source.offset,
               slots[table->target.slot] + table->target.offset, table->bytes};
   if (job.source == job.target) return;  // the caller passed a parameter as its own result
-  if (job.bytes < MIN_SHARED_COPY_BYTES)
+  if (job.bytes < SIZE_OF_LEAST_SHARED_COPY)
     memcpy(job.target, job.source, job.bytes);
   else
     kina_parallel(call, copy_part, &job, (job.bytes + COPY_TASK_BYTES - 1) / COPY_TASK_BYTES);

@@ -10,6 +10,7 @@
 #include <time.h>
 
 #include "cores.h"
+#include "cpu.h"
 #include "support.h"
 
 enum {
@@ -63,18 +64,12 @@ static struct {
 } pool;
 
 // Workers round as the caller does, or the bits would depend on who ran a task.
+static uint64_t float_controls(void) { return float_mode() & ~(uint64_t)FLOAT_MODE_FLAGS; }
+
 #if defined(__x86_64__)
 static void relax(void) { __builtin_ia32_pause(); }
-static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr() & ~0x3Fu; }
-static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr(mode); }
 #elif defined(__aarch64__)
 static void relax(void) { __asm__ volatile("isb"); }
-static uint64_t float_mode(void) {
-  uint64_t mode;
-  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
-  return mode;
-}
-static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
 #else
 #error "Kina's thread pool supports x86-64 and aarch64"
 #endif
@@ -142,7 +137,7 @@ static int64_t claim(int owner, int thread) {
 static void run_share(int owner, int thread) {
   uint64_t done = 0;
   for (int64_t index; (index = claim(owner, thread)) >= 0; done++) {
-    if (done == 0 && float_mode() != pool.float_mode) set_float_mode(pool.float_mode);
+    if (done == 0 && float_controls() != pool.float_mode) set_float_mode(pool.float_mode);
     pool.task(pool.context, pool.first_index + index, thread);
   }
   if (done > 0) advance(&pool.tasks_done, done);
@@ -210,7 +205,7 @@ void kina_parallel(const kina_call *call, kina_task *task, void *context, int64_
   if (threads > pool.worker_count + 1) threads = pool.worker_count + 1;
   pool.task = task;
   pool.context = context;
-  pool.float_mode = float_mode();
+  pool.float_mode = float_controls();
   for (int64_t first = 0; first < count; first += MAX_TASKS) {
     pool.first_index = first;
     run_job(threads, count - first < MAX_TASKS ? count - first : MAX_TASKS);
