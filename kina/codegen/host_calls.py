@@ -12,7 +12,6 @@ from typing import NamedTuple, cast
 from xdsl.dialects import func, llvm
 from xdsl.dialects.builtin import FunctionType, IntegerAttr, ModuleOp, StringAttr, i8, i64
 from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import DiagnosticException
 
 from kina.codegen.bodies import CompiledBody, Step
@@ -160,7 +159,7 @@ def _lower_ops(
     frame: Frame, ops: list[Operation], calls: Mapping[Placement, Calls], numbers: Iterator[int]
 ) -> Iterator[tuple[Operation, Step]]:
     for op in ops:
-        e = Builder(lambda new, op=op: Rewriter.insert_op(new, InsertPoint.before(op)))
+        e = Builder.before(op)
         step = describe(op) if is_step(op) else None
         if step and frame.profile:
             frame.symbols.call(e, "kina_profile_start")

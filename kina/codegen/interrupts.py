@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from xdsl.dialects import func, llvm, scf
 from xdsl.dialects.builtin import i64
 from xdsl.ir import Operation, SSAValue
-from xdsl.rewriter import InsertPoint, Rewriter
 
 from kina.codegen.bodies import Step
 from kina.codegen.symbols import Symbols, load
@@ -36,7 +35,7 @@ def add_polls(
     if total < _WORK_WORTH_STOPPING and not any(isinstance(op, scf.WhileOp) for op in loops):
         return
 
-    e = _before(function.body.block.first_op)
+    e = Builder.before(next(iter(function.body.ops)))
     counter = e.add(llvm.AllocaOp(e.constant(1, i64), i64)).res
     e.add(llvm.StoreOp(e.constant(_WORK_BETWEEN_POLLS, i64), counter))
 
@@ -45,13 +44,8 @@ def add_polls(
         return [e.constant(_WORK_BETWEEN_POLLS, i64)]
 
     for loop in loops:
-        e = _before(loop.regions[0].block.first_op)
+        e = Builder.before(next(iter(loop.regions[0].ops)))
         work = min(_WORK_OF_A_STEP + own_work[loop], _WORK_BETWEEN_POLLS)
         left = e("subi", load(e, counter, i64), work)
         (left,) = e.when(e.compare("sle", left, 0), poll, [left])
         e.add(llvm.StoreOp(left, counter))
-
-
-def _before(op: Operation | None) -> Builder:
-    assert op is not None
-    return Builder(lambda new: Rewriter.insert_op(new, InsertPoint.before(op)))

@@ -19,6 +19,7 @@ from xdsl.dialects.builtin import (
     i64,
 )
 from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
+from xdsl.rewriter import InsertPoint, Rewriter
 
 from kina.dialects.upstream import op_class, stand_in
 
@@ -58,6 +59,13 @@ def _number_attribute(number: float, type: Attribute) -> Attribute:
     return IntegerAttr(int(number), INDEX)
 
 
+def constant_of(value: SSAValue) -> float | None:
+    """The number that `value` is, if `arith.constant` made it a scalar."""
+    if isinstance(op := value.owner, arith.ConstantOp):
+        return op.value.value.data if isinstance(op.value, IntegerAttr | FloatAttr) else None
+    return None
+
+
 class Builder:
     """Makes ops and hands them, in order, to `insert`."""
 
@@ -68,6 +76,10 @@ class Builder:
     @staticmethod
     def at_end(block: Block) -> "Builder":
         return Builder(block.add_op)
+
+    @staticmethod
+    def before(op: Operation) -> "Builder":
+        return Builder(lambda new: Rewriter.insert_op(new, InsertPoint.before(op)))
 
     def nested(self, block: Block) -> "Builder":
         """A builder for a region of the op that this one makes next. They share constants."""

@@ -3,6 +3,7 @@
 from xdsl.dialects.builtin import FileLineColLoc, LocationAttr
 from xdsl.ir import Operation
 
+from kina.dialects.kina.module import describe_location
 from kina.errors import CompileError
 
 
@@ -11,8 +12,7 @@ class TransformError(CompileError):
 
     def __init__(self, op: Operation, code: str, message: str, help: str):
         at = op.location
-        is_known = isinstance(at, FileLineColLoc)
-        where = f"{at.filename.data}:{at.line.data}:{at.column.data}: " if is_known else ""
+        where = f"{describe_location(at)}: " if isinstance(at, FileLineColLoc) else ""
         super().__init__(f"{where}error: {message} [{code}]\nhelp: {help}")
         self.code, self.message, self.help = code, message, help
         self.places: list[tuple[LocationAttr, str]] = [(at, "")]

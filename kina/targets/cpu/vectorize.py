@@ -13,7 +13,7 @@ from xdsl.context import Context
 from xdsl.dialects import arith, memref, vector
 from xdsl.dialects.builtin import ModuleOp, i1
 from xdsl.dialects.linalg import ops as linalg
-from xdsl.ir import Block, Operation, SSAValue
+from xdsl.ir import Operation, SSAValue
 from xdsl.ir.affine import AffineDimExpr
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
@@ -193,8 +193,7 @@ class VectorizeGeneric(RewritePattern):
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if isinstance(op, linalg.GenericOp) and op.iterator_types.data and not op.results:
-            block = cast(Block, op.parent)
-            _Vectorizer(op, self.lanes).emit(Builder(lambda new: block.insert_op_before(new, op)))
+            _Vectorizer(op, self.lanes).emit(Builder.before(op))
             rewriter.erase(op)
 
 

@@ -11,11 +11,11 @@ from functools import reduce
 from typing import NamedTuple, cast
 
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import FloatAttr, IntegerAttr, IntegerType, i1, i64
+from xdsl.dialects.builtin import IntegerType, i1, i64
 from xdsl.ir import Operation, SSAValue
 
 from kina.dialects import plan
-from kina.dialects.builder import Builder
+from kina.dialects.builder import Builder, constant_of
 from kina.dialects.kina.attention import FIRST_INPUT
 from kina.dialects.plan.scalars import yielded
 
@@ -74,12 +74,6 @@ class Ranges(NamedTuple):
     stop: SSAValue
 
 
-def _number(value: SSAValue) -> float | None:
-    if not isinstance(op := value.owner, arith.ConstantOp):
-        return None
-    return cast(FloatAttr | IntegerAttr, op.value).value.data
-
-
 def _parts(value: SSAValue) -> tuple[str, list[SSAValue]]:
     op = value.owner
     if not isinstance(op, Operation):
@@ -89,7 +83,7 @@ def _parts(value: SSAValue) -> tuple[str, list[SSAValue]]:
 
 def _negated(value: SSAValue) -> SSAValue | None:
     match _parts(value):
-        case "xori", [x, other] | [other, x] if value.type == i1 and _number(other):
+        case "xori", [x, other] | [other, x] if value.type == i1 and constant_of(other):
             return x
         case _:
             return None
@@ -99,24 +93,24 @@ def _tested(condition: SSAValue) -> SSAValue | None:
     """The `x` of `x != 0`."""
     op = condition.owner
     if isinstance(op, arith.CmpiOp) and _PREDICATES["cmpi"][op.predicate.value.data] == "ne":
-        return op.lhs if _number(op.rhs) == 0 else None
+        return op.lhs if constant_of(op.rhs) == 0 else None
     return None
 
 
 def _needs(score: SSAValue) -> Iterator[tuple[SSAValue, bool]]:
     """Conditions, each with the value that it must have for `score` not to be `-inf`."""
     match _parts(score):
-        case "select", [condition, kept, other] if _number(other) == -math.inf:
+        case "select", [condition, kept, other] if constant_of(other) == -math.inf:
             yield from (*_conjuncts(condition, True), *_needs(kept))
-        case "select", [condition, other, kept] if _number(other) == -math.inf:
+        case "select", [condition, other, kept] if constant_of(other) == -math.inf:
             yield from (*_conjuncts(condition, False), *_needs(kept))
         case "addf", [a, b]:  # a masked term that is not finite need not reach the result
             yield from (*_needs(a), *_needs(b))
         case "subf" | "extf" | "truncf", [x, *_]:
             yield from _needs(x)
-        case "mulf" | "divf", [x, factor] if 0 < (_number(factor) or 0) < math.inf:
+        case "mulf" | "divf", [x, factor] if 0 < (constant_of(factor) or 0) < math.inf:
             yield from _needs(x)
-        case "mulf", [factor, x] if 0 < (_number(factor) or 0) < math.inf:
+        case "mulf", [factor, x] if 0 < (constant_of(factor) or 0) < math.inf:
             yield from _needs(x)
         case _:
             pass
@@ -199,7 +193,7 @@ class Mask:
         return self._sums[value]
 
     def _combined(self, value: SSAValue) -> _Sum | None:
-        if (number := _number(value)) is not None:
+        if (number := constant_of(value)) is not None:
             return _Sum.of(int(number)) if float(number).is_integer() else None
         name, operands = _parts(value)
         sums = [self._sum(x) for x in operands if x.type != i1]

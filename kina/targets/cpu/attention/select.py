@@ -46,7 +46,7 @@ class WidenGradients(RewritePattern):
             return
         op.dq, op.dk, op.dv = (_summed_in(f32, op, view) for view in (op.dq, op.dk, op.dv))
         gradients, end = op.input_gradients, terminator(op.pullback.block)
-        e = Builder(lambda new: op.pullback.block.insert_op_before(new, end))
+        e = Builder.before(end)
         for n, view in enumerate(gradients):
             if any(size > LONGEST_F32_SUM and not stride for size, stride in view.axes):
                 gradients[n] = _summed_in(f64, op, view)

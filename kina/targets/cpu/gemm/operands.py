@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import FloatAttr, bf16, f16, f32, i8
+from xdsl.dialects.builtin import bf16, f16, f32, i8
 from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 
 from kina.dialects import plan
+from kina.dialects.builder import constant_of
 from kina.dialects.plan import ContractOp, View
 from kina.dialects.plan.scalars import is_identity, yielded
 from kina.targets.cpu.gemm.tables import Storage
@@ -144,12 +145,6 @@ def _contents(view: View) -> Table | None:
     return None
 
 
-def _constant(value: SSAValue) -> float | None:
-    op = value.owner
-    is_float = isinstance(op, arith.ConstantOp) and isinstance(op.value, FloatAttr)
-    return cast(FloatAttr, cast(arith.ConstantOp, op).value).value.data if is_float else None
-
-
 def is_exact_in_bf16(operand: Operand, value: SSAValue | None = None) -> bool:
     """Whether the low half of every element is 0, but for what falls below 2⁻¹²⁶."""
     value = value or operand.value
@@ -162,7 +157,7 @@ def is_exact_in_bf16(operand: Operand, value: SSAValue | None = None) -> bool:
             return is_exact_in_bf16(operand, op.lhs) and is_exact_in_bf16(operand, op.rhs)
         case arith.MulfOp():
             for factor, other in (op.lhs, op.rhs), (op.rhs, op.lhs):
-                if (number := _constant(factor)) is not None and abs(math.frexp(number)[0]) == 0.5:
+                if (number := constant_of(factor)) and abs(math.frexp(number)[0]) == 0.5:
                     return is_exact_in_bf16(operand, other)
         case _:
             pass

@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from xdsl.dialects import arith
-from xdsl.dialects.builtin import FloatAttr, IndexType, IntegerAttr, IntegerType, f32
+from xdsl.dialects.builtin import IndexType, IntegerType, f32
 from xdsl.ir import Attribute, Operation, SSAValue
+
+from kina.dialects.builder import constant_of
 
 Table = NDArray[Any]
 """Integers are held as signed 64-bit ones, and floats as F32."""
@@ -72,8 +74,7 @@ def _unsigned(values: Table, type: Attribute) -> Table:
 
 def _rule_of(op: Operation) -> tuple[_Rule, bool]:
     """What an op does, and whether it reads its operands as unsigned."""
-    if isinstance(op, arith.ConstantOp) and isinstance(op.value, IntegerAttr | FloatAttr):
-        number = op.value.value.data
+    if (number := constant_of(op.results[0])) is not None:
         return lambda: np.array([number]), False
     if isinstance(op, arith.CmpiOp):
         predicate = op.predicate.value.data
