@@ -13,7 +13,7 @@ from kina.dialects.kina.base import IntsAttr, require
 from kina.dialects.plan.access import AccessOp, var_view_def
 from kina.dialects.plan.buffers import element_of
 from kina.dialects.plan.scalars import identity_body, is_identity, verify_body, yielded
-from kina.dialects.plan.views import View, coalesced
+from kina.dialects.plan.views import View, coalesced_by_kind
 
 Shape = tuple[int, ...]
 
@@ -120,16 +120,7 @@ class ContractOp(AccessOp):
 
     def merge_loops(self) -> None:
         """Leaves as few loops as will do, but at least one for rows, columns and the reduction."""
-        views: list[View] = self.over_all_loops()
-        ranks = list(self.ranks.data)
-        for kind in reversed(range(4)):
-            first, before = sum(ranks[:kind]), sum(ranks)
-            views = coalesced(views, first, first + ranks[kind])
-            ranks[kind] -= before - len(views[0].shape)
-            if kind and not ranks[kind]:
-                views = [v.with_axes([*v.axes[:first], (1, 0), *v.axes[first:]]) for v in views]
-                ranks[kind] = 1
-        self.set_loops(views, ranks)
+        self.set_loops(*coalesced_by_kind(self.over_all_loops(), self.ranks.data))
 
     def verify_views(self) -> None:
         lhs, rhs, inputs, outputs = groups = self.groups

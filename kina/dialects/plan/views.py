@@ -142,6 +142,23 @@ def moved_to_front(views: Sequence[View], axes: Sequence[int]) -> list[View]:
     return [view.permuted(order) for view in views]
 
 
+def coalesced_by_kind(views: Sequence[View], ranks: Sequence[int]) -> tuple[list[View], list[int]]:
+    """With as few axes of each kind as will do, and their new counts. `ranks` has the old ones.
+
+    Every kind but the first, which is the batch, keeps at least one axis.
+    """
+    kept: list[View] = list(views)
+    counts = list(ranks)
+    for kind in reversed(range(len(ranks))):
+        first, before = sum(ranks[:kind]), len(kept[0].shape)
+        kept = coalesced(kept, first, first + ranks[kind])
+        counts[kind] -= before - len(kept[0].shape)
+        if kind and not counts[kind]:
+            kept = [v.with_axes([*v.axes[:first], (1, 0), *v.axes[first:]]) for v in kept]
+            counts[kind] = 1
+    return kept, counts
+
+
 def coalesced(views: Sequence[View], first: int = 0, last: int | None = None) -> list[View]:
     """Views that agree on the axes in `[first, last)`, with as few of those axes as will do."""
     shape = views[0].shape

@@ -55,23 +55,6 @@ class BlockKernel(NamedTuple):
         return math.prod(self.nest.shape[self.grid_rank :])
 
 
-def merged(views: Sequence[View], *ranks: int) -> tuple[list[View], int, int]:
-    """With as few axes of each of three kinds as will do, and the counts of the last two.
-
-    Those two have at least one axis each.
-    """
-    kept: list[View] = list(views)
-    counts = list(ranks)
-    for kind in 2, 1, 0:
-        first, before = sum(ranks[:kind]), len(kept[0].shape)
-        kept = plan.coalesced(kept, first, first + ranks[kind])
-        counts[kind] -= before - len(kept[0].shape)
-        if kind and not counts[kind]:
-            kept = [v.with_axes([*v.axes[:first], (1, 0), *v.axes[first:]]) for v in kept]
-            counts[kind] = 1
-    return kept, counts[1], counts[2]
-
-
 def _runs_along_k(operand: Operand) -> bool:
     """Whether the most of its memory is closest together along k."""
     view = max(operand.views, key=lambda v: 0 if plan.is_positions(v.buffer) else v.footprint)
@@ -81,21 +64,13 @@ def _runs_along_k(operand: Operand) -> bool:
 
 
 def kernel_of_operand(operand: Operand, is_a: bool) -> BlockKernel:
-    rank, split, is_along_k = (
-        len(operand.views[0].shape),
-        operand.first_k_axis,
-        _runs_along_k(operand),
-    )
-    batch, indices, steps = (
-        range(operand.batch_rank),
-        range(operand.batch_rank, split),
-        range(split, rank),
-    )
+    split, is_along_k = operand.first_k_axis, _runs_along_k(operand)
+    batch, indices = range(operand.batch_rank), range(operand.batch_rank, split)
+    steps = range(split, len(operand.views[0].shape))
     kinds = (batch, indices, steps) if is_along_k else (batch, steps, indices)
     order = [axis for kind in kinds for axis in kind]
-    views, line_rank, unit_rank = merged(
-        [v.permuted(order) for v in operand.views], *map(len, kinds)
-    )
+    views = [view.permuted(order) for view in operand.views]
+    views, (_, line_rank, unit_rank) = plan.coalesced_by_kind(views, [*map(len, kinds)])
     shape, grid_rank = views[0].shape, len(views[0].shape)
     while unit_rank > 1 and math.prod(shape[grid_rank - 1 :]) <= chunks.MAX_UNIT:
         grid_rank, unit_rank = grid_rank - 1, unit_rank - 1
@@ -112,7 +87,8 @@ def kernel_of_operand(operand: Operand, is_a: bool) -> BlockKernel:
 def kernel_of_epilogue(product: ContractOp, nest: NestOp) -> BlockKernel:
     """It merges the loops of `nest`, which are those of the product's result."""
     (sums,) = product.outputs
-    (sums, *views), line_rank, unit_rank = merged([sums, *nest.loop_views], *product.ranks.data[:3])
+    views, ranks = [sums, *nest.loop_views], product.ranks.data[:3]
+    (sums, *views), (_, line_rank, unit_rank) = plan.coalesced_by_kind(views, ranks)
     nest.set_loop_views(views)
     local = sums if is_local(sums) else None
     pitch = chunks.SUMS_PITCH // plan.itemsize(sums.buffer)

@@ -8,7 +8,6 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.dialects.plan import ContractOp, NestOp, View
-from kina.targets.cpu.gemm.block_kernels import merged
 from kina.targets.cpu.gemm.byte_formats import byte_operands
 from kina.targets.cpu.gemm.operands import Operand, result_matrix
 from kina.transforms.plan.rewriting import allocate, detach_epilogue, insert_after
@@ -63,7 +62,7 @@ def _lengthen_last_loop(op: ContractOp) -> None:
 
 def _has_small_blocks(op: ContractOp, nest: NestOp) -> bool:
     """Whether the epilogue would be called so often that it had better run afterwards."""
-    views, _, column_rank = merged(nest.loop_views, *op.ranks.data[:3])
+    views, (_, _, column_rank) = plan.coalesced_by_kind(nest.loop_views, op.ranks.data[:3])
     shape = views[0].shape
     rows, columns = shape[-1 - column_rank], shape[-1]
     is_small = rows * columns < _LEAST_CALL or columns < _LEAST_COLUMNS
