@@ -1,6 +1,7 @@
 """Ways to follow and edit ops of the `kina` dialect, shared by the passes that stay inside it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from xdsl.dialects.func import CallOp, FuncOp
 from xdsl.ir import (
@@ -23,6 +24,8 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from kina.dialects import kina as k
 
+_Node = TypeVar("_Node")
+
 VIEWS = (k.BroadcastOp, k.ReshapeOp, k.TransposeOp, k.SliceOp, k.WindowsOp)
 """Ops that the back end folds into strides."""
 
@@ -39,6 +42,16 @@ CHEAP_OPS = (
 
 LONGEST_F32_SUM = 4096
 """Past this many terms, a sum that must be taken one term after another is taken in F64."""
+
+
+def reachable(roots: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) -> Iterator[_Node]:
+    """`roots` and all that steps lead to, once each. A node is given before its step is taken."""
+    pending, seen = list(roots), set[_Node]()
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            yield node
+            pending.extend(step(node))
 
 
 def bytes_of(values: Iterable[SSAValue]) -> int:

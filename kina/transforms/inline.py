@@ -1,6 +1,6 @@
 """kina-inline: replaces every call by the body of its function."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from graphlib import CycleError, TopologicalSorter
 
@@ -14,7 +14,7 @@ from xdsl.utils.exceptions import PassFailedException
 
 from kina.dialects import kina as k
 from kina.dialects.kina.module import is_in_library, is_public
-from kina.transforms.editing import apply_patterns, copy_body
+from kina.transforms.editing import apply_patterns, copy_body, reachable
 
 
 class CallGraph:
@@ -36,15 +36,6 @@ class CallGraph:
 
     def callees(self, root: Operation) -> Iterator[FuncOp]:
         return (self.callee(op) for op in root.walk() if isinstance(op, CallOp | k.HandleOp))
-
-    def reachable(self, roots: Iterable[FuncOp]) -> Iterator[FuncOp]:
-        """`roots` and all that they use. A function is read only after it has been handed out."""
-        pending, seen = list(roots), set[FuncOp]()
-        while pending:
-            if (function := pending.pop()) not in seen:
-                seen.add(function)
-                yield function
-                pending.extend(self.callees(function))
 
 
 @dataclass
@@ -73,7 +64,7 @@ class InlinePass(ModulePass):
         graph = CallGraph(op)
         unused = set(graph.callees_first)
         # Working down from the exports copies each op once, however deep the calls go.
-        for function in graph.reachable(filter(is_public, graph.callees_first)):
+        for function in reachable(filter(is_public, graph.callees_first), graph.callees):
             apply_patterns(function.body, [InlineCall(graph)])
             unused.remove(function)
         for function in unused:

@@ -22,7 +22,7 @@ from xdsl.rewriter import Rewriter
 from kina.dialects import kina as k
 from kina.transforms.batching.batcher import Batcher
 from kina.transforms.batching.rules import RULES
-from kina.transforms.editing import sources, values_within
+from kina.transforms.editing import reachable, sources, values_within
 from kina.transforms.terms import Terms
 
 
@@ -43,12 +43,7 @@ def _dependent_values(op: k.MapOp, roots: list[SSAValue]) -> set[SSAValue]:
     for value in values_within(op):
         for source in sources(value):
             users[source].append(value)
-    found: set[SSAValue] = set()
-    while roots:
-        if (value := roots.pop()) not in found:
-            found.add(value)
-            roots.extend(users[value])
-    return found
+    return set(reachable(roots, users.__getitem__))
 
 
 def _replace_by_scan(op: k.MapOp) -> None:

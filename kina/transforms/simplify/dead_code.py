@@ -7,7 +7,7 @@ from xdsl.dialects.func import FuncOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.editing import set_results, sources, terminator
+from kina.transforms.editing import reachable, set_results, sources, terminator
 
 T = TypeVar("T")
 
@@ -25,13 +25,8 @@ def has_effect(op: Operation) -> bool:
 def remove_dead_code(function: FuncOp) -> None:
     """Erase what neither a result of `function` nor an index check depends on."""
     effects = _ops_with_effects(function)
-    pending = [value for op in effects for value in _needed_to_run(op)]
-    live: set[SSAValue] = set()
-    while pending:
-        if (value := pending.pop()) not in live:
-            live.add(value)
-            pending.extend(sources(value))
-    _sweep(function.body.block, live, effects)
+    needed = (value for op in effects for value in _needed_to_run(op))
+    _sweep(function.body.block, set(reachable(needed, sources)), effects)
 
 
 def _needed_to_run(op: Operation) -> Sequence[SSAValue]:

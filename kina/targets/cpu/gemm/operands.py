@@ -15,6 +15,7 @@ from kina.dialects.plan import ContractOp, View
 from kina.dialects.plan.scalars import is_identity, yielded
 from kina.targets.cpu.gemm.tables import Storage
 from kina.targets.cpu.gemm.tabulate import Table, tabulate
+from kina.transforms.editing import reachable
 
 _MOST_PATTERN = 256
 """Steps of k over which the unpacking of a byte may vary, which bounds the size of a table."""
@@ -92,11 +93,7 @@ def widened_half(operand: Operand, value: SSAValue) -> tuple[View, Storage] | No
 
 
 def _sources(value: SSAValue) -> set[BlockArgument]:
-    seen, pending = {value}, [value]
-    while pending:
-        if isinstance(op := pending.pop().owner, Operation):
-            pending += set(op.operands) - seen
-            seen.update(op.operands)
+    seen = reachable([value], lambda x: x.owner.operands if isinstance(x.owner, Operation) else ())
     return {each for each in seen if isinstance(each, BlockArgument)}
 
 
