@@ -47,7 +47,7 @@ def _as_bits(type: Attribute) -> Attribute:
         return MemRefType(_as_bits(old.element_type), old.shape, old.layout, old.memory_space)
     if isinstance(type, FunctionType):
         inputs, outputs = (
-            [_as_bits(each) for each in side] for side in (type.inputs, type.outputs)
+            [_as_bits(each) for each in types] for types in (type.inputs, type.outputs)
         )
         return FunctionType.from_lists(inputs, outputs)
     return like(type, i16) if element_type(type) == bf16 else type

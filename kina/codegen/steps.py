@@ -53,8 +53,8 @@ def describe_nests(kernel: plan.KernelOp) -> Work:
 def _of_contraction(op: plan.ContractOp) -> Work:
     batch, m, n, k = op.loops.sizes
     summary = f"matmul {_sizes((m, k, n))}" + (f" in {batch}" if op.loops.batch else "")
-    sides = op.lhs + op.rhs
-    stored = (plan.element_of(view.buffer) for view in sides if not plan.is_positions(view.buffer))
+    views = op.lhs + op.rhs
+    stored = (plan.element_of(view.buffer) for view in views if not plan.is_positions(view.buffer))
     if (types := sorted(set(map(str, stored)))) not in ([], [str(op.accumulator)]):
         summary += f" of {' '.join(types)}"
     if op.has_epilogue:

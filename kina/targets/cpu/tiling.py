@@ -1,4 +1,4 @@
-"""Cuts a kernel into a grid of tiles, each a cache-sized piece of work for one thread."""
+"""Cuts a kernel into a grid of tiles, each a cache-sized chunk of work for one thread."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _TILE_OF_ONE_LOOP = 8192
 _FEWEST_TILES = 64
 """A loop takes smaller tiles until it has this many, for machines with many cores."""
 _LEAST_COLUMNS = 512
-"""A tile that walks down columns takes at least this many, so that it reads whole cache lines."""
+"""A tile that runs down columns takes at least this many, so that it reads whole cache lines."""
 _LEAST_BAND = 32
 """The same for a tile of a transpose, which keeps a line of each column in cache meanwhile."""
 _LEAST_SHARED_WORK = 1 << 17

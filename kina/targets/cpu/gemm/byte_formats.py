@@ -14,7 +14,7 @@ from xdsl.dialects import arith
 from kina.dialects.plan import View
 from kina.targets.cpu.gemm.operands import Operand, offsets_of, over_bytes, widened_half
 from kina.targets.cpu.gemm.tables import ByteFormat, Storage
-from kina.targets.cpu.gemm.tabulate import Table
+from kina.targets.cpu.gemm.tabulate import Array
 
 BLOCK = 32
 """The steps of k that are summed in integers."""
@@ -55,7 +55,7 @@ def _scaled_bytes(operand: Operand) -> ScaledBytes | None:
     return None
 
 
-def _along_k(operand: Operand, table: Table) -> Table:
+def _along_k(operand: Operand, table: Array) -> Array:
     """One element for each step of k."""
     return np.broadcast_to(table, operand.views[0].shape[operand.first_k_axis :]).ravel()
 
@@ -78,7 +78,7 @@ def _scales(operand: Operand, view: View) -> tuple[View, int] | None:
     return lines and (lines, run // BLOCK)
 
 
-def _layouts(depth: int) -> Iterator[tuple[int, Table, Table]]:
+def _layouts(depth: int) -> Iterator[tuple[int, Array, Array]]:
     """Each nibble distance, with the offset and the shift that it gives each step of k."""
     k = np.arange(depth)
     yield 0, k, 0 * k
@@ -86,7 +86,7 @@ def _layouts(depth: int) -> Iterator[tuple[int, Table, Table]]:
         yield distance, k // (2 * distance) * distance + k % distance, k // distance % 2 * 4
 
 
-def _codes(operand: Operand, view: View, table: Table) -> tuple[View, int, int, int] | None:
+def _codes(operand: Operand, view: View, table: Array) -> tuple[View, int, int, int] | None:
     """The bytes of a row, and the flip, zero point and nibble distance that give `table`."""
     offsets = _along_k(operand, offsets_of(view.axes[operand.first_k_axis :]))
     rows = table.reshape(-1, table.shape[-1])

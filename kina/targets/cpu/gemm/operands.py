@@ -14,7 +14,7 @@ from kina.dialects.builder import constant_of
 from kina.dialects.plan import ContractOp, View
 from kina.dialects.plan.scalars import is_identity, yielded
 from kina.targets.cpu.gemm.tables import Storage
-from kina.targets.cpu.gemm.tabulate import Table, tabulate
+from kina.targets.cpu.gemm.tabulate import Array, tabulate
 from kina.transforms.editing import reachable
 
 _MOST_PATTERN = 256
@@ -97,12 +97,12 @@ def _sources(value: SSAValue) -> set[BlockArgument]:
     return {each for each in seen if isinstance(each, BlockArgument)}
 
 
-def over_bytes(operand: Operand, value: SSAValue) -> tuple[View, Table] | None:
+def over_bytes(operand: Operand, value: SSAValue) -> tuple[View, Array] | None:
     """If `value` is made of one byte and of iotas along k: the byte's view, and a table.
 
     The table has the axes of k, with size 1 where they change nothing, and then one of 256 bytes.
     """
-    arguments: dict[SSAValue, Table] = {}
+    arguments: dict[SSAValue, Array] = {}
     stored: list[View] = []
     for argument in _sources(value):
         view = operand.views[argument.index]
@@ -122,13 +122,13 @@ def over_bytes(operand: Operand, value: SSAValue) -> tuple[View, Table] | None:
     return None if table is None else (stored[0], table)
 
 
-def offsets_of(axes: Sequence[tuple[int, int]]) -> Table:
+def offsets_of(axes: Sequence[tuple[int, int]]) -> Array:
     """The offset of each element. An axis whose stride is 0 gets size 1."""
     steps = (np.arange(size if stride else 1) * stride for size, stride in axes)
     return sum(np.ix_(*steps), start=np.zeros([1] * len(axes), np.int64))
 
 
-def _contents(view: View) -> Table | None:
+def _contents(view: View) -> Array | None:
     """The elements of a view of iotas or of constant integers."""
     positions = view.offset + offsets_of(view.axes)
     if plan.is_positions(view.buffer):

@@ -52,7 +52,7 @@ def _transpose(op: ContractOp) -> None:
 
 
 def _lengthen_last_loop(op: ContractOp) -> None:
-    """Sides are made in vectors along the last loop, which a byte's two nibbles would not fill."""
+    """A prologue's vectors run along the last loop, and a byte's two nibbles would not fill one."""
     *_, outer, inner = 1, *op.loops.reduction
     if inner <= _MOST_FIELDS < outer and not byte_operands(*Operand.both(op)):
         *others, second_last, last = range(sum(op.ranks.data))

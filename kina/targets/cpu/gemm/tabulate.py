@@ -11,13 +11,13 @@ from xdsl.ir import Attribute, Operation, SSAValue
 
 from kina.dialects.builder import constant_of
 
-Table = NDArray[Any]
+Array = NDArray[Any]
 """Integers are held as signed 64-bit ones, and floats as F32."""
 
-_Rule = Callable[..., Table]
+_Rule = Callable[..., Array]
 
 
-def _same(x: Table) -> Table:
+def _same(x: Array) -> Array:
     return x
 
 
@@ -60,14 +60,14 @@ def _spare_bits(type: Attribute) -> int:
     return 0 if isinstance(type, IndexType) else 64 - type.bitwidth
 
 
-def _as_type(values: Table, type: Attribute) -> Table:
+def _as_type(values: Array, type: Attribute) -> Array:
     if type == f32:
         return values.astype(np.float32)
     spare = _spare_bits(type)
     return values.astype(np.int64) << spare >> spare
 
 
-def _unsigned(values: Table, type: Attribute) -> Table:
+def _unsigned(values: Array, type: Attribute) -> Array:
     spare = np.uint64(_spare_bits(type))
     return values.astype(np.uint64) << spare >> spare
 
@@ -85,11 +85,11 @@ def _rule_of(op: Operation) -> tuple[_Rule, bool]:
     return rule, name in _ON_UNSIGNED
 
 
-def tabulate(value: SSAValue, arguments: Mapping[SSAValue, Table]) -> Table | None:
+def tabulate(value: SSAValue, arguments: Mapping[SSAValue, Array]) -> Array | None:
     """`value` for arrays that broadcast together. None if it needs more, or a rare op."""
     known = {argument: _as_type(table, argument.type) for argument, table in arguments.items()}
 
-    def table_of(value: SSAValue) -> Table:
+    def table_of(value: SSAValue) -> Array:
         if value not in known:
             if not isinstance(op := value.owner, Operation):
                 raise _Unknown
