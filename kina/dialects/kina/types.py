@@ -1,7 +1,6 @@
 """Kina's tensor types: builtin tensors, with the placement as their encoding."""
 
 import math
-import struct
 import sys
 from collections.abc import Sequence
 from enum import Enum
@@ -80,12 +79,6 @@ class DType(Enum):
                 return math.copysign(rounded, number)
         return math.copysign(math.inf, number)
 
-    def pack(self, numbers: Sequence[float]) -> bytes:
-        """Values of this dtype as they lie in memory."""
-        if self is DType.BF16:
-            return b"".join(struct.pack("<f", number)[2:] for number in numbers)
-        return struct.pack(f"<{len(numbers)}{_STRUCT_CODES[self]}", *numbers)
-
 
 FLOATS = frozenset({DType.F16, DType.BF16, DType.F32, DType.F64})
 INTEGERS = frozenset({DType.I8, DType.I32, DType.I64, DType.U8, DType.U32})
@@ -100,17 +93,6 @@ _FORMATS = {
     DType.F16: (11, -13, 2.0**16),
     DType.BF16: (8, -125, 2.0**128),
     DType.F32: (24, -125, 2.0**128),
-}
-_STRUCT_CODES = {
-    DType.F16: "e",
-    DType.F32: "f",
-    DType.F64: "d",
-    DType.I8: "b",
-    DType.I32: "i",
-    DType.I64: "q",
-    DType.U8: "B",
-    DType.U32: "I",
-    DType.Bool: "?",
 }
 
 

@@ -8,6 +8,7 @@ from xdsl.dialects.builtin import (
     BytesAttr,
     DenseIntOrFPElementsAttr,
     IntegerType,
+    PackableType,
     TensorType,
     UnitAttr,
 )
@@ -69,7 +70,8 @@ def _constant(b: LinalgBuilder, op: k.ConstantOp) -> SSAValue:
     # Floats travel as their bits: xDSL misprints dense infinities, NaNs and signed zeros.
     type, dtype = op.type, op.type.dtype
     bits_type = TensorType(IntegerType(8 * dtype.itemsize), type.shape, lowered(type).encoding)
-    dense = DenseIntOrFPElementsAttr(bits_type, BytesAttr(dtype.pack(op.elements.numbers)))
+    contents = cast(PackableType[float], dtype.value).pack(op.elements.numbers)
+    dense = DenseIntOrFPElementsAttr(bits_type, BytesAttr(contents))
     bits = b.value("arith.constant", [], bits_type, value=dense)
     if isinstance(STORED[dtype], IntegerType):
         return bits
