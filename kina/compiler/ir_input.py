@@ -1,7 +1,5 @@
 """A `.mlir` file of the `kina` dialect, checked for all that the frontend would guarantee."""
 
-import math
-
 from xdsl.dialects.builtin import ModuleOp, StringAttr, UnregisteredOp
 from xdsl.dialects.func import CallOp, FuncOp, ReturnOp
 from xdsl.ir import Operation
@@ -56,7 +54,7 @@ def _verify_buildable(op: Operation) -> None:
     require(all(len(r.blocks) == 1 for r in op.regions), "expected a body of one block")
     arguments = [argument for region in op.regions for argument in region.block.args]
     for tensor in map(k.Tensor.of, [*arguments, *op.results]):
-        size = math.prod(filter(None, tensor.shape)) * tensor.dtype.itemsize
+        size = tensor.nominal_bytes
         require(size <= limits.TENSOR_BYTES, f"{tensor} has over {limits.TENSOR_BYTES:,} bytes")
     if isinstance(op, FuncOp) and is_public(op):
         _verify_export(op)

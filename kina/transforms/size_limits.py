@@ -1,7 +1,5 @@
 """Refuses a tensor that a `map` or a loop's gradient has made too large."""
 
-import math
-
 from xdsl.ir import Operation
 
 from kina import limits
@@ -17,7 +15,7 @@ _HELP = (
 def require_computable(root: Operation) -> None:
     for op in root.walk():
         for tensor in map(k.Tensor.of, op.results):
-            if math.prod(filter(None, tensor.shape)) * tensor.dtype.itemsize > limits.MAPPED_BYTES:
+            if tensor.nominal_bytes > limits.MAPPED_BYTES:
                 message = f"this becomes a `{tensor}`, past the limit of {limits.MAPPED_BYTES:,}"
                 raise TransformError(op, "K907", f"{message} bytes", _HELP)
 

@@ -132,6 +132,11 @@ class Tensor(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def nominal_bytes(self) -> int:
+        """What the limits count, in which an axis of size 0 is as one of size 1."""
+        return math.prod(filter(None, self.shape)) * self.dtype.itemsize
+
     def with_shape(self, shape: Sequence[int]) -> "Tensor":
         return Tensor(self.dtype, tuple(shape), self.placement)
 

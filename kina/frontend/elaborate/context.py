@@ -1,6 +1,5 @@
 """The state of one elaboration, which every part of the elaborator works through."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -197,6 +196,6 @@ def require_within_limits(tensor: Tensor, span: Span) -> None:
     if tensor.rank > limits.RANK:
         message = f"this tensor has {tensor.rank} axes, and the limit is {limits.RANK}"
         raise Failure.at(span, Code.TENSOR_SIZE, message, "merge some axes")
-    if math.prod(filter(None, tensor.shape)) * tensor.dtype.itemsize > limits.TENSOR_BYTES:
+    if tensor.nominal_bytes > limits.TENSOR_BYTES:
         message = f"a `{tensor}` is past the limit of {limits.TENSOR_BYTES:,} bytes"
         raise Failure.at(span, Code.TENSOR_SIZE, message, "check its sizes")

@@ -98,9 +98,7 @@ class _BlockFusion:
     def _position(self, op: Operation) -> float:
         if op in self._groups:
             return self._groups[op].position
-        while op.parent is not self._block:
-            op = cast(Operation, op.parent_op())
-        return self._positions[op]
+        return self._positions[cast(Operation, self._block.find_ancestor_op_in_block(op))]
 
     def _add(self, nest: NestOp) -> None:
         self._join_readers(nest)
