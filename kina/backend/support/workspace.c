@@ -63,8 +63,11 @@ void kina_divide_block(kina_call *call, int count, const int64_t *bytes, kina_pa
   for (int index = 0; index < count; index++) stride += room_for(bytes[index]);
   // Processors fetch lines in pairs, which threads must not share.
   stride += stride % (2 * SIZE_OF_CACHE_LINE);
-  if (!kina_reserve(call->scratch_block, call->threads * stride))
+  if (!kina_reserve(call->scratch_block, call->threads * stride)) {
+    kina_explain("a step needs %lld MB of scratch; the results may be partly written",
+                 (long long)(call->threads * stride + 999999) / 1000000);
     longjmp(call->failure, KINA_OUT_OF_MEMORY);
+  }
   char *next = call->scratch_block->data;
   for (int index = 0; index < count; next += room_for(bytes[index++]))
     parts[index] = (kina_part){next, stride};
