@@ -113,7 +113,8 @@ def test_two_ranks_and_accumulation_match_one_process(text, tmp_path, call):
     assert last_loss(two) == pytest.approx(float(alone.split()[-1]), abs=2e-4)
 
 
-def test_bf16_on_two_gpus_follows_the_host(text, tmp_path, call):
+def test_bf16_on_two_gpus_follows_the_host(text, tmp_path, call, monkeypatch):
+    monkeypatch.setenv("KINA_GPU_TILES", "0")  # each rank would wait for Triton and the emulator
     flags = ["--text", text, *FLAGS, "--steps=6", "--warmup=2", "--rate=0.01", "--validate=32"]
     _, alone, _ = call(train_main, *flags, "--out", tmp_path / "host")
     on_gpus = [ROOT / "tests/examples/on_stand_in.py", FOLDER / "train.py", "--device"]

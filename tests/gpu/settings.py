@@ -17,10 +17,5 @@ PROGRAMS = int(os.environ.get(PROGRAMS_VARIABLE, 16))
 """How many random ones."""
 
 
-def all_or_sample(cases, sample):
-    """CI has time for only a sample of a long list, since Triton takes a while for each kernel."""
-    return list(cases if EVERYTHING_VARIABLE in os.environ else sample)
-
-
 def recording_folder():
     return Path(folder) if (folder := os.environ.get(RECORDING_VARIABLE)) else None

@@ -7,6 +7,7 @@ from ops.oracles import interpreted
 
 from gpu import recording
 from gpu.emulator import Program
+from gpu.sampling import all_or_sample
 
 RNG = np.random.default_rng(0)
 
@@ -41,6 +42,7 @@ CASES = {
     ),
     "pooled": (gradients("nn.max_pool(x, 3, 2, 1)", "x"), {"x": IMAGE}),
 }
+NAMES = all_or_sample(CASES, ["ranks", "running", "strided"])
 
 
 def arguments(name):
@@ -51,14 +53,13 @@ def arguments(name):
 @pytest.fixture(scope="module")
 def engines():
     exports = (
-        f"let {name} = fn({signature(arguments(name))}) {{ {body} }} in"
-        for name, (body, _) in CASES.items()
+        f"let {name} = fn({signature(arguments(name))}) {{ {CASES[name][0]} }} in" for name in NAMES
     )
     source = "\n".join(["import nn in", *exports]).replace(", @host>", ">")
     return Program(source), interpreted(source)
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", NAMES)
 def test_against_the_evaluator(engines, name):
     (program, evaluate), leaves = engines, arguments(name).values()
     got = recording.leaves(program.call(name, *leaves))

@@ -10,7 +10,7 @@ from ml_dtypes import bfloat16
 from gpu import recording
 from gpu.assembler import spilled_bytes
 from gpu.emulator import Program
-from gpu.settings import all_or_sample
+from gpu.sampling import all_or_sample
 
 SLOW = {"several blocks and rounds", "summed gradients", "many groups"}
 """They are for the CPU's threads, and long for the emulator."""

@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 import kina
 from gpu import settings
 from gpu.emulator import Program
+from gpu.sampling import long_case
 from kina.targets.cuda.tile import product_tiles
 from kina.targets.cuda.tile.builder import TileBuilder
 
@@ -40,6 +41,7 @@ def test_arithmetic_on_positions_matches_the_host(name):
     same(device().call(name, X), host()[name](X))
 
 
+@long_case
 def test_arithmetic_on_positions_in_the_scores_of_attention():
     source = """import nn in
     type Rows = tensor<BF16, [64, 16]> in
@@ -63,8 +65,9 @@ def test_triton_goes_wrong_if_it_sees_the_positions(monkeypatch):
     assert (got != host().quotient(X)).any()
 
 
+@long_case
 def test_a_long_product_of_bytes_wraps(monkeypatch):
-    """Its sum is not cut into parts here, as it is not where a product has many tiles."""
+    """Each part of a far longer product is like this one, which is not cut."""
     monkeypatch.setattr(product_tiles, "_MOST_PARTS", 1)
     length = 2**17 + 512
     source = f"""let f = fn(a: tensor<I8, [16, {length}]>, b: tensor<I8, [16, {length}]>) {{

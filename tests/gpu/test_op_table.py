@@ -12,7 +12,7 @@ from ops.table import OPS
 from gpu import recording
 from gpu.assembler import assemble
 from gpu.emulator import Program
-from gpu.settings import all_or_sample
+from gpu.sampling import all_or_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, at the edge values
 

@@ -1,12 +1,14 @@
 """Whole programs through the stand-in: the SGD examples, mixed ones and StoryLM."""
 
 import numpy as np
+import pytest
 from kit import ROOT, f32, normal, same
 
 import kina
 from gpu.assembler import assemble
 from gpu.driver import stand_in
 from gpu.emulator import Program, checked_call, same_bits
+from gpu.sampling import long_case
 from gpu.test_kernels import both_generators
 from kina.runtime.arrays import numpy_dtype
 
@@ -76,7 +78,9 @@ def filled(types, fill):
     return np.array(fill(types.shape), numpy_dtype(types.dtype))
 
 
-@both_generators
+@pytest.mark.parametrize(
+    "tiles", [pytest.param(False, marks=long_case), True], ids=["simt", "tiles"]
+)
 def test_three_training_steps_of_storylm_match_the_host(tmp_path, tiles):
     exports = ("train_step",)
     program = Program(STORYLM, TINY, exports, tiles)

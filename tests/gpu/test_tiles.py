@@ -16,7 +16,7 @@ from gpu.driver import stand_in
 from gpu.emulator import Program, checked_call
 from gpu.ptx.kernel import Kernel
 from gpu.recording import comparable, leaves
-from gpu.settings import all_or_sample
+from gpu.sampling import all_or_sample, long_case
 from gpu.test_kernels import whole_numbers
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
@@ -77,7 +77,7 @@ def use_tile(monkeypatch, tile):
 
 
 @pytest.mark.parametrize(
-    "tile", all_or_sample(TILES, TILES[::4]), ids=lambda tile: "-".join(map(str, tile[:6]))
+    "tile", all_or_sample(TILES, TILES[:1]), ids=lambda tile: "-".join(map(str, tile[:6]))
 )
 def test_every_tile_of_a_product(monkeypatch, tile):
     use_tile(monkeypatch, tile)
@@ -171,6 +171,7 @@ def test_the_hardwares_exp2_serves_within_what_the_language_allows():
     np.testing.assert_allclose(*(comparable(np.array(x)) for x in pairs), 2.0**-7, 2.0**-133)
 
 
+@long_case
 def test_a_loop_over_a_group_of_rows_loads_ahead(monkeypatch):
     monkeypatch.setattr("kina.targets.cuda.costs._LARGE", 0)
     source = """import nn in
@@ -243,7 +244,8 @@ def test_products_use_tensor_cores_and_spill_nothing(monkeypatch, tmp_path, gpu_
     assert not spilled_bytes(code, tmp_path)
 
 
-@pytest.mark.parametrize("gpu_arch", all_or_sample(["sm_90a", "sm_100a", "sm_120a"], ["sm_100a"]))
+@long_case
+@pytest.mark.parametrize("gpu_arch", ["sm_90a", "sm_100a", "sm_120a"])
 def test_triton_compiles_each_kind_of_kernel(gpu_arch, tmp_path):
     for code in compile_tiles(covering(device().tiles), gpu_arch, tmp_path):
         assert code.cubin.startswith(b"\x7fELF") and f".target {gpu_arch}" in code.ptx
