@@ -119,10 +119,11 @@ def prepare(binary, name, arguments, out=None):
     if not (folder := settings.recording_folder()):
         return lambda *_: None
     group, test = re.search(r"test_(\w+)\.py::(.*) ", os.environ["PYTEST_CURRENT_TEST"]).groups()
-    path, arguments = _file_of_calls(binary, folder, group), tuple(arguments)
+    arguments = tuple(arguments)
     request = _pickled((name, arguments, _overwritten(arguments, out)), folder)
 
     def keep(outcome, tolerance=0):
+        path = _file_of_calls(binary, folder, group)
         if (key := (path, _digest(request))) not in _KEPT:
             _KEPT.add(key)
             with path.open("ab") as file:

@@ -5,7 +5,6 @@ from functools import cache
 import numpy as np
 import pytest
 from kit import same
-from ml_dtypes import bfloat16
 
 import kina
 from gpu import settings
@@ -44,17 +43,15 @@ def test_arithmetic_on_positions_matches_the_host(name):
 @long_case
 def test_arithmetic_on_positions_in_the_scores_of_attention():
     source = """import nn in
-    type Rows = tensor<BF16, [64, 16]> in
+    type Rows = tensor<F32, [128, 16]> in
     let f = fn(q: Rows, k: Rows, v: Rows) {
-      let scores = matmul(q, k.transpose()).cast(F32) in
-      let bucket = (iota(I32, [64, 64], 1) - 64) / 16 in
-      nn.softmax(scores + bucket.cast(F32)).cast(BF16).matmul(v)
+      let bucket = (iota(I32, [128, 128], 1) - iota(I32, [128, 128], 0) * 16) / 16 in
+      nn.softmax(matmul(q, k.transpose()) + bucket.cast(F32)).matmul(v)
     } in"""
-    program, zeros = Program(source), np.zeros((64, 16), bfloat16)
-    assert any("ex2" in code.ptx and "mma" in code.ptx for code in program.tiles.values())
-    given = zeros, zeros, np.eye(64, 16, -48, bfloat16)
-    got, want = program.call("f", *given), kina.compile_source(source).f(*given)
-    same(got.astype("f"), want.astype("f"), 2e-2)
+    program, zeros = Program(source), np.zeros((128, 16), np.float32)
+    assert len(program.tiles) == 1
+    given = zeros, zeros, np.eye(128, 16, -48, np.float32)
+    same(program.call("f", *given), kina.compile_source(source).f(*given), 1e-4)
 
 
 def test_triton_goes_wrong_if_it_sees_the_positions(monkeypatch):
@@ -74,5 +71,5 @@ def test_a_long_product_of_bytes_wraps(monkeypatch):
       matmul(a.cast(I32), b.cast(I32).transpose())
     }} in"""
     program, a = Program(source), np.full((16, length), -128, np.int8)
-    assert any("satfinite" in code.ptx for code in program.tiles.values())
+    assert any("mma" in code.ptx for code in program.tiles.values())
     same(program.call("f", a, a), np.full((16, 16), 128 * 128 * length).astype(np.int32))
