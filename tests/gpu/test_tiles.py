@@ -102,6 +102,15 @@ def test_tma_stores_no_row_that_ends_within_16_bytes(monkeypatch):
     assert any(ops_named("tt.descriptor_load", kernel) for kernel in program.tiles)
 
 
+def test_only_one_block_reads_the_row_of_a_table_that_has_no_other():
+    source = """
+    let f = fn(row: tensor<F32, [1, 32]>, i: tensor<I32, [64]>, x: tensor<F32, [64, 32]>) {
+      row.scatter_add(i, x)
+    } in"""
+    x = np.ones((64, 32), np.float32)
+    same(Program(source).call("f", x[:1], np.zeros(64, np.int32), x), 65 * x[:1])
+
+
 def test_a_product_with_few_tiles_is_split_and_a_vector_is_not_padded():
     assert re.search(r"matmul 20x3000x18 in \d+", report("split_sum"))
     assert "matmul" not in report("matrix_vector")

@@ -102,6 +102,11 @@ class Memory:
             total = b("addi", total, b.resize(term, i64))
         return total
 
+    def load_to_update(self, b: TileBuilder, view: View, at: Sequence[Positions]) -> SSAValue:
+        """Reads only what `store` would write, since other blocks may be writing the rest."""
+        pointer, _ = self._pointers(b, view, at)
+        return b.load(pointer, b.both(*(each.mask for each in at)))
+
     def _index(self, b: TileBuilder, source: View) -> SSAValue:
         return b.once(source, lambda: as_unsigned(b, b.load(self.start(b, source))))
 

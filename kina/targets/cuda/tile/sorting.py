@@ -108,7 +108,7 @@ class AddRuns:
         _, sums = b.repeat_while(goes_on, add_some, [b.constant(0), zeros])
         row = b.resize(as_unsigned(b, index), i32)
         at = [Positions(1, row, is_first), columns]
-        old = widened(b, memory.load(b, op.table, at))
+        old = widened(b, memory.load_to_update(b, op.table, at))
         total = b(adder, old, b.reduce(adder, sums, 1))
         b.barrier()
         memory.store(
