@@ -38,6 +38,7 @@ def _rounded(threads, i):
     flush = _flushed if "ftz" in i.modifiers else np.asarray
     xs = sources(threads, i)
     result = flush(_ROUNDED[i.opcode](*(flush(widened(x)) for x in xs)))
+    result[np.isnan(result)] = np.nan  # on a GPU, which NaN does not depend on the operands' order
     threads.write(i.operands[0], result.astype(xs[0].dtype, copy=False), i.type)
 
 
@@ -60,4 +61,5 @@ def _extremum(i, x, y):
 def _extrema(threads, i):
     xs = sources(threads, i)
     result = reduce(partial(_extremum, i), map(widened, xs))
+    result[np.isnan(result)] = np.nan
     threads.write(i.operands[0], result.astype(xs[0].dtype, copy=False), i.type)
