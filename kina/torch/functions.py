@@ -24,8 +24,6 @@ from kina.runtime.trees import Structure
 from kina.signature import ELEMENTS, Export, TensorType
 from kina.specialisation import Call, Parameter
 
-__all__ = ["function"]
-
 # By name, so that the types here do not depend on whether PyTorch is installed.
 torch: Any = importlib.import_module("torch")
 
@@ -89,7 +87,7 @@ class TorchFunction(ABC):
     def __reduce__(self) -> tuple[object, ...]:
         # Only what `function` was given is stored, and the file is built again.
         request = self._request
-        return _restore, (_PICKLE_FORMAT, request.name, *(request.exports or ()), request.defines)
+        return restore, (_PICKLE_FORMAT, request.name, *(request.exports or ()), request.defines)
 
 
 class _ExportedFunction(TorchFunction):
@@ -183,8 +181,8 @@ def _key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
 _PICKLE_FORMAT = 1
 
 
-def _restore(version: int, *given: Any) -> TorchFunction:
-    """Stored pickles name this function, so it cannot be renamed or moved."""
+def restore(version: int, *given: Any) -> TorchFunction:
+    """A function from what `TorchFunction.__reduce__` stored."""
     if version > _PICKLE_FORMAT:
         raise LoadError(
             f"this pickled function is of format {version}, and this Kina reads up to format "
