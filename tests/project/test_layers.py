@@ -6,7 +6,7 @@ import sys
 import pytest
 from kit import ROOT
 
-BASE = {"errors", "files", "limits", "settings", "signature", "sizes", "specialisation"}
+BASE = {"errors", "files", "limits", "settings", "signature", "sizes", "specialisation", "symbolic"}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, BASE),
     "dialects": BASE | {"xdsl", "numpy"},

@@ -11,12 +11,13 @@ from kina.dialects.kina.base import (
     SIGNATURE,
     IntAttr,
     TensorOp,
-    require,
+    require_at_most,
     require_axis,
     require_dtype,
     size_along,
 )
 from kina.dialects.kina.types import NUMERIC, DType, Tensor
+from kina.symbolic import Size
 
 
 class AxisOp(TensorOp, ABC):
@@ -71,14 +72,14 @@ class ArgsortOp(AxisOp):
     descending = opt_prop_def(UnitAttr)
     assembly_format = f"$x `axis` $axis (`descending` $descending^)? {SIGNATURE}"
 
-    def __init__(self, x: SSAValue, axis: int, count: int, descending: bool = False):
+    def __init__(self, x: SSAValue, axis: int, count: Size, descending: bool = False):
         super().__init__(x, axis=axis, count=count, descending=descending)
 
     @classmethod
-    def infer(cls, x: Tensor, axis: int, count: int, descending: bool = False) -> Tensor:
+    def infer(cls, x: Tensor, axis: int, count: Size, descending: bool = False) -> Tensor:
         require_dtype(x, NUMERIC)
-        require(count <= size_along(x, axis), "asks for more positions than the axis has")
-        require(x.shape[axis] <= DType.I32.integers.stop, "the positions do not fit I32")
+        require_at_most(count, size_along(x, axis), "asks for more positions than the axis has")
+        require_at_most(x.shape[axis], DType.I32.integers.stop, "the positions do not fit I32")
         return x.with_size(axis, count).with_dtype(DType.I32)
 
     def parameters(self) -> dict[str, Any]:
@@ -93,10 +94,11 @@ class SlidingOp(AxisOp, ABC):
     assembly_format = f"$x `axis` $axis `stride` $stride `dilation` $dilation {SIGNATURE}"
 
 
-def _require_windows_fit(length: int, count: int, size: int, stride: int, dilation: int) -> None:
-    require(min(count, size, stride, dilation) > 0, "sizes and steps must be positive")
+def _require_windows_fit(length: Size, count: Size, size: Size, stride: int, dilation: int) -> None:
+    for each in count, size, stride, dilation:
+        require_at_most(1, each, "sizes and steps must be positive")
     last = (count - 1) * stride + (size - 1) * dilation
-    require(last < length, "the last window is out of range")
+    require_at_most(last + 1, length, "the last window is out of range")
 
 
 @irdl_op_definition
@@ -106,13 +108,13 @@ class WindowsOp(SlidingOp):
     name = "kina.windows"
 
     def __init__(
-        self, x: SSAValue, axis: int, count: int, size: int, stride: int = 1, dilation: int = 1
+        self, x: SSAValue, axis: int, count: Size, size: Size, stride: int = 1, dilation: int = 1
     ):
         super().__init__(x, axis=axis, count=count, size=size, stride=stride, dilation=dilation)
 
     @classmethod
     def infer(
-        cls, x: Tensor, axis: int, count: int, size: int, stride: int, dilation: int
+        cls, x: Tensor, axis: int, count: Size, size: Size, stride: int, dilation: int
     ) -> Tensor:
         _require_windows_fit(size_along(x, axis), count, size, stride, dilation)
         return x.with_axes(axis, axis + 1, [count, size])
@@ -128,11 +130,11 @@ class OverlapAddOp(SlidingOp):
 
     name = "kina.overlap_add"
 
-    def __init__(self, x: SSAValue, axis: int, length: int, stride: int, dilation: int):
+    def __init__(self, x: SSAValue, axis: int, length: Size, stride: int, dilation: int):
         super().__init__(x, axis=axis, length=length, stride=stride, dilation=dilation)
 
     @classmethod
-    def infer(cls, x: Tensor, axis: int, length: int, stride: int, dilation: int) -> Tensor:
+    def infer(cls, x: Tensor, axis: int, length: Size, stride: int, dilation: int) -> Tensor:
         require_dtype(x, NUMERIC)
         _require_windows_fit(length, size_along(x, axis), size_along(x, axis + 1), stride, dilation)
         return x.with_axes(axis, axis + 2, [length])

@@ -12,7 +12,11 @@ from xdsl.printer import Printer
 from xdsl.traits import Pure
 from xdsl.utils.exceptions import VerifyException
 
-from kina.dialects.kina.types import DType, Tensor, Types
+from kina.dialects.kina.types import DType, Tensor, Types, read_size, spell_size
+from kina.symbolic import Size, less
+
+_SIZES = {"length", "limit", "size"}
+"""The properties that hold a `SizeAttr`."""
 
 SIGNATURE = "attr-dict `:` functional-type(operands, results)"
 
@@ -30,6 +34,11 @@ def require(condition: bool, message: str) -> None:
         raise VerifyException(message)
 
 
+def require_at_most(a: Size, b: Size, message: str) -> None:
+    """What depends on a run-time size is left to the requirements of the export."""
+    require(not less(b, a), message)
+
+
 def require_dtype(tensor: Tensor, allowed: frozenset[DType]) -> None:
     if tensor.dtype not in allowed:
         raise VerifyException(f"does not take {tensor.dtype.name}")
@@ -39,7 +48,7 @@ def require_axis(tensor: Tensor, axis: int) -> None:
     require(0 <= axis < tensor.rank, f"axis {axis} is out of range for rank {tensor.rank}")
 
 
-def size_along(tensor: Tensor, axis: int) -> int:
+def size_along(tensor: Tensor, axis: int) -> Size:
     require_axis(tensor, axis)
     return tensor.shape[axis]
 
@@ -64,7 +73,7 @@ def require_types(what: str, found: Sequence[Typed], expected: Sequence[Typed]) 
 
 @irdl_attr_definition
 class IntAttr(Data[int]):
-    """An axis, a count or a limit."""
+    """An axis or a count."""
 
     name = "kina.int"
 
@@ -75,6 +84,21 @@ class IntAttr(Data[int]):
 
     def print_parameter(self, printer: Printer) -> None:
         printer.print_string(f"<{self.data}>")
+
+
+@irdl_attr_definition
+class SizeAttr(Data[Size]):
+    """A length or a limit, which may be known only at run time."""
+
+    name = "kina.size"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Size:
+        with parser.in_angle_brackets():
+            return read_size(parser)
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{spell_size(self.data)}>")
 
 
 @irdl_attr_definition
@@ -104,7 +128,7 @@ def _attribute(value: Attribute | bool | int | Sequence[int]) -> Attribute:
 def _parameter(attribute: Attribute) -> object:
     if isinstance(attribute, UnitAttr):
         return True
-    return attribute.data if isinstance(attribute, IntAttr | IntsAttr) else attribute
+    return attribute.data if isinstance(attribute, IntAttr | IntsAttr | SizeAttr) else attribute
 
 
 class InferredOp(IRDLOperation, ABC):
@@ -123,7 +147,7 @@ class InferredOp(IRDLOperation, ABC):
     ) -> None:
         kept = self.get_irdl_definition().properties
         properties = {
-            name: _attribute(value)
+            name: SizeAttr(value) if name in _SIZES else _attribute(value)
             for name, value in parameters.items()
             if name in kept and value is not False
         }

@@ -10,8 +10,16 @@ from xdsl.irdl import irdl_attr_definition, irdl_op_definition, prop_def
 from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 
-from kina.dialects.kina.base import IntAttr, TensorOp, require, require_axis, require_dtype
+from kina.dialects.kina.base import (
+    IntAttr,
+    SizeAttr,
+    TensorOp,
+    require,
+    require_axis,
+    require_dtype,
+)
 from kina.dialects.kina.types import NUMERIC, Tensor
+from kina.symbolic import Size
 
 
 def _parse_number(parser: AttrParser) -> str:
@@ -142,6 +150,36 @@ class IotaOp(TensorOp):
 
     def parameters(self) -> dict[str, Any]:
         return super().parameters() | {"tensor": self.type}
+
+
+@irdl_op_definition
+class SizeOp(TensorOp):
+    """A tensor with a run-time size everywhere, as `kina.cast` converts it from I64."""
+
+    name = "kina.size"
+    size = prop_def(SizeAttr)
+    assembly_format = "$size attr-dict `:` type($result)"
+
+    def __init__(self, tensor: Tensor, size: Size):
+        super().__init__(tensor=tensor, size=size)
+
+    @classmethod
+    def infer(cls, tensor: Tensor, size: Size) -> Tensor:
+        require_dtype(tensor, NUMERIC)
+        return tensor
+
+    def parameters(self) -> dict[str, Any]:
+        return super().parameters() | {"tensor": self.type}
+
+
+def full_of_size(tensor: Tensor, size: Size) -> FullOp | SizeOp:
+    return FullOp(tensor, size) if isinstance(size, int) else SizeOp(tensor, size)
+
+
+def size_in(value: SSAValue) -> Size | None:
+    """The size in every element of an integer `value`, if `kina.full` or `kina.size` made it."""
+    number = value.owner.size.data if isinstance(value.owner, SizeOp) else number_of(value)
+    return None if isinstance(number, float) or Tensor.of(value).dtype.is_float else number
 
 
 def number_of(value: SSAValue) -> float | None:

@@ -21,8 +21,18 @@ from xdsl.irdl import (
 from xdsl.traits import IsTerminator, Pure, RecursiveMemoryEffect
 from xdsl.utils.exceptions import VerifyException
 
-from kina.dialects.kina.base import SIGNATURE, InferredOp, IntAttr, require, require_types, types_of
+from kina.dialects.kina.base import (
+    SIGNATURE,
+    InferredOp,
+    IntAttr,
+    SizeAttr,
+    require,
+    require_at_most,
+    require_types,
+    types_of,
+)
 from kina.dialects.kina.types import DType, Tensor, Types
+from kina.symbolic import Size
 
 
 @irdl_op_definition
@@ -78,7 +88,7 @@ class ScanOp(RegionOp):
 
     name = "kina.scan"
     inputs = var_operand_def()
-    length = prop_def(IntAttr)
+    length = prop_def(SizeAttr)
     carried = prop_def(IntAttr)
     reverse = opt_prop_def(UnitAttr)
     body = region_def("single_block")
@@ -92,7 +102,7 @@ class ScanOp(RegionOp):
         initial: Sequence[SSAValue],
         items: Sequence[SSAValue],
         body: Block,
-        length: int,
+        length: Size,
         reverse: bool = False,
     ):
         operands, carried = [*initial, *items], len(initial)
@@ -113,7 +123,7 @@ class ScanOp(RegionOp):
 
     def verify_(self) -> None:
         carried, length, block = self.carried.data, self.length.data, self.body.block
-        require(length >= 0, "the length must not be negative")
+        require_at_most(0, length, "the length must not be negative")
         require(0 <= carried <= len(self.operands), "carries more values than it has operands")
         stacks = (row.stacked(length) for row in types_of(block.args[carried:]))
         require_types("operands", self.operands, [*block.args[:carried], *stacks])

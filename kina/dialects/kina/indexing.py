@@ -13,15 +13,18 @@ from kina.dialects.kina.base import (
     SIGNATURE,
     InferredOp,
     IntAttr,
+    SizeAttr,
     TensorOp,
     require,
+    require_at_most,
     require_axis,
     require_dtype,
     require_types,
     size_along,
 )
-from kina.dialects.kina.constants import number_of
+from kina.dialects.kina.constants import size_in
 from kina.dialects.kina.types import INTEGERS, NUMERIC, Tensor
+from kina.symbolic import Size
 
 
 @irdl_op_definition
@@ -33,15 +36,15 @@ class CheckIndexOp(InferredOp):
 
     name = "kina.check_index"
     index = operand_def()
-    limit = prop_def(IntAttr)
+    limit = prop_def(SizeAttr)
     result = result_def()
     assembly_format = f"$index `below` $limit {SIGNATURE}"
 
-    def __init__(self, index: SSAValue, limit: int):
+    def __init__(self, index: SSAValue, limit: Size):
         self._initialize([index], [self.infer(Tensor.of(index), limit=limit)], {"limit": limit})
 
     @classmethod
-    def infer(cls, index: Tensor, *, limit: int) -> Tensor:
+    def infer(cls, index: Tensor, *, limit: Size) -> Tensor:
         require_dtype(index, INTEGERS)
         return index
 
@@ -57,9 +60,14 @@ def _require_index(index: Tensor, into: Tensor) -> None:
     require(index.placement is into.placement, "an index must share its table's placement")
 
 
+def _require_within(size: Size, most: Size) -> None:
+    require_at_most(0, size, "the slice is out of range")
+    require_at_most(size, most, "the slice is out of range")
+
+
 def _require_start(start: SSAValue, x: SSAValue, part: SSAValue, axis: int) -> None:
     last = Tensor.of(x).shape[axis] - Tensor.of(part).shape[axis]
-    require(0 <= (number_of(start) or 0) <= last, "the slice is out of range")
+    _require_within(size_in(start) or 0, last)
 
 
 @irdl_op_definition
@@ -72,14 +80,14 @@ class SliceOp(TensorOp):
     axis = prop_def(IntAttr)
     assembly_format = f"$x `[` $start `]` `axis` $axis {SIGNATURE}"
 
-    def __init__(self, x: SSAValue, start: SSAValue, axis: int, size: int):
+    def __init__(self, x: SSAValue, start: SSAValue, axis: int, size: Size):
         super().__init__(x, start, axis=axis, size=size)
 
     @classmethod
-    def infer(cls, x: Tensor, start: Tensor, axis: int, size: int) -> Tensor:
+    def infer(cls, x: Tensor, start: Tensor, axis: int, size: Size) -> Tensor:
         _require_index(start, x)
         require(start.rank == 0, "the start must have rank 0")
-        require(0 <= size <= size_along(x, axis), "the slice is out of range")
+        _require_within(size, size_along(x, axis))
         return x.with_size(axis, size)
 
     def parameters(self) -> dict[str, Any]:

@@ -7,11 +7,14 @@ from xdsl.dialects.builtin import FileLineColLoc, IntAttr, IntegerAttr, ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.ir import Attribute, Operation
 
+from kina.symbolic import RunTimeSizes
+
 FORMAT_VERSION = 1
 """The version of the printed dialect. Text that names none is read as this one."""
 
 VERSION_ATTRIBUTE = "kina.version"
 SIGNATURE_ATTRIBUTE = "kina.signature"
+SIZES_ATTRIBUTE = "kina.run_time_sizes"
 
 Tree: TypeAlias = "list[Tree] | dict[str, Tree] | None"
 """The structure of a value: a list is a tuple, a dict is a record, and None is a tensor."""
@@ -34,6 +37,19 @@ class Signature(NamedTuple):
         """The signature of `function`, or None if it has none."""
         text = function.attributes.get(SIGNATURE_ATTRIBUTE)
         return Signature(**json.loads(text.data)) if isinstance(text, StringAttr) else None
+
+
+def attach_run_time_sizes(function: FuncOp, sizes: RunTimeSizes) -> None:
+    if sizes.sources:
+        function.attributes[SIZES_ATTRIBUTE] = StringAttr(json.dumps(sizes.to_json()))
+
+
+def run_time_sizes(function: FuncOp) -> RunTimeSizes:
+    """Those of an export. One whose sizes are all fixed has no sources."""
+    text = function.attributes.get(SIZES_ATTRIBUTE)
+    if isinstance(text, StringAttr):
+        return RunTimeSizes.from_json(json.loads(text.data))
+    return RunTimeSizes({})
 
 
 def new_module(functions: list[FuncOp]) -> ModuleOp:

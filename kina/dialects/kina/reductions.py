@@ -36,7 +36,7 @@ class ReduceOp(TensorOp, ABC):
         require_dtype(x, NUMERIC)
         require(list(axes) == sorted(set(axes)), "the axes must increase")
         for axis in axes:
-            require(size_along(x, axis) > 0 or cls.TAKES_EMPTY, f"axis {axis} is empty")
+            require(size_along(x, axis) != 0 or cls.TAKES_EMPTY, f"axis {axis} is empty")
         return x.without(axes)
 
 

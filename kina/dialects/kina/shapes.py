@@ -1,6 +1,5 @@
 """Ops that rearrange elements and compute nothing."""
 
-import math
 from abc import ABC
 from collections.abc import Sequence
 from typing import Any
@@ -18,9 +17,10 @@ from kina.dialects.kina.base import (
     size_along,
 )
 from kina.dialects.kina.types import Tensor
+from kina.symbolic import Size, less, product
 
 
-def broadcasts(source: Sequence[int], target: Sequence[int]) -> bool:
+def broadcasts(source: Sequence[Size], target: Sequence[Size]) -> bool:
     """Whether `source` stretches to `target`: trailing axes align, and only size 1 stretches."""
     pairs = zip(reversed(source), reversed(target), strict=False)
     return len(source) <= len(target) and all(old in (1, new) for old, new in pairs)
@@ -30,7 +30,7 @@ class _ToShapeOp(TensorOp, ABC):
     x = operand_def()
     assembly_format = "$x attr-dict `:` type($x) `to` type($result)"
 
-    def __init__(self, x: SSAValue, shape: Sequence[int]):
+    def __init__(self, x: SSAValue, shape: Sequence[Size]):
         super().__init__(x, shape=shape)
 
     def parameters(self) -> dict[str, Any]:
@@ -44,7 +44,7 @@ class BroadcastOp(_ToShapeOp):
     name = "kina.broadcast"
 
     @classmethod
-    def infer(cls, x: Tensor, shape: Sequence[int]) -> Tensor:
+    def infer(cls, x: Tensor, shape: Sequence[Size]) -> Tensor:
         require(broadcasts(x.shape, shape), f"cannot broadcast {list(x.shape)} to {list(shape)}")
         return x.with_shape(shape)
 
@@ -56,8 +56,10 @@ class ReshapeOp(_ToShapeOp):
     name = "kina.reshape"
 
     @classmethod
-    def infer(cls, x: Tensor, shape: Sequence[int]) -> Tensor:
-        require(x.size == math.prod(shape), f"cannot reshape {list(x.shape)} to {list(shape)}")
+    def infer(cls, x: Tensor, shape: Sequence[Size]) -> Tensor:
+        size = product(shape)
+        differs = less(size, x.size) or less(x.size, size)
+        require(not differs, f"cannot reshape {list(x.shape)} to {list(shape)}")
         return x.with_shape(shape)
 
 

@@ -8,7 +8,14 @@ from xdsl.dialects.builtin import ArrayAttr, StringAttr, UnitAttr
 from xdsl.ir import Block, SSAValue
 from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, region_def, var_operand_def
 
-from kina.dialects.kina.base import SIGNATURE, IntAttr, require, require_types, types_of
+from kina.dialects.kina.base import (
+    SIGNATURE,
+    SizeAttr,
+    require,
+    require_at_most,
+    require_types,
+    types_of,
+)
 from kina.dialects.kina.control import RegionOp, yielded
 from kina.dialects.kina.types import Tensor, Types
 
@@ -26,7 +33,7 @@ class MapOp(RegionOp):
 
     name = "kina.map"
     items = var_operand_def()
-    length = prop_def(IntAttr)
+    length = prop_def(SizeAttr)
     body = region_def("single_block")
     assembly_format = f"`(` $items `)` `length` $length {SIGNATURE} $body"
 
@@ -35,7 +42,7 @@ class MapOp(RegionOp):
         return [row.stacked(parameters["length"]) for row in first_yields]
 
     def verify_(self) -> None:
-        require(self.length.data >= 0, "the length must not be negative")
+        require_at_most(0, self.length.data, "the length must not be negative")
         stacks = [row.stacked(self.length.data) for row in types_of(self.body.block.args)]
         require_types("operands", self.operands, stacks)
         super().verify_()

@@ -1,4 +1,4 @@
-"""Kina's tensor types: builtin tensors, with the placement as their encoding."""
+"""Kina's tensor types: builtin tensors, with their placement or run-time sizes as the encoding."""
 
 import math
 import sys
@@ -8,11 +8,15 @@ from functools import cache
 from typing import NamedTuple, cast
 
 from xdsl.dialects import builtin
-from xdsl.ir import Attribute, ParametrizedAttribute, SSAValue
+from xdsl.ir import Attribute, Data, ParametrizedAttribute, SSAValue
 from xdsl.irdl import irdl_attr_definition
+from xdsl.parser import AttrParser
+from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-Shape = tuple[int, ...]
+from kina.symbolic import Polynomial, Size, parse_size, product
+
+Shape = tuple[Size, ...]
 
 
 class DType(Enum):
@@ -108,6 +112,36 @@ class DeviceAttr(ParametrizedAttribute):
     name = "kina.device"
 
 
+def read_size(parser: AttrParser) -> Size:
+    """An integer, or a run-time size in quotes."""
+    text = parser.parse_optional_str_literal()
+    return parser.parse_integer() if text is None else parse_size(text)
+
+
+def spell_size(size: Size) -> str:
+    return str(size) if isinstance(size, int) else f'"{size}"'
+
+
+@irdl_attr_definition
+class SizesAttr(Data[Shape]):
+    """A list of sizes. As the encoding of a tensor, it says what each `?` of the shape is."""
+
+    name = "kina.sizes"
+
+    @classmethod
+    def parse_parameter(cls, parser: AttrParser) -> Shape:
+        delimiter = parser.Delimiter.ANGLE
+        return tuple(parser.parse_comma_separated_list(delimiter, lambda: read_size(parser)))
+
+    def print_parameter(self, printer: Printer) -> None:
+        printer.print_string(f"<{', '.join(map(spell_size, self.data))}>")
+
+
+def upstream_shape(shape: Sequence[Size]) -> list[int]:
+    """With `?` for each run-time size."""
+    return [size if isinstance(size, int) else builtin.DYNAMIC_INDEX for size in shape]
+
+
 class Tensor(NamedTuple):
     """A tensor type as plain Python values. `Tensor.of` and `.ir` convert from and to the IR's."""
 
@@ -129,28 +163,28 @@ class Tensor(NamedTuple):
         return len(self.shape)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Size:
+        return product(self.shape)
 
     @property
-    def nominal_bytes(self) -> int:
+    def nominal_bytes(self) -> Size:
         """What the limits count, in which an axis of size 0 is as one of size 1."""
-        return math.prod(filter(None, self.shape)) * self.dtype.itemsize
+        return product(filter(None, self.shape)) * self.dtype.itemsize
 
-    def with_shape(self, shape: Sequence[int]) -> "Tensor":
+    def with_shape(self, shape: Sequence[Size]) -> "Tensor":
         return Tensor(self.dtype, tuple(shape), self.placement)
 
-    def with_axes(self, start: int, stop: int, sizes: Sequence[int]) -> "Tensor":
+    def with_axes(self, start: int, stop: int, sizes: Sequence[Size]) -> "Tensor":
         """With axes of these sizes in place of those from `start` up to `stop`."""
         return self.with_shape((*self.shape[:start], *sizes, *self.shape[stop:]))
 
-    def with_size(self, axis: int, size: int) -> "Tensor":
+    def with_size(self, axis: int, size: Size) -> "Tensor":
         return self.with_axes(axis, axis + 1, [size])
 
     def without(self, axes: Sequence[int]) -> "Tensor":
         return self.with_shape([size for axis, size in enumerate(self.shape) if axis not in axes])
 
-    def stacked(self, length: int) -> "Tensor":
+    def stacked(self, length: Size) -> "Tensor":
         """The type of `length` such tensors, along a new leading axis."""
         return self.with_axes(0, 0, [length])
 
@@ -173,7 +207,12 @@ _BY_IDENTITY: dict[int, Tensor] = {}
 @cache
 def _write_type(tensor: Tensor) -> builtin.TensorType[Attribute]:
     encoding = DeviceAttr() if tensor.placement is Placement.DEVICE else builtin.NoneAttr()
-    attribute = builtin.TensorType[Attribute](tensor.dtype.value, tensor.shape, encoding)
+    if run_time := tuple(size for size in tensor.shape if isinstance(size, Polynomial)):
+        if tensor.placement is Placement.DEVICE:
+            raise VerifyException("a tensor on the device cannot have run-time sizes")
+        encoding = SizesAttr(run_time)
+    shape = upstream_shape(tensor.shape)
+    attribute = builtin.TensorType[Attribute](tensor.dtype.value, shape, encoding)
     _BY_IDENTITY[id(attribute)] = tensor
     return attribute
 
@@ -186,9 +225,12 @@ def _read_type(attribute: Attribute) -> Tensor:
     dtype = next((dtype for dtype in DType if dtype.value == tensor.element_type), None)
     if dtype is None:
         raise VerifyException(f"{tensor.element_type} is not an element type of Kina")
-    if any(size < 0 for size in tensor.get_shape()):
-        raise VerifyException(f"expected a static shape, but found {tensor}")
-    if not isinstance(tensor.encoding, DeviceAttr | builtin.NoneAttr):
+    run_time = list(tensor.encoding.data) if isinstance(tensor.encoding, SizesAttr) else []
+    shape = tuple(run_time.pop(0) if n < 0 and run_time else n for n in tensor.get_shape())
+    has_negative = any(isinstance(size, int) and size < 0 for size in shape)
+    if run_time or upstream_shape(shape) != list(tensor.get_shape()) or has_negative:
+        raise VerifyException(f"`#kina.sizes` must give a run-time size for each `?` of {tensor}")
+    if not isinstance(tensor.encoding, DeviceAttr | SizesAttr | builtin.NoneAttr):
         raise VerifyException(f"{tensor.encoding} is not a placement")
     on_device = isinstance(tensor.encoding, DeviceAttr)
-    return Tensor(dtype, tensor.get_shape(), Placement.DEVICE if on_device else Placement.HOST)
+    return Tensor(dtype, shape, Placement.DEVICE if on_device else Placement.HOST)

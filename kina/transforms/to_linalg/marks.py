@@ -19,7 +19,7 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Attribute, Operation
 from xdsl.traits import SymbolTable
 
-from kina.dialects.kina import DType, IntAttr, IntsAttr, Tensor
+from kina.dialects.kina import DType, IntAttr, IntsAttr, SizeAttr, Tensor
 
 CONTRACTION = "kina.contraction"
 """On a `linalg.generic`: it is a product of `[..batch, m, k]` and `[..batch, k, n]`."""
@@ -29,7 +29,7 @@ COMPOSITE = "kina.composite"
 
 
 def _built_in(attribute: Attribute) -> Attribute:
-    if isinstance(attribute, IntAttr):
+    if isinstance(attribute, IntAttr | SizeAttr):
         return IntegerAttr(attribute.data, i64)
     if isinstance(attribute, IntsAttr):
         return DenseArrayBase.from_list(i64, attribute.data)

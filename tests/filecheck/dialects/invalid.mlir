@@ -16,7 +16,7 @@ func.func @f(%shorts: tensor<2xi16>) {
 
 // -----
 
-// CHECK: expected a static shape
+// CHECK: must give a run-time size for each
 func.func @f(%dynamic: tensor<?xf32>) {
   %0 = "kina.neg"(%dynamic) : (tensor<?xf32>) -> tensor<?xf32>
   func.return

@@ -1,0 +1,54 @@
+"""Sizes that may be known only at run time.
+
+A `Size` is an `int`, or a `Polynomial` in the marked generics, each of which is at least 1. It has
+arithmetic, but no order and no conversion. Code asks one of two questions in their place:
+
+- What is *provable*: `==`, `at_most`, `less` and `divides`. "No" means only "not for every size".
+- What is *typical*: a guess, which may choose a tile or weigh a cost, and never decide a result.
+"""
+
+from kina.symbolic.parsing import parse_size
+from kina.symbolic.polynomial import (
+    Atom,
+    Maximum,
+    Minimum,
+    Polynomial,
+    Quotient,
+    Size,
+    Variable,
+    at_most,
+    divides,
+    less,
+    maximum,
+    minimum,
+    product,
+    variable,
+)
+from kina.symbolic.requirements import Requirement, RunTimeSizes
+from kina.symbolic.values import evaluate, fixed, is_fixed, substitute, typical, variables
+
+__all__ = [
+    "Atom",
+    "Maximum",
+    "Minimum",
+    "Polynomial",
+    "Quotient",
+    "Requirement",
+    "RunTimeSizes",
+    "Size",
+    "Variable",
+    "at_most",
+    "divides",
+    "evaluate",
+    "fixed",
+    "is_fixed",
+    "less",
+    "maximum",
+    "minimum",
+    "parse_size",
+    "product",
+    "substitute",
+    "typical",
+    "variable",
+    "variables",
+]

@@ -1,0 +1,33 @@
+"""Where a call finds its run-time sizes, and what it must check of them."""
+
+from typing import Any, NamedTuple
+
+from kina.symbolic.parsing import parse_size
+from kina.symbolic.polynomial import Size
+
+
+class Requirement(NamedTuple):
+    """What a build with fixed sizes checks. It holds if `margin` is not negative."""
+
+    margin: Size
+    message: str
+    where: str
+    """As `file:line:column`."""
+
+
+class RunTimeSizes(NamedTuple):
+    sources: dict[str, tuple[int, int]]
+    """For each variable, the parameter leaf and its axis that give the value."""
+    requirements: tuple[Requirement, ...] = ()
+    """In order: one may divide by what an earlier one found to be positive."""
+
+    def to_json(self) -> dict[str, Any]:
+        requirements = [(str(margin), *texts) for margin, *texts in self.requirements]
+        return {"sources": self.sources, "requirements": requirements}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "RunTimeSizes":
+        return RunTimeSizes(
+            {name: (leaf, axis) for name, (leaf, axis) in data["sources"].items()},
+            tuple(Requirement(parse_size(text), *rest) for text, *rest in data["requirements"]),
+        )
