@@ -32,10 +32,24 @@ class Call(NamedTuple):
     """By parameter. One that is left out has its default."""
 
 
+class MarkedAxes(NamedTuple):
+    """The axes `shape[start:stop]` of one tensor of an argument have run-time sizes."""
+
+    path: tuple[str, ...]
+    """The fields and tuple positions that lead to the tensor."""
+    start: int
+    stop: int | None
+
+
+ANY_SIZE = -1
+"""What a `Call` has for the size of a marked axis, to ask for a build that takes every size."""
+
+
 class Parameter(NamedTuple):
     name: str
     has_type: bool
     has_default: bool
+    marked: tuple[MarkedAxes, ...] = ()
 
 
 class Declaration(NamedTuple):

@@ -67,7 +67,7 @@ class Specialiser(Generic[Built]):
             return tuple(
                 [
                     OMITTED if value is _DEFAULT else key_of(value, name, has_type, leaves)
-                    for value, (name, has_type, _) in zip(arguments, parameters, strict=True)
+                    for value, (name, has_type, *_) in zip(arguments, parameters, strict=True)
                 ]
             )
         except RecursionError:
