@@ -162,7 +162,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 @cache
-def _long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
+def long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
     """A quotient and a remainder. A number divides each coefficient, and rounds it down."""
     if isinstance(divisor, int):
         quotient = _sum((monomial, each // divisor) for monomial, each in _terms(dividend))
@@ -172,7 +172,7 @@ def _long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
         if coefficient and coefficient % unit == 0 and Counter(leading) <= Counter(monomial):
             others = tuple((Counter(monomial) - Counter(leading)).elements())
             part = _sum([(others, coefficient // unit)])
-            quotient, remainder = _long_division(dividend - part * divisor, divisor)
+            quotient, remainder = long_division(dividend - part * divisor, divisor)
             return part + quotient, remainder
     return 0, dividend
 
@@ -181,7 +181,7 @@ def _long_division(dividend: Size, divisor: Size) -> tuple[Size, Size]:
 def _floor_divide(dividend: Size, divisor: Size) -> Size:
     if isinstance(divisor, int) and divisor < 0:
         return _floor_divide(-dividend, -divisor)
-    quotient, remainder = _long_division(dividend, divisor)
+    quotient, remainder = long_division(dividend, divisor)
     if remainder == 0 or (at_most(0, remainder) and less(remainder, divisor)):
         return quotient
     if isinstance(divisor, Polynomial):
@@ -193,7 +193,7 @@ def _floor_divide(dividend: Size, divisor: Size) -> Size:
             case _:
                 pass
     common = math.gcd(divisor, *(each for monomial, each in _terms(remainder) if monomial))
-    return quotient + _of(Quotient(_long_division(remainder, common)[0], divisor // common))
+    return quotient + _of(Quotient(long_division(remainder, common)[0], divisor // common))
 
 
 def maximum(a: Size, b: Size) -> Size:
@@ -222,7 +222,7 @@ def divides(divisor: Size, size: Size) -> bool:
     """Whether `size` is provably a multiple of `divisor`, which is then `size // divisor` times."""
     if isinstance(divisor, int) and isinstance(size, int):
         return size % divisor == 0
-    return _long_division(size, divisor)[1] == 0
+    return long_division(size, divisor)[1] == 0
 
 
 def _lower_bound(size: Size) -> float:
@@ -240,7 +240,7 @@ def _polynomial_bound(size: Polynomial) -> float:
         return dict(_terms(shifted)).get((), 0) if is_rising else -math.inf
     # The longest text is inside no other atom, so replacing it by its operands makes progress.
     atom = max(operations, key=lambda atom: len(atom.text))
-    factor, rest = _long_division(size, _of(atom))
+    factor, rest = long_division(size, _of(atom))
     if isinstance(atom, Quotient):
         return max(_quotient_bounds(factor, atom, rest), default=-math.inf)
     cases = [_lower_bound(factor * operand + rest) for operand in (atom.left, atom.right)]

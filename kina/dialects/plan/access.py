@@ -1,7 +1,7 @@
 """What ops on views share: named groups of views, their verifier, and their text.
 
 A view is written `%x[2, 3] by [12, 1] at 6 + %i * 24 below 5`: a shape, strides unless they are
-row-major, an offset unless it is 0, and any dynamic offsets.
+row-major, an offset unless it is 0, and any dynamic offsets. A run-time size is in quotes.
 """
 
 from abc import ABC
@@ -15,47 +15,57 @@ from xdsl.parser import AttrParser, Parser
 from xdsl.printer import Printer
 
 from kina.dialects.kina.base import IntsAttr, require
-from kina.dialects.kina.types import Placement
+from kina.dialects.kina.types import Placement, Shape, read_size, spell_size
 from kina.dialects.plan.buffers import ConstantOp, is_positions, placement_of, size_of
 from kina.dialects.plan.views import DynamicOffset, View
 from kina.dialects.reshaping import row_major
+from kina.symbolic import Size, less
 
 
 class Layout(NamedTuple):
     """A `View` without its SSA values. Each dynamic offset is a stride and a limit."""
 
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int
-    dynamic: tuple[tuple[int, int], ...]
+    shape: Shape
+    strides: Shape
+    offset: Size
+    dynamic: tuple[tuple[Size, Size], ...]
 
     def __str__(self) -> str:
-        dynamic = "".join(f" + {stride} below {limit}" for stride, limit in self.dynamic)
-        return f"{list(self.shape)} by {list(self.strides)} at {self.offset}{dynamic}"
+        dynamic = "".join(f" + {_stride_and_limit(*each)}" for each in self.dynamic)
+        return f"{_list(self.shape)} by {_list(self.strides)} at {spell_size(self.offset)}{dynamic}"
 
     @staticmethod
     def parse(parser: AttrParser) -> "Layout":
         shape, strides, offset = _parse_static_layout(parser)
-        dynamic: list[tuple[int, int]] = []
+        dynamic: list[tuple[Size, Size]] = []
         while parser.parse_optional_punctuation("+"):
             dynamic.append(_parse_stride_and_limit(parser))
         return Layout(shape, strides, offset, tuple(dynamic))
 
 
-def parse_integers(parser: AttrParser) -> tuple[int, ...]:
-    return tuple(parser.parse_comma_separated_list(parser.Delimiter.SQUARE, parser.parse_integer))
+def _list(sizes: Shape) -> str:
+    return f"[{', '.join(map(spell_size, sizes))}]"
 
 
-def _parse_static_layout(parser: AttrParser) -> tuple[tuple[int, ...], tuple[int, ...], int]:
-    shape = parse_integers(parser)
-    strides = parse_integers(parser) if parser.parse_optional_keyword("by") else row_major(shape)
-    return shape, strides, parser.parse_integer() if parser.parse_optional_keyword("at") else 0
+def _stride_and_limit(stride: Size, limit: Size) -> str:
+    return f"{spell_size(stride)} below {spell_size(limit)}"
 
 
-def _parse_stride_and_limit(parser: AttrParser) -> tuple[int, int]:
-    stride = parser.parse_integer()
+def _parse_list(parser: AttrParser) -> Shape:
+    square = parser.Delimiter.SQUARE
+    return tuple(parser.parse_comma_separated_list(square, lambda: read_size(parser)))
+
+
+def _parse_static_layout(parser: AttrParser) -> tuple[Shape, Shape, Size]:
+    shape = _parse_list(parser)
+    strides = _parse_list(parser) if parser.parse_optional_keyword("by") else row_major(shape)
+    return shape, strides, read_size(parser) if parser.parse_optional_keyword("at") else 0
+
+
+def _parse_stride_and_limit(parser: AttrParser) -> tuple[Size, Size]:
+    stride = read_size(parser)
     parser.parse_keyword("below")
-    return stride, parser.parse_integer()
+    return stride, read_size(parser)
 
 
 def _parse_value(parser: Parser) -> SSAValue:
@@ -78,15 +88,15 @@ def _parse_view(parser: Parser) -> View:
 
 def _print_view(printer: Printer, view: View) -> None:
     printer.print_ssa_value(view.buffer)
-    printer.print_string(str(list(view.shape)))
+    printer.print_string(_list(view.shape))
     if not view.is_dense:
-        printer.print_string(f" by {list(view.strides)}")
+        printer.print_string(f" by {_list(view.strides)}")
     if view.offset:
-        printer.print_string(f" at {view.offset}")
+        printer.print_string(f" at {spell_size(view.offset)}")
     for index, stride, limit in view.dynamic:
         printer.print_string(" + ")
         printer.print_ssa_value(index)
-        printer.print_string(f" * {stride} below {limit}")
+        printer.print_string(f" * {_stride_and_limit(stride, limit)}")
 
 
 @irdl_attr_definition
@@ -237,13 +247,15 @@ class AccessOp(IRDLOperation, ABC):
         is_flat = isinstance(type, MemRefType) and cast(MemRefType, type).get_num_dims() == 1
         require(is_flat, f"{name} must be of a memref of rank 1")
         require(len(view.shape) == len(view.strides), f"{name} needs a stride for each axis")
-        require(min((view.offset, *view.strides)) >= 0, f"{name} must not go backwards")
+        goes_back = any(less(each, 0) for each in (view.offset, *view.strides))
+        require(not goes_back, f"{name} must not go backwards")
         indices = (offset.index_value.type for offset in view.dynamic)
         require(all(isinstance(t, IndexType) for t in indices), f"{name} moves by indices only")
         is_read_only = is_positions(view.buffer) or isinstance(view.buffer.owner, ConstantOp)
         require(not (group.is_written and is_read_only), f"{name} must be writable")
-        if view.size and not is_positions(view.buffer):
-            require(view.span().stop <= size_of(view.buffer), f"{name} passes its buffer's end")
+        if 0 not in view.shape and not is_positions(view.buffer):
+            passes = less(size_of(view.buffer), view.span().stop)
+            require(not passes, f"{name} passes its buffer's end")
 
     def verify_views(self) -> None:
         """Checks what is particular to the op, given that each view is sound."""

@@ -8,6 +8,7 @@ from xdsl.ir import Attribute, Region
 from xdsl.irdl import irdl_op_definition, opt_prop_def, region_def
 
 from kina.dialects.kina.base import require
+from kina.dialects.kina.types import Shape
 from kina.dialects.plan.access import AccessOp, var_view_def, view_def
 from kina.dialects.plan.buffers import element_of
 from kina.dialects.plan.scalars import verify_body
@@ -43,7 +44,7 @@ class ScoredOp(AccessOp, ABC):
     """What a target has outlined the regions to, if its kernel calls them."""
 
     @property
-    def score_shape(self) -> tuple[int, ...]:
+    def score_shape(self) -> Shape:
         return (*self.q.shape[:-1], self.k.shape[-2])
 
     @property

@@ -6,6 +6,7 @@ from xdsl.irdl import irdl_op_definition, opt_prop_def
 from kina.dialects.kina.base import require, require_types
 from kina.dialects.plan.access import AccessOp, view_def
 from kina.dialects.plan.buffers import element_of
+from kina.symbolic import less
 
 
 @irdl_op_definition
@@ -35,5 +36,6 @@ class ArgsortOp(AccessOp):
     def verify_views(self) -> None:
         keys, order = self.keys.shape, self.order.shape
         require(len(keys) == len(order) == 3, "needs views of rank 3")
-        require(keys[::2] == order[::2] and order[1] <= keys[1], "its order must fit its keys")
+        fits = keys[::2] == order[::2] and not less(keys[1], order[1])
+        require(fits, "its order must fit its keys")
         require_types("an order", [element_of(self.order.buffer)], [i32])

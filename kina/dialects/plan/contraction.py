@@ -1,6 +1,5 @@
 """The contraction: a product, with the elementwise work before and after it."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
@@ -10,12 +9,12 @@ from xdsl.parser import Parser
 from xdsl.printer import Printer
 
 from kina.dialects.kina.base import IntsAttr, require
+from kina.dialects.kina.types import Shape
 from kina.dialects.plan.access import AccessOp, var_view_def
 from kina.dialects.plan.buffers import element_of
 from kina.dialects.plan.scalars import identity_body, is_identity, verify_body, yielded
 from kina.dialects.plan.views import View, coalesced_by_kind
-
-Shape = tuple[int, ...]
+from kina.symbolic import Size, product
 
 
 class Loops(NamedTuple):
@@ -27,9 +26,9 @@ class Loops(NamedTuple):
     reduction: Shape
 
     @property
-    def sizes(self) -> tuple[int, int, int, int]:
+    def sizes(self) -> tuple[Size, Size, Size, Size]:
         """The count of matrices, and their m, n and k."""
-        batch, m, n, k = map(math.prod, self)
+        batch, m, n, k = map(product, self)
         return batch, m, n, k
 
 
@@ -113,7 +112,7 @@ class ContractOp(AccessOp):
         self.ranks = IntsAttr(tuple(ranks))
         self.set_views([v.permuted(self._loops_of(self.role(n))) for n, v in enumerate(views)])
 
-    def split_loop(self, loop: int, inner: int) -> None:
+    def split_loop(self, loop: int, inner: Size) -> None:
         ranks = list(self.ranks.data)
         ranks[next(kind for kind in range(4) if loop < sum(ranks[: kind + 1]))] += 1
         self.set_loops([view.split(loop, inner) for view in self.over_all_loops()], ranks)

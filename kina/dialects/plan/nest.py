@@ -11,12 +11,18 @@ from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
 
 from kina.dialects.kina.base import IntAttr, require
-from kina.dialects.kina.types import Placement
+from kina.dialects.kina.types import Placement, Shape, upstream_shape
 from kina.dialects.plan.access import AccessOp, var_view_def
 from kina.dialects.plan.buffers import AllocOp, element_of
 from kina.dialects.plan.contraction import ContractOp
 from kina.dialects.plan.scalars import REDUCTIONS, STORE, verify_body, yielded
 from kina.dialects.plan.views import View
+from kina.dialects.reshaping import may_move
+
+
+def table_type(view: View) -> MemRefType:
+    """That of the argument through which the body of a nest reads a table."""
+    return MemRefType(element_of(view.buffer), upstream_shape(view.shape))
 
 
 @irdl_op_definition
@@ -50,7 +56,7 @@ class NestOp(AccessOp):
         return cls.on(inputs, tables, outputs, regions=[Region(body)], combiners=names)
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return self.layouts.data[-1].shape
 
     @property
@@ -67,8 +73,7 @@ class NestOp(AccessOp):
     def parallel_axes(self) -> list[int]:
         """Those that no output reduces, in the order in which the first output lies in memory."""
         outputs = self.outputs
-        axes = (a for a in range(len(self.shape)) if all(view.strides[a] for view in outputs))
-        return sorted(axes, key=lambda axis: -outputs[0].strides[axis])
+        return [a for a in outputs[0].memory_order if all(view.strides[a] for view in outputs)]
 
     @property
     def combiner_names(self) -> list[str]:
@@ -90,10 +95,10 @@ class NestOp(AccessOp):
         require(len(self.combiners) == len(outputs), "needs a combiner for each output")
         for view, name in zip(outputs, self.combiner_names, strict=True):
             require(name == STORE or name in REDUCTIONS, f"cannot combine with {name}")
-            repeats = any(size > 1 and not stride for size, stride in view.axes)
+            repeats = any(may_move(size) and not stride for size, stride in view.axes)
             require(name != STORE or not repeats, "stores to one element several times")
         arguments = [element_of(view.buffer) for view in inputs]
-        arguments += [MemRefType(element_of(view.buffer), view.shape) for view in tables]
+        arguments += map(table_type, tables)
         results = [element_of(view.buffer) for view in outputs]
         verify_body("the body", self.body.block, arguments, results)
 

@@ -4,7 +4,7 @@ from xdsl.dialects.builtin import IntegerType, StringAttr, SymbolRefAttr, UnitAt
 from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, result_def
 
 from kina.dialects.kina import DType, Placement
-from kina.dialects.kina.base import IntAttr, require, require_types
+from kina.dialects.kina.base import IntAttr, SizeAttr, require, require_types
 from kina.dialects.kina.module import describe_location
 from kina.dialects.plan.access import AccessOp, var_view_def, view_def
 from kina.dialects.plan.buffers import element_of, space_of
@@ -82,7 +82,7 @@ class CheckIndexOp(AccessOp):
 
     name = "plan.check_index"
     index = view_def()
-    limit = prop_def(IntAttr)
+    limit = prop_def(SizeAttr)
     unsigned = opt_prop_def(UnitAttr)
     after_results = opt_prop_def(UnitAttr)
 

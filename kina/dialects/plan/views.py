@@ -1,46 +1,53 @@
 """Strided views of flat buffers, and the algebra on them."""
 
-import math
 from collections.abc import Iterable, Sequence
-from operator import ge, mul
 from typing import NamedTuple
 
 from xdsl.ir import SSAValue
 
-from kina.dialects.reshaping import coordinates, factors, row_major
+from kina.dialects.reshaping import coordinates, factors, may_move, row_major
+from kina.symbolic import Size, less, product, typical
+
+Axis = tuple[Size, Size]
+"""A size and a stride."""
 
 
 class DynamicOffset(NamedTuple):
     """A run-time part of an offset: `index_value * stride`, with the index below `limit`."""
 
     index_value: SSAValue
-    stride: int
-    limit: int
+    stride: Size
+    limit: Size
+
+
+class Span(NamedTuple):
+    start: Size
+    stop: Size
 
 
 class View(NamedTuple):
     """Element `i` of the view is `buffer[offset + dynamic offsets + i · strides]`.
 
     No stride is negative, and an axis of size 1 has stride 0, so that equal views compare equal.
+    An axis of a run-time size keeps its stride, though that size may turn out to be 1 or 0.
     """
 
     buffer: SSAValue
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    offset: int = 0
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
+    offset: Size = 0
     dynamic: tuple[DynamicOffset, ...] = ()
 
     @staticmethod
-    def dense(buffer: SSAValue, shape: Sequence[int]) -> "View":
+    def dense(buffer: SSAValue, shape: Sequence[Size]) -> "View":
         return View(buffer, tuple(shape), row_major(shape))
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Size:
+        return product(self.shape)
 
     @property
-    def axes(self) -> list[tuple[int, int]]:
-        """The size and stride of each axis."""
+    def axes(self) -> list[Axis]:
         return list(zip(self.shape, self.strides, strict=True))
 
     @property
@@ -52,24 +59,31 @@ class View(NamedTuple):
     def is_dense(self) -> bool:
         return self.strides == row_major(self.shape)
 
-    def extent(self, first_axis: int = 0) -> int:
-        """How many elements of the buffer the axes from `first_axis` on span."""
+    def extent(self, first_axis: int = 0) -> Size:
+        """How many elements of the buffer the axes from `first_axis` on span, unless empty."""
         return 1 + sum((size - 1) * stride for size, stride in self.axes[first_axis:])
 
-    def span(self, ignoring: Sequence[DynamicOffset] = ()) -> range:
+    def span(self, ignoring: Sequence[DynamicOffset] = ()) -> Span:
         """The positions that it can reach, for any dynamic offsets but those ignored."""
         moves = sum((d.limit - 1) * d.stride for d in self.dynamic if d not in ignoring)
-        return range(self.offset, self.offset + self.extent() + moves)
+        return Span(self.offset, self.offset + self.extent() + moves)
 
     @property
-    def footprint(self) -> int:
+    def footprint(self) -> Size:
         """About how many distinct elements it has. Broadcasts and windows repeat theirs."""
-        return min(math.prod(size for size, stride in self.axes if stride), self.extent())
+        return min(
+            product(size for size, stride in self.axes if stride), self.extent(), key=typical
+        )
 
-    def with_axes(self, axes: Iterable[tuple[int, int]]) -> "View":
+    @property
+    def memory_order(self) -> list[int]:
+        """Its axes, from the largest stride to the least. For run-time strides it is a guess."""
+        return sorted(range(len(self.shape)), key=lambda axis: -typical(self.strides[axis]))
+
+    def with_axes(self, axes: Iterable[Axis]) -> "View":
         pairs = list(axes)
         shape = tuple(size for size, _ in pairs)
-        strides = tuple(stride if size > 1 else 0 for size, stride in pairs)
+        strides = tuple(stride if may_move(size) else 0 for size, stride in pairs)
         return View(self.buffer, shape, strides, self.offset, self.dynamic)
 
     def permuted(self, order: Iterable[int]) -> "View":
@@ -85,23 +99,23 @@ class View(NamedTuple):
         moved = (DynamicOffset(index, stride, size),) if stride else ()
         return self.with_axes(rest)._replace(dynamic=self.dynamic + moved)
 
-    def split(self, axis: int, inner: int) -> "View":
+    def split(self, axis: int, inner: Size) -> "View":
         """With `axis` as two, of which the second has `inner` positions."""
         axes = self.axes
         size, stride = axes[axis]
         axes[axis : axis + 1] = (size // inner, stride * inner), (inner, stride)
         return self.with_axes(axes)
 
-    def splits_for(self, shape: Sequence[int]) -> list[tuple[int, int]] | None:
+    def splits_for(self, shape: Sequence[Size]) -> list[tuple[int, Size]] | None:
         """The calls of `split` after which each axis runs along only one of a buffer's `shape`."""
-        splits: list[tuple[int, int]] = []
+        splits: list[tuple[int, Size]] = []
         for axis, (size, stride) in reversed(list(enumerate(self.axes))):
             if (along := factors(size, stride, shape)) is None:
                 return None
             splits += [(axis, inner.size) for inner in reversed(along[1:])]
         return splits
 
-    def reshaped(self, shape: Sequence[int]) -> "View | None":
+    def reshaped(self, shape: Sequence[Size]) -> "View | None":
         """The same elements in another shape, if strides can say so."""
         return View.dense(self.buffer, shape).placed_in(self)
 
@@ -114,17 +128,19 @@ class View(NamedTuple):
         if place.is_dense:
             offset, dynamic = place.offset + self.offset, place.dynamic + self.dynamic
             return View(place.buffer, self.shape, self.strides, offset, dynamic)
+        if 0 in place.shape:
+            return None
         # Each axis must run along one axis of `place`, and together they must stay within it.
         reach = coordinates(self.offset, place.shape)
-        offset = place.offset + sum(map(mul, reach, place.strides))
-        strides: list[int] = []
+        offset = place.offset + sum(at * by for at, by in zip(reach, place.strides, strict=True))
+        strides: list[Size] = []
         for size, stride in (*self.axes, *((d.limit, d.stride) for d in self.dynamic)):
             if (along := factors(size, stride, place.shape)) is None or len(along) > 1:
                 return None
             strides.append(sum(step * place.strides[axis] for axis, _, step in along))
             for axis, _, step in along:
                 reach[axis] += (size - 1) * step
-        if any(map(ge, reach, place.shape)):
+        if not all(map(less, reach[1:], place.shape[1:])):  # the buffer bounds the first
             return None
         moves = zip(self.dynamic, strides[len(self.shape) :], strict=True)
         dynamic = (*place.dynamic, *(d._replace(stride=stride) for d, stride in moves if stride))
@@ -163,7 +179,7 @@ def coalesced(views: Sequence[View], first: int = 0, last: int | None = None) ->
     """Views that agree on the axes in `[first, last)`, with as few of those axes as will do."""
     shape = views[0].shape
     last = len(shape) if last is None else last
-    sizes: list[int] = []
+    sizes: list[Size] = []
     innermost: list[int] = []  # for each merged axis, the old axis whose stride it takes
     for axis in range(first, last):
         if shape[axis] == 1:

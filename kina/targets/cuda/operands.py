@@ -106,7 +106,7 @@ class Operands:
                 assert not view.dynamic, "positions have no address to add an offset to"
             elif not is_temporary(view):
                 start = start_of(view)
-                extent = len(view.span(ignoring=start.dynamic))
+                extent = view.span(ignoring=start.dynamic).stop - view.offset
                 self.extents[start] = max(self.extents.get(start, 0), extent)
 
     def key(self) -> Hashable:

@@ -6,7 +6,7 @@ Any other condition is unknown, so that a kernel skips less but stays right.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple, cast
 
@@ -18,9 +18,13 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder, constant_of
 from kina.dialects.kina.attention import FIRST_INPUT
 from kina.dialects.plan.scalars import yielded
+from kina.symbolic import Size, fixed
 
 _LARGEST_SCALAR = 1 << 22
-"""Sums of such scalars neither wrap nor round. A comparison with a larger one is unknown."""
+"""Sums of such scalars neither wrap nor round. A comparison with a larger one is unknown.
+
+A position along an axis of a run-time size is treated in the same way.
+"""
 _EXACT_FLOATS = 1 << 24
 _PREDICATES = {"cmpi": arith.CMPI_COMPARISON_OPERATIONS, "cmpf": arith.CMPF_COMPARISON_OPERATIONS}
 
@@ -138,9 +142,10 @@ class Mask:
         arguments, (*_, t, n) = op.scores.block.args, op.score_shape
         _, self._query, self._key = arguments[:FIRST_INPUT]
         self._inputs = arguments[FIRST_INPUT:]
-        self._sizes: dict[SSAValue, int] = {self._query: t, self._key: n}
+        self._sizes: dict[SSAValue, Size] = {self._query: t, self._key: n}
         self._sums: dict[SSAValue, _Sum | None] = {
-            x: _Sum({x: 1}, 0, 0, size - 1) for x, size in self._sizes.items()
+            x: _Sum({x: 1}, 0, 0, size - 1 if isinstance(size, int) else _LARGEST_SCALAR)
+            for x, size in self._sizes.items()
         }
         for x, view in zip(self._inputs, op.inputs, strict=True):
             if isinstance(x.type, IntegerType) and not any(view.strides[-2:]):
@@ -155,16 +160,29 @@ class Mask:
         self.stored = [position for position, x in enumerate(self._inputs) if x in tested]
 
     def keys(
-        self, e: Builder, first: SSAValue, last: SSAValue, scalars: Mapping[int, SSAValue]
+        self,
+        e: Builder,
+        first: SSAValue,
+        last: SSAValue,
+        scalars: Mapping[int, SSAValue],
+        count: SSAValue | None = None,
     ) -> Ranges:
-        """The keys of the queries from `first` to `last`, both included and both `i64`."""
-        return self._ranges(e, self._key, (first, last), scalars)
+        """The keys of the queries from `first` to `last`, both included and both `i64`.
+
+        If the number of keys is a run-time size, `count` must hold it, as an `i64` too.
+        """
+        return self._ranges(e, self._key, (first, last), scalars, count)
 
     def queries(
-        self, e: Builder, first: SSAValue, last: SSAValue, scalars: Mapping[int, SSAValue]
+        self,
+        e: Builder,
+        first: SSAValue,
+        last: SSAValue,
+        scalars: Mapping[int, SSAValue],
+        count: SSAValue | None = None,
     ) -> Ranges:
-        """The queries of the keys from `first` to `last`, both included and both `i64`."""
-        return self._ranges(e, self._query, (first, last), scalars)
+        """The same as `keys`, with queries and keys swapped."""
+        return self._ranges(e, self._query, (first, last), scalars, count)
 
     def _ranges(
         self,
@@ -172,13 +190,17 @@ class Mask:
         axis: SSAValue,
         across: tuple[SSAValue, SSAValue],
         scalars: Mapping[int, SSAValue],
+        count: SSAValue | None,
     ) -> Ranges:
         known: dict[SSAValue, SSAValue] = {
             self._inputs[position]: x if x.type == i64 else e.convert("extsi", x, i64)
             for position, x in scalars.items()
             if position in self.scalars
         }
-        maybe, surely = _Solver(e, axis, self._sizes[axis], across, known).spans(self._visible)
+        count = count or e.constant(fixed(self._sizes[axis]), i64)
+        ends = ((count if x is axis else across[1], size) for x, size in self._sizes.items())
+        unbounded = [end for end, size in ends if not isinstance(size, int)]
+        maybe, surely = _Solver(e, axis, count, across, known, unbounded).spans(self._visible)
         stop = e("maxsi", maybe.stop, maybe.start)
         seen_start = e("minsi", e("maxsi", surely.start, maybe.start), stop)
         seen_stop = e("minsi", e("maxsi", surely.stop, seen_start), stop)
@@ -250,20 +272,23 @@ def _arguments_of(condition: _Condition) -> Iterator[SSAValue]:
 class _Solver:
     """Emits the span of `axis` where a condition may hold, and one where it surely does.
 
-    The other position is anywhere in `across`. A span is empty unless `start < stop`.
+    The other position is anywhere in `across`. A span is empty unless `start < stop`. Nothing is
+    known if one of the positions `unbounded` is too large.
     """
 
     def __init__(
         self,
         e: Builder,
         axis: SSAValue,
-        size: int,
+        count: SSAValue,
         across: tuple[SSAValue, SSAValue],
         scalars: Mapping[SSAValue, SSAValue],
+        unbounded: Sequence[SSAValue],
     ):
         self._e, self._axis, self._across, self._scalars = e, axis, across, scalars
-        self._all = _Span(e.constant(0, i64), e.constant(size, i64))
+        self._all = _Span(e.constant(0, i64), count)
         self._none = _Span(self._all.start, self._all.start)
+        self._unbounded = unbounded
 
     def spans(self, condition: _Condition) -> tuple[_Span, _Span]:
         if condition is None:
@@ -281,6 +306,8 @@ class _Solver:
         e, coefficient = self._e, total.terms.get(self._axis, 0)
         most = least = e.constant(total.constant, i64)
         in_range = e.constant(1, i1)
+        for position in self._unbounded:
+            in_range = e("andi", in_range, e.compare("sle", position, _LARGEST_SCALAR))
         for x, factor in total.terms.items():
             if x is self._axis:
                 continue

@@ -1,6 +1,5 @@
 """Ways to walk and edit a plan."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -15,6 +14,7 @@ from kina.dialects import plan
 from kina.dialects.kina.module import is_public
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import identity_body, replace_body
+from kina.symbolic import Size, product
 
 PARAMETERS_ATTRIBUTE = "plan.parameters"
 """How many of a planned function's buffers are parameters. The rest are its results."""
@@ -83,9 +83,9 @@ def erase(op: Operation) -> None:
     cast(Block, op.parent).erase_op(op)
 
 
-def allocate(before: Operation, element: Attribute, shape: Sequence[int], beside: View) -> View:
+def allocate(before: Operation, element: Attribute, shape: Sequence[Size], beside: View) -> View:
     """A new temporary, in the memory that holds `beside`."""
-    alloc = plan.AllocOp.of(element, math.prod(shape), plan.space_of(beside.buffer))
+    alloc = plan.AllocOp.of(element, product(shape), plan.space_of(beside.buffer))
     insert_before(before, alloc)
     return View.dense(alloc.buffer, shape)
 

@@ -2,8 +2,8 @@
 // RUN: kina-opt %s --print-op-generic | kina-opt | filecheck %s
 
 func.func @f(%a: memref<48xbf16>, %b: memref<24xf32>, %i: memref<2xi32>, %c: memref<32xf32>) {
-  // CHECK: plan.check_index index(%i[] at 1) <{limit = #kina.int<2>}>
-  plan.check_index index(%i[] at 1) <{limit = #kina.int<2>}>
+  // CHECK: plan.check_index index(%i[] at 1) <{limit = #kina.size<2>}>
+  plan.check_index index(%i[] at 1) <{limit = #kina.size<2>}>
   // CHECK: %n = plan.load source(%i[] at 1) -> i32
   %n = plan.load source(%i[] by [] at 1) -> i32
   %at = arith.index_cast %n : i32 to index

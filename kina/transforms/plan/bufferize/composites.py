@@ -10,7 +10,7 @@ from xdsl.utils.exceptions import DiagnosticException
 
 from kina.dialects import plan
 from kina.dialects.builder import Builder
-from kina.dialects.kina import DType, IntAttr
+from kina.dialects.kina import DType, SizeAttr
 from kina.dialects.plan import View
 from kina.transforms.plan.bufferize import attention
 from kina.transforms.plan.bufferize.buffers import Buffers
@@ -43,7 +43,7 @@ def _check_index(buffers: Buffers, call: func.CallOp, composite: Composite) -> S
     if indices.size:
         is_one = indices.footprint == 1
         index = indices.with_axes([]) if is_one else _largest_unsigned(buffers, indices, dtype)
-        check = plan.CheckIndexOp.on(index, limit=IntAttr(composite.number("limit")))
+        check = plan.CheckIndexOp.on(index, limit=SizeAttr(composite.number("limit")))
         check.unsigned = UnitAttr() if dtype.is_unsigned else None
         buffers.emit(check)
     return [indices]

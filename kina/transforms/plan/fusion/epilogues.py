@@ -66,7 +66,7 @@ class AttachEpilogue(RewritePattern):
 def _in_order_of(result: View, nest: NestOp) -> list[View] | None:
     """The nest's views, with loops that take each element of `result` once and in order."""
     read, *others = {view for view in nest.inputs if view.buffer is result.buffer}
-    order = sorted(range(len(read.shape)), key=lambda axis: -read.strides[axis])
+    order = read.memory_order
     views = plan.coalesced([view.permuted(order) for view in (read, *nest.loop_views)])
     if others or views[0] != View.dense(result.buffer, views[0].shape) or read.size != result.size:
         return None

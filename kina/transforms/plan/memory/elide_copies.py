@@ -24,7 +24,7 @@ from kina.transforms.plan.rewriting import blocks_in, planned_functions, steps_i
 def _destination(copy: plan.CopyOp) -> View | None:
     """Where the copy puts the elements of its source buffer, if it takes each exactly once."""
     source, target = copy.views
-    order = sorted(range(len(source.shape)), key=lambda axis: -source.strides[axis])
+    order = source.memory_order
     whole = source.permuted(order)
     if whole.is_dense and whole.size == plan.size_of(source.buffer) and not whole.dynamic:
         return target.permuted(order)
