@@ -6,6 +6,7 @@ import numpy as np
 mp.mp.prec = 400
 NODES = 200
 ROUND = {"F32": lambda x: float(str(np.float32(float(x)))), "F64": float}
+ERFC_VANISHES = {"F32": 10.125, "F64": 27.25}
 
 
 def fit(function, low, high, terms, format, weight=lambda x: 1):
@@ -62,6 +63,20 @@ def erf_far(limit, terms, format):
     return fit(lambda x: mp.log(erfc(x)), 0, limit - 1, terms, format, erfc)
 
 
+def erfc(terms, format):
+    def slope(centred):
+        s = centred + 0.5
+        x = 2 * s / (1 - s)
+        return (mp.log(mp.erfc(x) / (1 - s)) + x * x) / s
+
+    limit = ERFC_VANISHES[format]
+    return fit(slope, -0.5, limit / (2 + limit) - 0.5, terms, format, lambda u: u + 0.5)
+
+
+def lgamma(terms):
+    return fit(lambda u: mp.loggamma(u + 1.5) / (u * u - 0.25), -1, 1, terms, "F64")
+
+
 def of_square(function, limit, terms, power):
     """For each format, a polynomial in x^2 whose error counts in proportion to x^(2 power)."""
     return {
@@ -96,6 +111,17 @@ def tables():
         "log(erfc(x)) as a polynomial in x - 1, from 1 to where erf(x) rounds to 1.",
         {"F32": erf_far(4, 7, "F32"), "F64": erf_far(6, 18, "F64")},
     )
+    yield "ERFC_VANISHES", "From here, erfc(x) rounds to 0.", ERFC_VANISHES
+    yield (
+        "ERFC",
+        "(log(erfc(x) / (1 - s)) + x^2) / s as a polynomial in s - 0.5, where s = x / (2 + x).",
+        {"F32": erfc(9, "F32"), "F64": erfc(25, "F64")},
+    )
+    yield (
+        "LGAMMA",
+        "lgamma(x) / ((x - 1) (x - 2)) as a polynomial in x - 1.5, within 1, in F64.",
+        lgamma(38),
+    )
     yield (
         "LOG",
         "(log1p(m) - m) / m^2 in F32, for 1 + m between sqrt(1/2) and sqrt(2).",
@@ -115,6 +141,11 @@ def tables():
         "COS",
         "(cos(r) - 1 + r^2 / 2) / r^4 as a polynomial in r^2, for r up to pi / 4.",
         of_square(lambda r: (mp.cos(r) - 1 + r**2 / 2) / r**4, 0.786, (3, 6), 2),
+    )
+    yield (
+        "ASIN",
+        "(asin(s) - s) / s^3 as a polynomial in s^2, for s up to 1 / 2.",
+        of_square(lambda s: (mp.asin(s) - s) / s**3, 0.5, (5, 12), 1),
     )
     yield (
         "ATAN",

@@ -27,6 +27,7 @@ MISSING = (
     "func.constant",
     "llvm.intr.masked.load",
     "llvm.intr.prefetch",
+    "math.erfc",
     "memref.prefetch",
     "vector.from_elements",
     "vector.gather",

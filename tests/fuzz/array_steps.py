@@ -47,7 +47,30 @@ def flip(s):
 def cumsum(s):
     x, axis = _with_axis(s, NUMBERS)
     if axis is not None:
-        s.let(f"cumsum({x}, {axis})", x.but(x.total_dtype))
+        s.let(f"{s.pick(['cumsum', 'cumsum', 'cumprod'])}({x}, {axis})", x.but(x.total_dtype))
+
+
+def roll(s):
+    x, axis = _with_axis(s)
+    if axis is not None:
+        s.let(f"roll({x}, {s.index([], 9) if s.chance(2) else s.pick([1, -2, 7])}, {axis})", x)
+
+
+def scatter(s):
+    x = s.some()
+    if x.rank and x.size:
+        count = s.pick([2, 1, x.shape[0]])
+        updates = s.need(x.but(shape=resized(x.shape, 0, count)))
+        s.let(f"scatter({x}, {s.index([count], x.shape[0])}, {updates})", x)
+
+
+def eye_or_linspace(s):
+    x = s.some(FLOATS)
+    if x.rank and x.size:
+        n = x.shape[-1]
+        is_square = x.shape[-2:] == (n, n)
+        made = f"eye({x.dtype}, {n}" if is_square else f"linspace({x.dtype}, -1, 2.5, {n}"
+        s.let(f"{x} + {made}, placement({x})).broadcast(shape({x}))", x)
 
 
 def sort(s):
@@ -65,7 +88,9 @@ def pad(s):
         before, after = s.pick([1, 0, 3]), s.pick([0, 1, 2])
         shape = resized(x.shape, axis, before + x.shape[axis] + after)
         if bulk(shape) <= LARGEST:
-            s.let(f"pad({x}, {axis}, {before}, {after}, {s.number(x.dtype)})", x.but(shape=shape))
+            mode = s.pick(["", "", "edge", "reflect", "wrap"])
+            fill = f'mode = "{mode}"' if mode else s.number(x.dtype)
+            s.let(f"pad({x}, {axis}, {before}, {after}, {fill})", x.but(shape=shape))
 
 
 def windows(s):
@@ -124,5 +149,5 @@ def einsum(s):
 
 ALL = [
     *(subscript, subscript, gather_along, flip, cumsum, sort, pad, windows, convolution, stack),
-    *(other_reduction, einsum),
+    *(other_reduction, einsum, roll, scatter, eye_or_linspace),
 ]

@@ -193,6 +193,10 @@ class _Evaluator:
             return y.freed(_turns_between_corners(op, xs))
         if isinstance(op, k.AbsOp):
             y = Bounds(np.where(xs[0].spans_zero, 0.0, y.low), y.high)
+        elif isinstance(op, k.CoshOp):
+            y = Bounds(np.where(xs[0].spans_zero, 1.0, y.low), y.high)
+        elif isinstance(op, k.LgammaOp):  # the reference is itself a difference of such terms
+            y = _widened(y, 1e-14 * (1 + abs(y.high))).freed(~xs[0].is_exact & (xs[0].low < 1.47))
         elif isinstance(op, k.SigmoidDerivativeOp):
             y = Bounds(y.low, np.where(xs[0].spans_zero, 0.25, y.high))
         elif isinstance(op, k.SinOp | k.CosOp):

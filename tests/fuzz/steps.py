@@ -18,12 +18,15 @@ _FLOAT_FORMS = [
     *(f"{name}(abs(x) + 0.5)" for name in ("sqrt", "rsqrt", "log", "log1p")),
     *("pow(x, 2)", "pow(x, 3)", "pow(abs(x) + 1, y)", "pow(x, y)", "x / (y * y + 1)"),
     *("x % (abs(y) + 1)", "atan2(x, y)", "where(isnan(x), y, x)", "where(isfinite(x), x, N)"),
+    *(f"{name}(x)" for name in ("asin", "acos", "atan", "sinh", "cosh", "erfc")),
+    *("log2(abs(x) + 0.5)", "lgamma(abs(x) + 1.5)"),
     *("where(x > 0, sqrt(x), y)", "where(x <= 0, N, log(x) * y)"),
 ]
 _NUMBER_FORMS = [
     *("x + y", "x * y", "x - y") * 3,
     *("-x", "abs(x)", "sign(x)", "x / y", "x % y", "maximum(x, y)", "minimum(x, y)"),
     *("x + N", "x * N", "N - x", "x / N", "maximum(x, N)", "where(x > N, x, y)"),
+    "clip(x, y, N)",
 ]
 _INTEGER_FORMS = [
     f"{name}(x, y)" for name in ("bit_and", "bit_or", "bit_xor", "shift_left", "shift_right")

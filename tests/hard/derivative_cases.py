@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import digamma, zeta
 from scipy.special import expit as sigmoid
 
-from hard.sweep import precise_erf
+from hard.sweep import precise_erf, precise_erfc, precise_lgamma
 
-PI = 4 * np.arctan(np.longdouble(1))
+PI, LN2 = 4 * np.arctan(np.longdouble(1)), np.log(np.longdouble(2))
 WIDTH = 8
 """The length of a row."""
 
@@ -55,6 +56,22 @@ def _erf(x, y):
     return precise_erf(x), first, -2 * x * first
 
 
+def _erfc(x, y):
+    return precise_erfc(x), *(-each for each in _erf(x, y)[1:])
+
+
+def _arcsine(value, x, sign):
+    rest = (1 - x) * (1 + x)
+    return value, sign * rest**-0.5, sign * x * rest**-1.5
+
+
+def _lgamma(x, y):
+    """SciPy's doubles are the reference of the derivatives, and may be off by an ulp or two."""
+    size = abs(x).astype(np.float64)
+    first = Terms(digamma(size) * np.sign(x), np.fmax(abs(digamma(size)), 4))
+    return precise_lgamma(abs(x)), first, zeta(2, size)
+
+
 def _power(x, y):
     return x**y, y * x ** (y - 1), y * (y - 1) * x ** (y - 2)
 
@@ -76,10 +93,9 @@ def _gelu(x, y):
 
 
 def _exact_gelu(x, y):
-    gate = [0.5 + 0 * x, precise_erf(x / np.sqrt(np.longdouble(2))) / 2]
+    gate = precise_erfc(-x / np.sqrt(np.longdouble(2))) / 2
     density = np.exp(-x * x / 2) / np.sqrt(2 * PI)
-    value = _sum(*(x * term for term in gate))
-    return value, _sum(*gate, x * density), _sum(2 * density, -x * x * density)
+    return x * gate, _sum(gate, x * density), _sum(2 * density, -x * x * density)
 
 
 def _unary(name, reference):
@@ -98,12 +114,20 @@ ELEMENTWISE = [
     _unary("expm1", lambda x: (np.expm1(x), np.exp(x), np.exp(x))),
     _unary("log", lambda x: (np.log(x), 1 / x, -1 / x**2)),
     _unary("log1p", lambda x: (np.log1p(x), 1 / (1 + x), -1 / (1 + x) ** 2)),
+    _unary("log2", lambda x: (np.log2(x), 1 / x / LN2, -1 / x**2 / LN2)),
+    _unary("asin", lambda x: _arcsine(np.arcsin(x), x, 1)),
+    _unary("acos", lambda x: _arcsine(np.arccos(x), x, -1)),
+    _unary("atan", lambda x: _atan2(x, 1, 1)),
+    _unary("sinh", lambda x: (np.sinh(x), np.cosh(x), np.sinh(x))),
+    _unary("cosh", lambda x: (np.cosh(x), np.sinh(x), np.cosh(x))),
     _unary("sin", lambda x: (np.sin(x), np.cos(x), -np.sin(x))),
     _unary("cos", lambda x: (np.cos(x), -np.sin(x), -np.cos(x))),
     _unary("tan", lambda x: (np.tan(x), np.cos(x) ** -2, 2 * np.tan(x) * np.cos(x) ** -2)),
     _unary("sigmoid", lambda x: (sigmoid(x), _bell(x), -_bell(x) * np.tanh(x / 2))),
     Elementwise("tanh(x)", "x.tanh()", _tanh),
     Elementwise("erf(x)", "x.erf()", _erf, lambda x: 1 + x * x),
+    Elementwise("erfc(x)", "x.erfc()", _erfc, lambda x: 1 + x * x),
+    Elementwise("lgamma(abs(x))", "x.abs().lgamma()", _lgamma),
     Elementwise("x * y", "x * y", lambda x, y: (x * y, y, 0)),
     Elementwise("x / y", "x / y", lambda x, y: (x / y, 1 / y, 0)),
     Elementwise("y / x", "y / x", lambda x, y: (y / x, -y / x**2, 2 * y / x**3)),

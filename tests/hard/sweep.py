@@ -20,9 +20,33 @@ def precise_erf(x):
     # Only between these is it neither 2x / sqrt(pi) nor 1, to the last bit.
     y = np.where(abs(x) < 1, x / np.sqrt(np.arctan(np.longdouble(1))), np.sign(x))
     inside = (abs(x) > 1e-10) & (abs(x) < 7)
-    distinct, back = np.unique(x[inside], return_inverse=True)
+    y[inside] = _by_mpmath(mpmath.erf, x[inside])
+    return y
+
+
+def _by_mpmath(function, x):
+    distinct, back = np.unique(x, return_inverse=True)
     with mpmath.workdps(25):
-        y[inside] = np.array([str(mpmath.erf(float(each))) for each in distinct], x.dtype)[back]
+        return np.array([str(function(float(each))) for each in distinct], x.dtype)[back]
+
+
+def precise_erfc(x):
+    if x.dtype == np.float64:
+        return special.erfc(x)
+    y, inside = 1 - precise_erf(np.where((x > 0.5) & (x < 28), 0, x)), (x > 0.5) & (x < 28)
+    y[inside] = _by_mpmath(mpmath.erfc, x[inside])
+    return y
+
+
+def precise_lgamma(x):
+    y = np.where((x <= 0) & (x == np.floor(x)), np.inf, special.gammaln(x.astype(np.float64)))
+    if x.dtype == np.float64:
+        return y
+    # Outside these, the first terms of its series are right to the last bit.
+    tiny, huge, y = abs(x) < 1e-20, (x > 1e20) & (x < np.inf), y.astype(x.dtype)
+    y[tiny], y[huge] = -np.log(abs(x[tiny])), x[huge] * (np.log(x[huge]) - 1)
+    inside = np.isfinite(y) & ~tiny & ~huge
+    y[inside] = _by_mpmath(lambda each: mpmath.loggamma(each).real, x[inside])
     return y
 
 
@@ -33,11 +57,19 @@ REFERENCES = {
     "expm1(x)": np.expm1,
     "log(x)": np.log,
     "log1p(x)": np.log1p,
+    "log2(x)": np.log2,
     "sin(x)": np.sin,
     "cos(x)": np.cos,
     "tan(x)": np.tan,
+    "asin(x)": np.arcsin,
+    "acos(x)": np.arccos,
+    "atan(x)": np.arctan,
+    "sinh(x)": np.sinh,
+    "cosh(x)": np.cosh,
     "tanh(x)": np.tanh,
     "erf(x)": precise_erf,
+    "erfc(x)": precise_erfc,
+    "lgamma(x)": precise_lgamma,
     "sigmoid(x)": special.expit,
     "floor(x)": np.floor,
     "ceil(x)": np.ceil,
@@ -72,6 +104,7 @@ def _edges(limits):
     return [
         *np.log([float(limits.max), float(limits.tiny), float(limits.smallest_subnormal)]),
         *(1, 2, 4, 6, 9.5, 19.5, 0.5**0.5, 2**0.5 - 1, np.log(2) / 2, np.log(2) / 4, 2**23, 2**40),
+        *(0.5, 2.5, 10, 27.2, np.log(float(limits.max)) + np.log(2)),
         *(np.pi / 2 * np.array([0.5, 1, 2, 3, 4, 29, 161, 100_003])),
         # The float that is nearest to a multiple of pi / 2.
         16367173 * 2.0**72 if limits.bits == 32 else 6381956970095103 * 2.0**797,
@@ -127,9 +160,16 @@ def ulps(got, want, limits, of=None):
     return errors
 
 
-def _strict_ulps(got, want):
+def _unit(name, x, want):
+    """What an error is counted in. Left of 0, `lgamma` is a difference, which only F32 outgrows."""
+    if name != "lgamma(x)" or x.dtype != np.float64:
+        return want
+    return np.where(x < 0, np.fmax(abs(want), 2 + 2 * abs(special.gammaln(1 - x))), want)
+
+
+def _strict_ulps(got, want, unit):
     """Infinite too where an infinity, or an exact zero with its sign, is not as it should be."""
-    errors = ulps(got, want, np.finfo(got.dtype))
+    errors = ulps(got, want, np.finfo(got.dtype), unit)
     errors[np.isinf(want) & (got != want)] = np.inf
     errors[(want == 0) & ((got != 0) | (np.signbit(got) != np.signbit(want)))] = np.inf
     return errors
@@ -143,7 +183,8 @@ def worst_errors(libraries, name, T, each):
         for chunk in _chunks(name, T, each):
             want = REFERENCES[name](*(values.astype(FORMATS[T][2]) for values in chunk[:arity]))
             for n, library in enumerate(libraries):
-                errors = _strict_ulps(evaluate(library, name, T, *chunk), want)
+                got = evaluate(library, name, T, *chunk)
+                errors = _strict_ulps(got, want, _unit(name, chunk[0], want))
                 at = errors.argmax()
                 found = float(errors[at]), ", ".join(str(values[at]) for values in chunk[:arity])
                 worst[n] = max(worst[n], found)

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from operator import lshift, rshift
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
 FLOATS = ("F16", "BF16", "F32", "F64")
 INTEGERS = ("I8", "I32", "I64", "U8", "U32")
@@ -90,6 +92,13 @@ def scattered(table, i, updates):
     return table
 
 
+def overwritten(table, i, updates):
+    table = table.copy()
+    for position in np.ndindex(i.shape):
+        table[i[position]] = updates[position]
+    return table
+
+
 def updated(x, start, y):
     x = x.copy()
     x[:, start : start + y.shape[1]] = y
@@ -119,6 +128,10 @@ OPS = {
         NUMERIC,
         **FIXED,
     ),
+    "eye": op("eye(T, 3)", lambda x: np.eye(3, dtype=x.dtype), SOME, **FIXED),
+    "linspace": op(
+        "linspace(T, x, 2, 7)", lambda x: np.linspace(x, 2, 7), ("BF16", "F64"), x=Sample(())
+    ),
     # Arithmetic
     "add": pair("x + y", np.add),
     "sub": pair("x - y", np.subtract),
@@ -136,6 +149,7 @@ OPS = {
     "sign": each("sign(x)", lambda x: np.where(x == 0, x, np.sign(x)), NUMERIC),
     "maximum": pair("maximum(x, y)", np.maximum),
     "minimum": pair("minimum(x, y)", np.minimum),
+    "clip": op("clip(x, y, 1)", lambda x, y: np.clip(x, y, 1), ("F32", "I32"), x=X, y=X),
     # Floating
     "pow": pair("pow(x, y)", np.float_power, FLOATS, ulps=4, x=POSITIVE),
     "pow_of_number": each("pow(x, 3)", lambda x: x**3, ulps=4),
@@ -145,12 +159,20 @@ OPS = {
     "expm1": each("expm1(x)", np.expm1, ulps=4),
     "log": each("log(x)", np.log, ulps=4, x=POSITIVE),
     "log1p": each("log1p(x)", np.log1p, ulps=4, x=POSITIVE),
+    "log2": each("log2(x)", np.log2, ulps=4, x=POSITIVE),
     "sin": each("sin(x)", np.sin, ulps=4),
     "cos": each("cos(x)", np.cos, ulps=4),
     "tan": each("tan(x / 4)", lambda x: np.tan(x / 4), ulps=4),
     "atan2": pair("atan2(x, y)", np.arctan2, FLOATS, ulps=4, y=POSITIVE),
+    "asin": each("asin(x / 4)", lambda x: np.arcsin(x / 4), ulps=4),
+    "acos": each("acos(x / 4)", lambda x: np.arccos(x / 4), ulps=4),
+    "atan": each("atan(x)", np.arctan, ulps=4),
+    "sinh": each("sinh(x)", np.sinh, ulps=4),
+    "cosh": each("cosh(x)", np.cosh, ulps=4),
     "tanh": each("tanh(x)", np.tanh, ulps=4),
     "erf": each("erf(x)", np.vectorize(math.erf), ulps=4),
+    "erfc": each("erfc(x)", special.erfc, ulps=4),
+    "lgamma": op("lgamma(x)", special.gammaln, ("BF16", "F64"), 8, x=POSITIVE),
     "sigmoid": each("sigmoid(x)", lambda x: 1 / (1 + np.exp(-x)), ulps=4),
     "floor": each("floor(x)", np.floor),
     "ceil": each("ceil(x)", np.ceil),
@@ -205,6 +227,21 @@ OPS = {
         x=X,
         y=Sample(()),
     ),
+    **{
+        f"pad_{mode}_{before}": op(
+            f'pad(x, 1, {before}, 1, mode = "{mode}")',
+            partial(np.pad, pad_width=[(0, 0), (before, 1)], mode=mode),
+            ("F32", "Bool"),
+        )
+        for mode, before in [("edge", 2), ("reflect", 4), ("reflect", 11), ("wrap", 5), ("wrap", 6)]
+    },
+    "roll": op("roll(x, -7, 1)", lambda x: np.roll(x, -7, 1), SOME),
+    "roll_by": op(
+        "roll(x, i - 9, 1)", lambda x, i: np.roll(x, i - 9, 1), SOME, x=X, i=Sample((), below=20)
+    ),
+    "cumprod": op(
+        "cumprod(x, 1)", lambda x: x.cumprod(1, total_dtype(x)), ("BF16", "F32", "I8"), 4
+    ),
     "windows": op("windows(x, 1, 3, 2)", lambda x: sliding(x, 3, 2, 1), x=Sample((2, 8, 2))),
     "dilated_windows": op(
         "windows(x, 1, 2, 1, 3)", lambda x: sliding(x, 2, 1, 3), SOME, x=Sample((2, 8))
@@ -234,6 +271,9 @@ OPS = {
     "gather_last": op("x[:, i]", lambda x, i: x[:, i], SOME, x=X, i=Sample((2, 3), below=5)),
     "scatter_add": op(
         "x.scatter_add(i, y)", scattered, NUMERIC, 4, x=X, i=Sample((4,), below=3), y=Sample((4, 5))
+    ),
+    "scatter": op(
+        "x.scatter(i, y)", overwritten, SOME, x=X, i=Sample((2, 2), below=3), y=Sample((2, 2, 5))
     ),
     "take_few": op(
         "x.take_along_axis(i, -1)",

@@ -44,7 +44,8 @@ def imported_names(path):
 def imports(path):
     """The parts of Kina, and the other packages, that a file imports."""
     for name in imported_names(path):
-        first, *rest = name.split(".")
+        # The math functions are written with the dialects alone, so a transform may use them.
+        first, *rest = name.replace("kina.codegen.math.", "kina.dialects.").split(".")
         yield rest[0] if first == "kina" and rest else first
 
 
@@ -55,6 +56,12 @@ def test_a_part_imports_only_what_is_below_it(part):
     assert {
         (str(file), name) for file in files for name in imports(file) if name not in allowed
     } == set()
+
+
+def test_the_math_functions_import_only_the_dialects():
+    files = (PACKAGE / "codegen" / "math").glob("*.py")
+    used = {name for file in files for name in imports(file)}
+    assert used <= {"dialects", "xdsl"} | sys.stdlib_module_names
 
 
 def test_the_lowering_shares_no_definition_with_the_evaluator():

@@ -2,9 +2,10 @@
 
 | Module | Holds |
 |---|---|
-| `exponential` | `exp`, and the functions made of it: `expm1`, `tanh` and `erf` |
-| `logarithm` | `log`, `log1p` and `pow` |
-| `trigonometry` | `sin`, `cos`, `tan` and `atan2` |
+| `exponential` | `exp`, and the functions made of it: `expm1`, `sinh`, `erf` and their kin |
+| `logarithm` | `log`, `log2`, `log1p` and `pow` |
+| `trigonometry` | `sin`, `cos`, `tan` and their inverses |
+| `gamma` | `lgamma` |
 | `remainder` | `%` |
 | `notation` | The notation that they are written in |
 | `pairs` | Arithmetic in twice the precision |
@@ -38,14 +39,21 @@ class MathFunction(NamedTuple):
 FUNCTIONS = {
     "math.exp": MathFunction("exp", exponential.exp, (f32, f64)),
     "math.expm1": MathFunction("expm1", exponential.expm1, (f32, f64)),
+    "math.sinh": MathFunction("sinh", exponential.sinh, (f32, f64)),
+    "math.cosh": MathFunction("cosh", exponential.cosh, (f32, f64)),
     "math.tanh": MathFunction("tanh", exponential.tanh, (f32, f64)),
     "math.erf": MathFunction("erf", exponential.erf, (f32, f64)),
+    "math.erfc": MathFunction("erfc", exponential.erfc),
     "math.log": MathFunction("log", logarithm.log, (f32, f64)),
+    "math.log2": MathFunction("log2", logarithm.log2, (f32, f64)),
     "math.log1p": MathFunction("log1p", logarithm.log1p, (f32, f64)),
     "math.powf": MathFunction("pow", logarithm.power),
     "math.sin": MathFunction("sin", trigonometry.sin),
     "math.cos": MathFunction("cos", trigonometry.cos),
     "math.tan": MathFunction("tan", trigonometry.tan),
+    "math.asin": MathFunction("asin", trigonometry.asin, (f32, f64)),
+    "math.acos": MathFunction("acos", trigonometry.acos, (f32, f64)),
+    "math.atan": MathFunction("atan", trigonometry.atan, (f32, f64)),
     "math.atan2": MathFunction("atan2", trigonometry.atan2, (f32, f64)),
     "arith.remf": MathFunction("fmod", remainder.remainder),
 }

@@ -77,6 +77,27 @@ def expm1(x: Lanes) -> Lanes:
     return where(abs(x) < 2.0 ** -(x.format.fraction_bits + 2), x, half + half)
 
 
+def _half_exp(size: Lanes) -> tuple[Lanes, Lanes, Lanes]:
+    """For `exp(size) / 2 = first * second * (1 + p)`: the two powers of two, and `p`."""
+    n, p = _split(size.at_most(_overflows_at(size) + 1), 2 * size.format.bias - 1)
+    return *_two_factors(n), p
+
+
+def sinh(x: Lanes) -> Lanes:
+    size = abs(x)
+    first, second, p = _half_exp(size)
+    scale = first * second
+    half = fma(p, scale, scale - 0.5)  # of `expm1(size)`, which does not cancel near 0
+    y = where(size > _saturates_at(x), fma(p, first, first) * second, half + half / fma(half, 2, 1))
+    return where(size < 2.0**-x.format.fraction_bits, x, y.with_sign_of(x))
+
+
+def cosh(x: Lanes) -> Lanes:
+    first, second, p = _half_exp(abs(x))
+    half = fma(p, first, first) * second
+    return half + x.like(0.25) / half
+
+
 def tanh(x: Lanes) -> Lanes:
     size = abs(x).at_most(_saturates_at(x) / 2)
     n, p = _split(size + size, x.format.bias)
@@ -91,3 +112,25 @@ def erf(x: Lanes) -> Lanes:
     n, p = _split(polynomial(coefficients.ERF_FAR[x.format], size - 1), x.format.bias)
     scale = _power_of_two(n)
     return where(size > 1, 1 - fma(p, scale, scale), near).with_sign_of(x)
+
+
+def erfc(x: Lanes) -> Lanes:
+    """For a positive `x` it is `t exp(-x^2 + s Q(s))`, where `t = 2 / (2 + x)` and `s = 1 - t`."""
+    size = abs(x).at_most(coefficients.ERFC_VANISHES[x.format])
+    half = size * 0.5
+    t = x.like(1) / (half + 1)
+    s = 1 - t
+    slope = polynomial(coefficients.ERFC[x.format], 0.5 - t)
+    # What the rounding of `t` costs the result, in which `Q` is about -1.3.
+    lost = fma(-t, half, s) * fma(t, 1.3, 1)
+    # The exponential would magnify a rounding of the square, so that is reduced inside an FMA.
+    # `headroom` keeps the power of two normal where the result is not.
+    headroom = 64
+    exponent = fma(-size, size, s * slope)
+    whole, n = nearest_integer(exponent, 1 / math.log(2), x.format.bias + headroom)
+    ln2_high, ln2_low = coefficients.LN2[x.format]
+    r = fma(s, slope, fma(-size, size, whole * -ln2_high)) + fma(whole, -ln2_low, lost)
+    p = fma(polynomial(coefficients.EXP[x.format], r), r * r, r)
+    scale = t * _power_of_two(n)
+    y = fma(p, scale, scale) * 2.0**-headroom
+    return where(x < 0, 2 - y, y)

@@ -6,7 +6,17 @@ from xdsl.dialects.builtin import i32
 
 from kina.codegen.math import coefficients
 from kina.codegen.math.exponential import precise_exp
-from kina.codegen.math.notation import F32, F64, Lanes, fma, narrowed, polynomial, where, widened
+from kina.codegen.math.notation import (
+    F32,
+    F64,
+    Lanes,
+    Operand,
+    fma,
+    narrowed,
+    polynomial,
+    where,
+    widened,
+)
 from kina.codegen.math.pairs import Pair, exact_product, ordered_sum
 
 
@@ -28,18 +38,26 @@ def _with_special_values(x: Lanes, logarithm: Lanes) -> Lanes:
     return where(x.equals(0), -math.inf, y)
 
 
+def _log1p_plus(m: Lanes, small: Operand) -> Lanes:
+    """`log(1 + m) + small`, for the `m` of `_split`."""
+    if m.format is F32:
+        return m + fma(polynomial(coefficients.LOG, m), m * m, small)
+    # log(1 + m) = 2 atanh(s), whose series is much shorter, and 2s = m - sm.
+    s = m / (m + 2)
+    square = s * s
+    series = fma(polynomial(coefficients.ATANH[F64], square), square, 2 / 3)
+    return m + fma(s, fma(series, square, -m), small)
+
+
 def log(x: Lanes) -> Lanes:
     n, m = _split(x)
     ln2_high, ln2_low = coefficients.LN2[x.format]
-    if x.format is F32:
-        small = fma(polynomial(coefficients.LOG, m), m * m, n * ln2_low)
-    else:
-        # log(1 + m) = 2 atanh(s), whose series is much shorter, and 2s = m - sm.
-        s = m / (m + 2)
-        square = s * s
-        series = fma(polynomial(coefficients.ATANH[F64], square), square, 2 / 3)
-        small = fma(s, fma(series, square, -m), n * ln2_low)
-    return _with_special_values(x, fma(n, ln2_high, m + small))
+    return _with_special_values(x, fma(n, ln2_high, _log1p_plus(m, n * ln2_low)))
+
+
+def log2(x: Lanes) -> Lanes:
+    n, m = _split(x)
+    return _with_special_values(x, fma(_log1p_plus(m, 0), 1 / math.log(2), n))
 
 
 def log1p(x: Lanes) -> Lanes:

@@ -1,4 +1,4 @@
-"""`sin`, `cos`, `tan` and `atan2`. For the first three, an F32 is worked out in F64."""
+"""`sin`, `cos`, `tan` and their inverses. For those three, an F32 is worked out in F64."""
 
 import math
 
@@ -130,3 +130,27 @@ def atan2(y: Lanes, x: Lanes) -> Lanes:
     angle = where(is_steep, math.pi / 2 - angle, angle)
     angle = where(x.bits() < 0, math.pi - angle, angle)
     return angle.with_sign_of(y)
+
+
+def atan(x: Lanes) -> Lanes:
+    return atan2(x, x.like(1))
+
+
+def _small_arcsine(x: Lanes) -> tuple[Lanes, Lanes]:
+    """Whether `abs(x)` is above a half. If so `acos(abs(x)) / 2`, and else `asin(abs(x))`."""
+    size = abs(x)
+    is_large = size > 0.5
+    square = where(is_large, fma(size, -0.5, 0.5), size * size)
+    sine = where(is_large, square.apply("math.sqrt"), size)
+    return is_large, fma(polynomial(coefficients.ASIN[x.format], square), square * sine, sine)
+
+
+def asin(x: Lanes) -> Lanes:
+    is_large, angle = _small_arcsine(x)
+    return where(is_large, fma(angle, -2, math.pi / 2), angle).with_sign_of(x)
+
+
+def acos(x: Lanes) -> Lanes:
+    is_large, angle = _small_arcsine(x)
+    near_an_end = where(x < 0, fma(angle, -2, math.pi), angle + angle)
+    return where(is_large, near_an_end, math.pi / 2 - angle.with_sign_of(x))

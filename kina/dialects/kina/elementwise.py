@@ -144,6 +144,13 @@ class Log1pOp(UnaryOp):
 
 
 @irdl_op_definition
+class Log2Op(UnaryOp):
+    """The logarithm to base 2, exact at powers of two."""
+
+    name = "kina.log2"
+
+
+@irdl_op_definition
 class SinOp(UnaryOp):
     """The sine of `x` radians."""
 
@@ -165,6 +172,41 @@ class TanOp(UnaryOp):
 
 
 @irdl_op_definition
+class AsinOp(UnaryOp):
+    """The angle whose sine is `x`, from -pi / 2 to pi / 2."""
+
+    name = "kina.asin"
+
+
+@irdl_op_definition
+class AcosOp(UnaryOp):
+    """The angle whose cosine is `x`, from 0 to pi."""
+
+    name = "kina.acos"
+
+
+@irdl_op_definition
+class AtanOp(UnaryOp):
+    """The angle whose tangent is `x`, from -pi / 2 to pi / 2."""
+
+    name = "kina.atan"
+
+
+@irdl_op_definition
+class SinhOp(UnaryOp):
+    """The hyperbolic sine."""
+
+    name = "kina.sinh"
+
+
+@irdl_op_definition
+class CoshOp(UnaryOp):
+    """The hyperbolic cosine."""
+
+    name = "kina.cosh"
+
+
+@irdl_op_definition
 class TanhOp(UnaryOp):
     """The hyperbolic tangent."""
 
@@ -176,6 +218,20 @@ class ErfOp(UnaryOp):
     """The error function."""
 
     name = "kina.erf"
+
+
+@irdl_op_definition
+class ErfcOp(UnaryOp):
+    """`1 - erf(x)`, accurate where that is small."""
+
+    name = "kina.erfc"
+
+
+@irdl_op_definition
+class LgammaOp(UnaryOp):
+    """The logarithm of the magnitude of the gamma function."""
+
+    name = "kina.lgamma"
 
 
 @irdl_op_definition

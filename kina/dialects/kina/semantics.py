@@ -45,6 +45,13 @@ def _rsqrt(x: Array) -> Array:
     return np.reciprocal(np.sqrt(x))
 
 
+def _lgamma(x: float) -> float:
+    try:
+        return math.lgamma(x)
+    except (ValueError, OverflowError):  # at a pole, or beyond the greatest float
+        return math.inf
+
+
 FUNCTIONS: dict[type[Operation], Callable[..., Any]] = {
     k.NegOp: np.negative,
     k.AbsOp: np.abs,
@@ -55,11 +62,19 @@ FUNCTIONS: dict[type[Operation], Callable[..., Any]] = {
     k.Expm1Op: np.expm1,
     k.LogOp: np.log,
     k.Log1pOp: np.log1p,
+    k.Log2Op: np.log2,
     k.SinOp: np.sin,
     k.CosOp: np.cos,
     k.TanOp: np.tan,
+    k.AsinOp: np.arcsin,
+    k.AcosOp: np.arccos,
+    k.AtanOp: np.arctan,
+    k.SinhOp: np.sinh,
+    k.CoshOp: np.cosh,
     k.TanhOp: np.tanh,
     k.ErfOp: np.vectorize(math.erf, otypes=[float]),
+    k.ErfcOp: np.vectorize(math.erfc, otypes=[float]),
+    k.LgammaOp: np.vectorize(_lgamma, otypes=[float]),
     k.SigmoidOp: _sigmoid,
     k.SigmoidDerivativeOp: _sigmoid_derivative,
     k.FloorOp: np.floor,

@@ -1,13 +1,17 @@
 """The built-in functions. Each module here has one group of them, in its `BUILTINS`."""
 
+import math
+
 from kina.dialects.kina import DType
 from kina.frontend.builtins import (
+    arrays,
     axes,
     constructors,
     einsum,
     elementwise,
     indexing,
     loops,
+    padding,
     printing,
     queries,
     reductions,
@@ -25,6 +29,8 @@ _GROUPS = (
     shapes,
     indexing,
     axes,
+    padding,
+    arrays,
     reductions,
     einsum,
     loops,
@@ -35,5 +41,5 @@ _GROUPS = (
 
 BUILTINS = {name: builtin(name, run) for group in _GROUPS for name, run in group.BUILTINS.items()}
 
-PREDEFINED: dict[str, Value] = {**BUILTINS, "none": NONE, **DType.__members__}
+PREDEFINED: dict[str, Value] = {**BUILTINS, "none": NONE, "pi": math.pi, **DType.__members__}
 """The names that have a value until a program defines them itself."""

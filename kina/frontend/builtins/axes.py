@@ -3,12 +3,11 @@
 from kina.dialects import kina as k
 from kina.dialects.kina.types import NUMERIC
 from kina.frontend.builtins import compose
-from kina.frontend.builtins.constructors import element
 from kina.frontend.builtins.reductions import axes_of, require_positions_fit
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code
 from kina.frontend.elaborate import expect
-from kina.frontend.elaborate.describe import blame, require_same
+from kina.frontend.elaborate.describe import blame
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.typed import Var
 
@@ -43,39 +42,20 @@ def flip(site: Site, x: Arg, axis: Arg | None = None) -> Value:
     return var
 
 
-def _at_least(least: int, arg: Arg, name: str, help: str = "") -> int:
+def at_least(least: int, arg: Arg, name: str, help: str = "") -> int:
     if (number := expect.integer(arg)) < least:
         message = f"`{name}` must be {least} or more, but is {number}"
         raise blame(arg, Code.OUT_OF_RANGE, message, help or "check how it is computed")
     return number
 
 
-def pad(site: Site, x: Arg, axis: Arg, before: Arg, after: Arg, value: Arg | None = None) -> Value:
-    var = expect.tensor(x)
-    along, scalar = expect.axis(axis, x, var.type.rank), var.type.with_shape(())
-    value = value or Arg(0, site.span)
-    if isinstance(fill := value.value, Var):
-        like = Arg(Var(scalar, var.origin), x.span)
-        require_same(value, like, "the value of `pad` and an element of the tensor")
-    else:
-        fill = site.full(scalar, element(value, scalar.dtype))
-
-    def margin(arg: Arg, name: str) -> list[Var]:
-        width = _at_least(0, arg, name, "to drop elements, take a slice")
-        shape = var.type.with_size(along, width).shape
-        return [compose.broadcast_to(site, fill, shape)] if width else []
-
-    parts = [*margin(before, "before"), var, *margin(after, "after")]
-    return compose.concatenated(site, parts, along) if len(parts) > 1 else var
-
-
 def windows(
     site: Site, x: Arg, axis: Arg, size: Arg, stride: Arg | None = None, dilation: Arg | None = None
 ) -> Value:
     var = expect.tensor(x)
-    along, taps = expect.axis(axis, x, var.type.rank), _at_least(1, size, "size")
-    step = _at_least(1, stride, "stride") if stride else 1
-    spacing = _at_least(1, dilation, "dilation") if dilation else 1
+    along, taps = expect.axis(axis, x, var.type.rank), at_least(1, size, "size")
+    step = at_least(1, stride, "stride") if stride else 1
+    spacing = at_least(1, dilation, "dilation") if dilation else 1
     length, extent = var.type.shape[along], (taps - 1) * spacing + 1
     if extent > length:
         message = f"a window that spans {extent} does not fit axis {along}, which has size {length}"
@@ -88,6 +68,5 @@ BUILTINS = {
     "sort": sort,
     "argsort": argsort,
     "flip": flip,
-    "pad": pad,
     "windows": windows,
 }

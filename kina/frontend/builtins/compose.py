@@ -14,6 +14,12 @@ def applied(site: Site, op: type[k.UniformOp], x: Var, *others: Var | float) -> 
     return site.emit(op, x, *operands)
 
 
+def wrapped(site: Site, x: Var, period: Var | int) -> Var:
+    """Signed integers modulo `period`, from 0 up."""
+    raised = applied(site, k.AddOp, applied(site, k.RemOp, x, period), period)
+    return applied(site, k.RemOp, raised, period)
+
+
 def converted(site: Site, x: Var, dtype: DType) -> Var:
     return x if x.type.dtype is dtype else site.emit(k.CastOp, x, dtype=dtype)
 

@@ -97,13 +97,17 @@ def gather(site: Site, table: Arg, i: Arg, axis: Arg | None = None) -> Value:
     return gathered(site, table, i, along)
 
 
-def scatter_add(site: Site, table: Arg, i: Arg, updates: Arg) -> Value:
-    var = site.tensor(table, NUMERIC)
-    index, added = _row_index(site, table, i), expect.tensor(updates)
-    rows = k.GatherOp.infer(var.type, index.type)
+def rows_and_updates(site: Site, table: Arg, i: Arg, updates: Arg) -> tuple[Var, Var]:
+    index, given = _row_index(site, table, i), expect.tensor(updates)
+    rows = k.GatherOp.infer(expect.tensor(table).type, index.type)
     subject = "the updates and the rows that the index names"
     require_same(updates, Arg(Var(rows, i.span), i.span), subject)
-    return site.emit(k.ScatterAddOp, var, index, added)
+    return index, given
+
+
+def scatter_add(site: Site, table: Arg, i: Arg, updates: Arg) -> Value:
+    var = site.tensor(table, NUMERIC)
+    return site.emit(k.ScatterAddOp, var, *rows_and_updates(site, table, i, updates))
 
 
 def take_along_axis(site: Site, x: Arg, i: Arg, axis: Arg) -> Value:

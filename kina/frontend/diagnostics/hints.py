@@ -1,7 +1,11 @@
 """Fixes for what is right in Python, NumPy or PyTorch, and wrong in Kina."""
 
+import math
 import re
 from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
 
 from kina.dialects.kina import DType
 from kina.frontend.syntax.lexer import Token
@@ -103,7 +107,14 @@ _NAMES = {
     "unfold sliding_window_view": "write `x.windows(axis, size)`: the new axis follows `axis`",
     "dot mm bmm": "write `matmul(a, b)`, or `sum(a * b)` for two vectors",
     "outer tensordot": 'write it with `einsum`, as in `einsum("i,j->ij", a, b)`',
-    "clip clamp": "write `minimum(maximum(x, low), high)`",
+    "clamp": "write `clip(x, low, high)`",
+    **{f"arc{name}": f"write `a{name}(...)`" for name in ("sin", "cos", "tan", "tan2")},
+    "gammaln": "write `lgamma(x)`",
+    "digamma": "write `ad.grad(lgamma)(x)`, after `import ad in`",
+    "power": "write `pow(a, b)`",
+    "identity": "write `eye(F32, n)`",
+    "cumulative_prod": "write `cumprod(x, axis)`",
+    "interpolate upsample": "write `nn.resize(x, size)`, after `import nn in`",
     "masked_fill": "write `where(mask, value, x)`",
     "amax amin": "write `max(x, axis)` or `min(x, axis)`",
     "rint": "write `round(x)`",
@@ -121,3 +132,19 @@ FIELD_FIXES = {
     "T": "write `x.transpose()`",
     "at": "write `x.update_slice(axis, start, y)`, or `x.scatter_add(i, updates)`",
 }
+
+_NOT_IN_NUMPY = """
+    erfinv erfcinv erfcx logit expit polygamma xlogy elu selu celu glu mish softplus softmin
+    softsign hardtanh hardsigmoid logsigmoid cummax cummin logcumsumexp lu expm logm sqrtm
+    scatter_max scatter_min scatter_mul instance_norm adam adamax rmsprop randint
+"""
+
+
+@cache
+def _functions_elsewhere() -> set[str]:
+    return set(_NOT_IN_NUMPY.split()).union(*map(dir, (np, np.linalg, np.fft, math)))
+
+
+def is_another_function(name: str, offered: str) -> bool:
+    """Whether `name` means a function other than `offered`, and so is no misspelling of it."""
+    return name in _functions_elsewhere() or re.findall(r"\d", name) != re.findall(r"\d", offered)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from kina.frontend import typed
 from kina.frontend.builtins import BUILTINS, PREDEFINED
 from kina.frontend.diagnostics import Code, Failure, listing, suggestion
-from kina.frontend.diagnostics.hints import FIELD_FIXES, NAME_FIXES
+from kina.frontend.diagnostics.hints import FIELD_FIXES, NAME_FIXES, is_another_function
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.context import Context
 from kina.frontend.elaborate.describe import describe, type_labels
@@ -30,7 +30,7 @@ def look_up(ctx: Context, scope: Scope, name: s.Name) -> Value:
         help = "a definition cannot name itself: loop with `fold` or `scan`"
     else:
         elsewhere = NAME_FIXES.get(name.text) or import_fix(name.text)
-        help = elsewhere or suggestion(name.text, _in_reach(scope))
+        help = elsewhere or suggestion(name.text, _in_reach(scope, name.text))
     message = f"unknown name `{name.text}`"
     raise Failure.at(name.span, Code.UNKNOWN_NAME, message, help or "define it above, with `let`")
 
@@ -43,8 +43,10 @@ def _read(ctx: Context, binding: Binding, name: s.Name) -> Value:
     return binding.value
 
 
-def _in_reach(scope: Scope) -> Iterator[str]:
-    yield from (*PREDEFINED, *CONSTANTS, *scope.names)
+def _in_reach(scope: Scope, unknown: str) -> Iterator[str]:
+    """The names that `unknown` could be a misspelling of."""
+    yield from (x for x in PREDEFINED if x not in BUILTINS or not is_another_function(unknown, x))
+    yield from (*CONSTANTS, *scope.names)
     while scope.owner:
         scope = scope.owner.surroundings
         yield from scope.names
@@ -66,7 +68,8 @@ def member(ctx: Context, owner: Arg, name: s.Name) -> Value:
         if name.text in BUILTINS:
             help = f"it is a built-in: write `{name.text}(...)`"
             raise Failure.at(name.span, Code.UNKNOWN_FIELD, message, help)
-        raise _no_member(name, message, value.held)
+        alike = (x for x in value.held if not is_another_function(name.text, x))
+        raise _no_member(name, message, value.held, alike if value.name in module_names() else None)
     if isinstance(value, v.Record):
         if name.text in value.fields:
             return value.fields[name.text]
@@ -80,8 +83,10 @@ def member(ctx: Context, owner: Arg, name: s.Name) -> Value:
     raise Failure.at(name.span, Code.UNKNOWN_FIELD, message, help)
 
 
-def _no_member(name: s.Name, message: str, known: Iterable[str]) -> Failure:
-    help = suggestion(name.text, known) or f"it has {listing(known)}"
+def _no_member(
+    name: s.Name, message: str, known: Iterable[str], offered: Iterable[str] | None = None
+) -> Failure:
+    help = suggestion(name.text, offered or known) or f"it has {listing(known)}"
     return Failure.at(name.span, Code.UNKNOWN_FIELD, message, help)
 
 

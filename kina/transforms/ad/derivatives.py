@@ -15,6 +15,7 @@ from operator import add
 from xdsl.ir import Operation
 
 from kina.dialects import kina as k
+from kina.transforms.ad.digamma import digamma
 from kina.transforms.ad.sums import wide
 from kina.transforms.terms import Term, where
 
@@ -60,6 +61,20 @@ def _over_squared_radius(t: Term, numerator: Term, other: Term) -> Term:
     return t * (u / (u * u + v * v)) / unit
 
 
+def _asin(t: Term, y: Term, x: Term) -> Term:
+    # The factors do not cancel near 1, and the square has a derivative that does not near 0.
+    is_small = x.apply(k.AbsOp).apply(k.LtOp, 0.5)
+    return t / where(is_small, 1 - x * x, (1 - x) * (x + 1)).apply(k.SqrtOp)
+
+
+def _atan(t: Term, y: Term, x: Term) -> Term:
+    # Beyond 1 it is written in 1 / x, whose square cannot overflow.
+    is_large = x.apply(k.AbsOp).apply(k.GtOp, 1)
+    inverse = x.like(1) / where(is_large, x, 1)
+    small = where(is_large, inverse, x)
+    return t * (inverse / (small * small + 1)) * inverse
+
+
 def _erf(t: Term, y: Term, x: Term) -> Term:
     # The bell is 0 long before 100, and beyond that its own derivative could be infinity times 0.
     x = where(x.apply(k.AbsOp).apply(k.GtOp, 100), 100, x)
@@ -89,11 +104,19 @@ UNARY: dict[type[Operation], Unary] = {
     k.Expm1Op: lambda t, y, x: t * x.apply(k.ExpOp),
     k.LogOp: lambda t, y, x: t / x,
     k.Log1pOp: lambda t, y, x: t / (x + 1),
+    k.Log2Op: lambda t, y, x: t * (1 / math.log(2)) / x,
     k.SinOp: lambda t, y, x: t * x.apply(k.CosOp),
     k.CosOp: lambda t, y, x: -t * x.apply(k.SinOp),
     k.TanOp: lambda t, y, x: t * (y * y + 1),
+    k.AsinOp: _asin,
+    k.AcosOp: lambda t, y, x: _asin(-t, y, x),
+    k.AtanOp: _atan,
+    k.SinhOp: lambda t, y, x: t * x.apply(k.CoshOp),
+    k.CoshOp: lambda t, y, x: t * x.apply(k.SinhOp),
     k.TanhOp: lambda t, y, x: t * (1 - y * y),
     k.ErfOp: _erf,
+    k.ErfcOp: lambda t, y, x: _erf(-t, y, x),
+    k.LgammaOp: lambda t, y, x: t * digamma(x),
     k.SigmoidOp: lambda t, y, x: t * x.apply(k.SigmoidDerivativeOp),
     k.SigmoidDerivativeOp: lambda t, y, x: t * y * (x * -0.5).apply(k.TanhOp),
 }

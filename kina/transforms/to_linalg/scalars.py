@@ -10,6 +10,8 @@ from xdsl.dialects.builtin import IntegerType, bf16, f16, f32, f64, i1, i8, i32,
 from xdsl.dialects.math import Math
 from xdsl.ir import Attribute, Operation, SSAValue
 
+from kina.codegen.math.gamma import lgamma
+from kina.codegen.math.notation import Lanes
 from kina.dialects import kina as k
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.kina import DType
@@ -199,6 +201,8 @@ RULES: dict[type[Operation], Rule] = {
     k.SignOp: _sign,
     k.PowOp: _op("math.powf"),
     k.RsqrtOp: lambda e, _, xs: e("divf", 1, e("math.sqrt", *xs)),
+    k.ErfcOp: _op("math.erfc"),
+    k.LgammaOp: lambda e, _, xs: lgamma(Lanes(xs[0], e)).value,
     k.SigmoidOp: _sigmoid,
     k.SigmoidDerivativeOp: _sigmoid_derivative,
     k.RoundOp: _op("math.roundeven"),
