@@ -18,13 +18,14 @@ _IN_PLACE = (
     *(Block, k.ScanOp, k.WhileOp, k.IfOp, k.CheckpointOp),
 )
 """What may have its operands made in the memory of its result."""
+_SHARED_WITH_CHECKS = (k.LiteralOp, k.SizeOp, k.CheckIndexOp)
 
 
 def _made_in_results(block: Block) -> set[SSAValue]:
     found, pending = set[SSAValue](), list(terminator(block).operands)
     while pending:
         value = pending.pop()
-        if value not in found and not isinstance(value.owner, k.LiteralOp | k.CheckIndexOp):
+        if value not in found and not isinstance(value.owner, _SHARED_WITH_CHECKS):
             found.add(value)
             if isinstance(value.owner, _IN_PLACE):
                 dtype = k.Tensor.of(value).dtype

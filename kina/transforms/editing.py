@@ -1,6 +1,7 @@
 """Ways to follow and edit ops of the `kina` dialect, shared by the passes that stay inside it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import zip_longest
 from typing import TypeVar
 
 from xdsl.dialects.func import CallOp, FuncOp
@@ -23,13 +24,14 @@ from xdsl.pattern_rewriter import (
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from kina.dialects import kina as k
+from kina.symbolic import Size, at_most, less, typical
 
 _Node = TypeVar("_Node")
 
 VIEWS = (k.BroadcastOp, k.ReshapeOp, k.TransposeOp, k.SliceOp, k.WindowsOp)
 """Ops that the back end folds into strides."""
 
-FREE_OPS = (*VIEWS, k.FullOp, k.ConstantOp, k.IotaOp)
+FREE_OPS = (*VIEWS, k.FullOp, k.SizeOp, k.ConstantOp, k.IotaOp)
 """Ops that cost nothing beside their users, so each region keeps a copy of its own."""
 
 CHEAP_OPS = (
@@ -44,6 +46,11 @@ LONGEST_F32_SUM = 4096
 """Past this many terms, a sum that must be taken one term after another is taken in F64."""
 
 
+def may_be_long(terms: Size) -> bool:
+    """Whether a sum of that many terms, one after another, must be taken in F64."""
+    return not at_most(terms, LONGEST_F32_SUM)
+
+
 def reachable(roots: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) -> Iterator[_Node]:
     """`roots` and all that steps lead to, once each. A node is given before its step is taken."""
     pending, seen = list(roots), set[_Node]()
@@ -55,12 +62,19 @@ def reachable(roots: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) 
 
 
 def bytes_of(values: Iterable[SSAValue]) -> int:
-    return sum(tensor.size * tensor.dtype.itemsize for tensor in map(k.Tensor.of, values))
+    """For costs: run-time sizes count as typical ones."""
+    return sum(typical(tensor.size) * tensor.dtype.itemsize for tensor in map(k.Tensor.of, values))
 
 
-def index_dtype(count: int) -> k.DType:
+def index_dtype(count: Size) -> k.DType:
     """For positions up to `count`. Vectors of I32 are the quicker, and convert on every target."""
-    return k.DType.I32 if count in k.DType.I32.integers else k.DType.I64
+    return k.DType.I32 if less(count, k.DType.I32.integers.stop) else k.DType.I64
+
+
+def joint_shape(shapes: Iterable[k.Shape]) -> k.Shape:
+    """The least shape that they all broadcast to. They are known to have one."""
+    axes = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in axes)[::-1]
 
 
 def inverse_permutation(op: k.TransposeOp) -> list[int]:

@@ -1,15 +1,15 @@
 """Tensors whose axes have labels, by which they are rearranged."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+from kina.symbolic import Size, product
 from kina.transforms.terms import Term
 
 
 class Axis(Protocol):
     @property
-    def size(self) -> int: ...
+    def size(self) -> Size: ...
 
 
 class Labelled(NamedTuple):
@@ -33,4 +33,4 @@ class Labelled(NamedTuple):
         own = [[label for label in group if label in self.labels] for group in groups]
         order = [self.axis(label) for group in own for label in group]
         moved = self.term if order == sorted(order) else self.term.transpose(order)
-        return moved.reshape(tuple(math.prod(label.size for label in group) for group in own))
+        return moved.reshape(tuple(product(label.size for label in group) for group in own))

@@ -8,7 +8,7 @@ from xdsl.dialects.func import FuncOp, ReturnOp
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
-from kina.dialects.kina.module import SIGNATURE_ATTRIBUTE, Signature, is_public
+from kina.dialects.kina.module import SIGNATURE_ATTRIBUTE, SIZES_ATTRIBUTE, Signature, is_public
 from kina.transforms.editing import erase_prints
 from kina.transforms.inline import InlinePass
 
@@ -34,6 +34,8 @@ def replace_by_pullback(
     export.location = primal.location
     names = dict.fromkeys(f"leaf{position}" for position in range(len(parameters)))
     Signature(names, [None for _ in results]).attach(export)
+    if sizes := primal.attributes.pop(SIZES_ATTRIBUTE, None):
+        export.attributes[SIZES_ATTRIBUTE] = sizes
 
     # No source name has a point, and no other symbol has a word after one.
     primal.sym_name = StringAttr(f"{primal.sym_name.data}.order{order}")

@@ -1,4 +1,7 @@
-"""Takes a long reduction in blocks, so that a sum does not stall and threads can share it."""
+"""Takes a long reduction in blocks, so that a sum does not stall and threads can share it.
+
+A length that is known only at run time may be short, and so is left to the target's kernel.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,6 +11,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Operation, SSAValue
 
 from kina.dialects import kina as k
+from kina.symbolic import fixed, product, typical
 from kina.transforms.costs import CostsByPlacement
 from kina.transforms.decompose import DECOMPOSITIONS
 from kina.transforms.decompose.restate import Restate
@@ -38,7 +42,7 @@ def _split_scattered_axes(op: k.ReduceOp, x: Term) -> Term | None:
     """A long reduction of axes that are not adjacent takes the last adjacent ones first."""
     axes = op.axes.data
     first = [axis for position, axis in enumerate(axes) if axes[-1] - axis >= len(axes) - position]
-    if not first or x.type.size <= _LONGEST_SCATTERED * op.type.size:
+    if not first or typical(x.type.size) <= _LONGEST_SCATTERED * typical(op.type.size):
         return None
     return _reduced(op, _reduced(op, x, axes[len(first) :]), first)
 
@@ -61,7 +65,7 @@ def _may_stall(op: k.ReduceOp, length: int) -> bool:
     """
     if not isinstance(op, k.SumOp) or op.type.dtype is not k.DType.F32 or length <= LONGEST_F32_SUM:
         return False
-    has_many_runs = length > LONGEST_F32_SUM * k.Tensor.of(op.x).shape[op.axes.data[-1]]
+    has_many_runs = length > LONGEST_F32_SUM * fixed(k.Tensor.of(op.x).shape[op.axes.data[-1]])
     return any(
         isinstance(view, k.WindowsOp)
         or (isinstance(view, k.TransposeOp) and view.permutation.data[-1] != view.type.rank - 1)
@@ -76,8 +80,10 @@ def _split_long_axes(costs: CostsByPlacement, op: k.ReduceOp, x: Term) -> Term |
         return None
     axis, shape = axes[0], x.type.shape
     before, after = shape[:axis], shape[axes[-1] + 1 :]
-    length = math.prod(shape[axis : axes[-1] + 1])
-    aim = costs[op.type.placement].reduction_block(math.prod(before), length, math.prod(after))
+    if not isinstance(length := product(shape[axis : axes[-1] + 1]), int):
+        return None
+    rows, columns = typical(product(before)), typical(product(after))
+    aim = costs[op.type.placement].reduction_block(rows, length, columns)
     if aim is None and _may_stall(op, length):
         aim = _LONGEST_SCATTERED
     if aim is None or axes[-1] - axis >= len(axes):

@@ -9,6 +9,9 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter
 
 from kina.dialects import kina as k
+from kina.symbolic import Polynomial, Size, at_most
+
+Number = float | Polynomial
 
 
 @dataclass
@@ -34,13 +37,14 @@ class Terms:
     def term(self, value: SSAValue) -> "Term":
         return Term(value, self)
 
-    def full(self, tensor: k.Tensor, number: float) -> "Term":
-        return self(k.FullOp(tensor, number))
+    def full(self, tensor: k.Tensor, number: Number) -> "Term":
+        is_size = isinstance(number, Polynomial)
+        return self(k.SizeOp(tensor, number) if is_size else k.FullOp(tensor, number))
 
     def zeros(self, like: SSAValue) -> SSAValue:
         return self.full(k.Tensor.of(like), 0).value
 
-    def position(self, number: int, within: k.Tensor) -> SSAValue:
+    def position(self, number: Size, within: k.Tensor) -> SSAValue:
         """A constant start for a slice of `within`."""
         return self.full(k.Tensor(k.DType.I64, (), within.placement), number).value
 
@@ -53,6 +57,18 @@ class Terms:
         end = k.YieldOp()
         end.location = self.location
         return Block([end], arg_types=[tensor.ir for tensor in arguments])
+
+    def or_zeros(
+        self, condition: SSAValue, make: Callable[[], Sequence[SSAValue]]
+    ) -> Sequence[SSAValue]:
+        """A branch that gives what `make` emits, or else zeros."""
+        taken, skipped = self.new_block(), self.new_block()
+        with self.at(end := next(iter(taken.ops))):
+            end.operands = results = make()
+        with self.at(end := next(iter(skipped.ops))):
+            end.operands = [self.zeros(result) for result in results]
+        self.insert(branch := k.IfOp(condition, taken, skipped))
+        return branch.results
 
     @contextmanager
     def at(self, anchor: Operation, location: LocationAttr | None = None) -> Generator[None]:
@@ -78,25 +94,25 @@ class Term:
         """The number in every element, where that is known."""
         return k.number_of(self.value)
 
-    def like(self, other: "Term | float") -> "Term":
+    def like(self, other: "Term | Number") -> "Term":
         return other if isinstance(other, Term) else self.emit.full(self.type, other)
 
-    def apply(self, op: Callable[..., k.UniformOp], *others: "Term | float") -> "Term":
+    def apply(self, op: Callable[..., k.UniformOp], *others: "Term | Number") -> "Term":
         return self.emit(op(self.value, *(self.like(other).value for other in others)))
 
     def __neg__(self) -> "Term":
         return self.apply(k.NegOp) if self.number is None else self.like(-self.number)
 
-    def __add__(self, other: "Term | float") -> "Term":
+    def __add__(self, other: "Term | Number") -> "Term":
         return self.apply(k.AddOp, other)
 
-    def __sub__(self, other: "Term | float") -> "Term":
+    def __sub__(self, other: "Term | Number") -> "Term":
         return self.apply(k.SubOp, other)
 
     def __rsub__(self, other: float) -> "Term":
         return self.like(other) - self
 
-    def __mul__(self, other: "Term | float") -> "Term":
+    def __mul__(self, other: "Term | Number") -> "Term":
         other = self.like(other)
         for one, factor in (self, other), (other, self):
             if one.number in (1, -1):
@@ -112,7 +128,7 @@ class Term:
     def __matmul__(self, other: "Term") -> "Term":
         return self.emit(k.MatmulOp(self.value, other.value))
 
-    def equals(self, other: "Term | float") -> "Term":
+    def equals(self, other: "Term | Number") -> "Term":
         return self.apply(k.EqOp, other)
 
     def cast(self, dtype: k.DType) -> "Term":
@@ -150,14 +166,16 @@ class Term:
         order.insert(target, source)
         return self if source == target else self.transpose(order)
 
-    def slice(self, axis: int, start: SSAValue | int, size: int) -> "Term":
+    def slice(self, axis: int, start: SSAValue | Size, size: Size) -> "Term":
         if size == self.type.shape[axis]:
             return self
-        if isinstance(start, int):
+        if not isinstance(start, SSAValue):
             start = self.emit.position(start, self.type)
         return self._view(k.SliceOp(self.value, start, axis, size))
 
-    def update_slice(self, axis: int, start: SSAValue, update: "Term") -> "Term":
+    def update_slice(self, axis: int, start: SSAValue | Size, update: "Term") -> "Term":
+        if not isinstance(start, SSAValue):
+            start = self.emit.position(start, self.type)
         return self.emit(k.UpdateSliceOp(self.value, start, update.value, axis))
 
     def update_slices(self, starts: "Term", updates: "Term") -> "Term":
@@ -175,17 +193,17 @@ class Term:
         shape = self.type.shape
         return self.reshape((*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
 
-    def pad(self, axis: int, before: int, after: int) -> "Term":
-        def zeros(size: int) -> list[Term]:
+    def pad(self, axis: int, before: Size, after: Size) -> "Term":
+        def zeros(size: Size) -> list[Term]:
             return [self.emit.full(self.type.with_size(axis, size), 0)] if size else []
 
         return self.emit.concat([*zeros(before), self, *zeros(after)], axis)
 
     def flip(self, axis: int) -> "Term":
-        return self._view(k.FlipOp(self.value, axis)) if self.type.shape[axis] > 1 else self
+        return self if at_most(self.type.shape[axis], 1) else self._view(k.FlipOp(self.value, axis))
 
     def windows(
-        self, axis: int, start: int, sizes: tuple[int, int], steps: tuple[int, int]
+        self, axis: int, start: int, sizes: tuple[Size, Size], steps: tuple[int, int]
     ) -> "Term":
         """`sizes` are the count and the size, and `steps` the stride and the dilation."""
         rest = self.slice(axis, start, self.type.shape[axis] - start)
@@ -197,7 +215,7 @@ class Term:
         return view if self.number is None else view.like(self.number)
 
 
-def where(condition: Term, on_true: Term | float, on_false: Term | float) -> Term:
+def where(condition: Term, on_true: Term | Number, on_false: Term | Number) -> Term:
     """At least one of the two choices must be a term."""
     model = on_true if isinstance(on_true, Term) else on_false
     assert isinstance(model, Term)

@@ -16,12 +16,13 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Placement, Tensor
+from kina.symbolic import at_most, typical
 from kina.transforms.editing import (
-    LONGEST_F32_SUM,
     apply_patterns,
     index_dtype,
     insert_operands,
     insert_results,
+    may_be_long,
     terminator,
 )
 from kina.transforms.terms import Term, Terms, where
@@ -29,12 +30,17 @@ from kina.transforms.terms import Term, Terms, where
 _LEAST_ROWS_PER_UPDATE = 8
 _LEAST_TABLE = 4096
 """Elements. A smaller table is as quickly done whole."""
+_FEW_UPDATES = 64
+"""What a run-time number of updates is taken to be."""
 
 
 def _is_sparse(op: k.ScatterAddOp | k.GatherOp) -> bool:
     table, count = Tensor.of(op.table), Tensor.of(op.index).size
-    is_large = table.size >= _LEAST_TABLE and table.shape[0] >= _LEAST_ROWS_PER_UPDATE * count
-    return is_large and count > 0 and table.placement is Placement.HOST
+    # Taking a dense scatter for a sparse one costs a constant factor, and the reverse any factor.
+    updates = count if isinstance(count, int) else min(typical(count), _FEW_UPDATES)
+    is_tall = typical(table.shape[0]) >= _LEAST_ROWS_PER_UPDATE * updates
+    is_large = typical(table.size) >= _LEAST_TABLE and is_tall
+    return is_large and count != 0 and table.placement is Placement.HOST
 
 
 def _gather(table: Term, indices: Term) -> Term:
@@ -61,7 +67,7 @@ class _Updates(NamedTuple):
         indices, rows = emit.term(op.index).reshape((count,)), emit.term(op.updates)
         numbers = Tensor(index_dtype(count), (count,))
         positions = emit(k.IotaOp(numbers, 0))
-        if count * count <= height:
+        if at_most(count * count, height):
             square = (count, count)
             same = indices.broadcast(square).equals(indices.spread([1], square))
             groups = emit(k.MinOp(where(same, positions.broadcast(square), count).value, [1]))
@@ -244,7 +250,7 @@ class WidenOnlyNamedRows(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, k.ScatterAddOp) or not _is_sparse(op):
             return
-        is_long = op.type.dtype is DType.F32 and Tensor.of(op.index).size > LONGEST_F32_SUM
+        is_long = op.type.dtype is DType.F32 and may_be_long(Tensor.of(op.index).size)
         if is_long or op.type.dtype.is_half:
             emit = Terms(op, op.location)
             table, updates = emit.term(op.table), _Updates.of(op, emit)

@@ -12,7 +12,7 @@ from kina.transforms.editing import sources
 
 def _can_vary(value: SSAValue) -> bool:
     tensor = k.Tensor.of(value)
-    return tensor.dtype.is_float and tensor.size > 0 and not isinstance(value.owner, FLAT)
+    return tensor.dtype.is_float and tensor.size != 0 and not isinstance(value.owner, FLAT)
 
 
 def _differentiable_sources(value: SSAValue) -> Sequence[SSAValue]:

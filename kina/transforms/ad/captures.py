@@ -1,10 +1,12 @@
 """Hands the cotangents of captured values from a backward branch or checkpoint to its block."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
+from kina.symbolic import Size, maximum
 from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.terms import Term
 
@@ -15,11 +17,11 @@ class Captures:
     def __init__(self, outer: Cotangents, inners: Sequence[Cotangents]):
         self._outer = outer
         values = dict.fromkeys(value for inner in inners for value in inner)
-        self._terms = {value: max(inner.terms(value) for inner in inners) for value in values}
+        self._terms = {x: reduce(maximum, (inner.terms(x) for inner in inners)) for x in values}
         self._masked = [x for x in values if any(inner.is_masked(x) for inner in inners)]
         self._earlier = outer.take_dense(values)
 
-    def terms(self, value: SSAValue) -> int:
+    def terms(self, value: SSAValue) -> Size:
         """How many terms there are in the cotangent that a region gives."""
         return self._outer.dense_terms(value) + self._terms[value]
 

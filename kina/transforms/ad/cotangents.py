@@ -6,6 +6,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
+from kina.symbolic import Size
 from kina.transforms.ad.masks import Masked, leave_gaps, union
 from kina.transforms.ad.sums import Part, Rows, Sum, wide
 from kina.transforms.terms import Term, Terms
@@ -33,7 +34,7 @@ class Cotangents:
     def __contains__(self, value: SSAValue) -> bool:
         return value in self._sums
 
-    def add(self, value: SSAValue, part: Part, mask: Part | None = None, terms: int = 1) -> None:
+    def add(self, value: SSAValue, part: Part, mask: Part | None = None, terms: Size = 1) -> None:
         """`part` is 0 outside `mask`, and is itself a sum of that many `terms`."""
         if value in self._active and not (isinstance(part, Term) and part.number == 0):
             if value not in self._sums:
@@ -60,12 +61,12 @@ class Cotangents:
             return union(self._parts[value], own, self._emit, earlier)
         return self._emit.full(own.with_dtype(k.DType.Bool), value in self._sums)
 
-    def terms(self, value: SSAValue) -> int:
+    def terms(self, value: SSAValue) -> Size:
         """The most terms that adding this cotangent to a running total takes in a row."""
         parts = self._sums.get(value, Sum())
         return parts.longest_part + parts.sparse_terms(k.Tensor.of(value))
 
-    def dense_terms(self, value: SSAValue) -> int:
+    def dense_terms(self, value: SSAValue) -> Size:
         """How many terms there are in what `take_dense` gives."""
         return self._sums.get(value, Sum()).dense_terms
 
@@ -114,6 +115,6 @@ class Cotangents:
             return self._emit.full(own, 0)
         return self._sums.pop(value).total(own, self._emit)
 
-    def take_wide(self, value: SSAValue, terms: int = 2) -> Term:
+    def take_wide(self, value: SSAValue, terms: Size = 2) -> Term:
         """Remove the cotangent of `value`, as a sum that more will be added to."""
         return self.take_or_zeros(value, wide(k.Tensor.of(value), terms))

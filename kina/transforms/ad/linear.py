@@ -3,13 +3,13 @@
 In forward mode, such an op is its own derivative.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from xdsl.ir import Operation
 
 from kina.dialects import kina as k
+from kina.symbolic import product
 from kina.transforms.ad.sums import Part, Rows, Window
 from kina.transforms.editing import index_dtype, inverse_permutation
 from kina.transforms.terms import Term, where
@@ -47,7 +47,7 @@ def matmul_part(op: k.MatmulOp, position: int, t: Term) -> Term:
 def _take_along_axis(op: k.TakeAlongAxisOp, position: int, x: k.Tensor, t: Term) -> Part:
     emit, index, axis = t.emit, t.emit.term(op.index), op.axis.data
     count = index.type.shape[axis]
-    if count == 1 or (count <= _MOST_SELECTS and not x.dtype.is_half):
+    if isinstance(count, int) and count <= (1 if x.dtype.is_half else _MOST_SELECTS):
         here = emit(k.IotaOp(x.with_dtype(index.type.dtype), axis))
 
         def select(which: int) -> Term:
@@ -57,10 +57,10 @@ def _take_along_axis(op: k.TakeAlongAxisOp, position: int, x: k.Tensor, t: Term)
         return sum(map(select, range(1, count)), select(0))
 
     index = index.cast(index_dtype(x.size))
-    flat = index * math.prod(x.shape[axis + 1 :])
+    flat = index * product(x.shape[axis + 1 :])
     for other in range(x.rank):
         if other != axis:
-            flat += emit(k.IotaOp(index.type, other)) * math.prod(x.shape[other + 1 :])
+            flat += emit(k.IotaOp(index.type, other)) * product(x.shape[other + 1 :])
     return Rows((x.size,), flat.value, t)
 
 

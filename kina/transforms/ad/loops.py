@@ -6,6 +6,7 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
+from kina.symbolic import Size, typical
 from kina.transforms.ad import masks, regions, residuals
 from kina.transforms.ad.cotangents import Cotangents
 from kina.transforms.ad.overwrites import Overwrites
@@ -71,7 +72,7 @@ class _Output(NamedTuple):
     mask: Term | None
     """If there is one, it is yielded next."""
     receiver: SSAValue
-    terms: int = 1
+    terms: Size = 1
 
 
 class _Product(NamedTuple):
@@ -221,10 +222,15 @@ def _take_thin_product(cotangents: Cotangents, value: SSAValue) -> _Product | No
     if not isinstance(product, k.MatmulOp):
         return None
     left, right = map(total.emit.term, product.operands)
-    if total.type.rank != 2 or left.type.size + right.type.size > total.type.size:
+    if total.type.rank != 2 or not _is_thin(left, right):
         return None
     cotangents.take(value)
     return _Product(left.transpose(), right, value)
+
+
+def _is_thin(left: Term, right: Term) -> bool:
+    rows, depth, columns = map(typical, (*left.type.shape, right.type.shape[1]))
+    return (rows + columns) * depth <= rows * columns
 
 
 def _as_matrix(stack: Term) -> Term:

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import kina as k
+from kina.symbolic import less
 from kina.transforms.ad.linear import TRANSPOSES
 from kina.transforms.ad.sums import Part, Rows, Sum, Window
 from kina.transforms.editing import sources, values_within
@@ -110,7 +111,7 @@ def masked_carries(
 def _always_run(block: Block) -> Iterator[Operation]:
     for op in block.ops:
         yield op
-        if isinstance(op, k.ScanOp | k.CheckpointOp):
+        if isinstance(op, k.CheckpointOp) or (isinstance(op, k.ScanOp) and less(0, op.length.data)):
             yield from _always_run(op.body.block)
 
 

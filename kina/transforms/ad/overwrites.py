@@ -7,6 +7,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 
 from kina.dialects import kina as k
 from kina.sizes import CACHE_LINE_BYTES
+from kina.symbolic import less, typical
 from kina.transforms.ad.residuals import as_results
 from kina.transforms.editing import block_of, bytes_of, inverse_permutation, terminator
 from kina.transforms.terms import Term, Terms
@@ -138,8 +139,8 @@ def _view(op: k.ReshapeOp | k.TransposeOp) -> Overwrite:
 
 
 def _start(op: k.UpdateSliceOp, emit: Terms, fetch: Fetch) -> SSAValue:
-    start = k.number_of(op.start)
-    return fetch(op.start) if start is None else emit.position(int(start), op.type)
+    start = k.size_in(op.start)
+    return fetch(op.start) if start is None else emit.position(start, op.type)
 
 
 def _reads_window_of(op: k.UpdateSliceOp, value: SSAValue) -> bool:
@@ -176,7 +177,7 @@ def _slice_update(op: k.UpdateSliceOp) -> Overwrite:
 def _scatter(op: k.ScatterAddOp) -> Overwrite | None:
     """Subtracting the updates would not give the same bits, so the old rows are written back."""
     count = k.Tensor.of(op.index).size
-    if op.type.placement is not k.Placement.HOST and count > _MOST_DEVICE_ROWS:
+    if op.type.placement is not k.Placement.HOST and less(_MOST_DEVICE_ROWS, count):
         return None
 
     def undo(x: Term, fetch: Fetch) -> Term:
@@ -210,7 +211,7 @@ def _loop(op: k.ScanOp, position: int, history: History) -> Overwrite | None:
         return x.emit.term(loop.results[0])
 
     step = _combined(op.operands[position], op.results[position], undo, history)
-    return step._replace(cost=step.cost * op.length.data) if history else None
+    return step._replace(cost=step.cost * typical(op.length.data)) if history else None
 
 
 def _checkpoint(op: k.CheckpointOp, position: int, history: History) -> Overwrite | None:

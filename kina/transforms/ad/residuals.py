@@ -11,6 +11,7 @@ from typing import NamedTuple
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from kina.dialects import kina as k
+from kina.symbolic import typical
 from kina.transforms.editing import (
     CHEAP_OPS,
     FREE_OPS,
@@ -160,7 +161,7 @@ class _Planner:
         available = {*_seen_outside(block), *restored}
         self._block, self._needed, self._available = block, needed, available
         self._in_memory = _matmul_operands(block)
-        self._small = max((k.Tensor.of(value).size for value in needed), default=0) // _SMALL
+        self._small = max((_elements(value) for value in needed), default=0) // _SMALL
         self._costs: dict[SSAValue, _Cost] = {
             v: _Cost(frozenset({v})) for v in block.args if v not in available
         } | dict.fromkeys(restored, _Cost(is_restored=True))
@@ -212,7 +213,7 @@ class _Planner:
             return True
         if value in self._in_memory or isinstance(op, k.ConcatOp):
             return False
-        if isinstance(op, k.ElementwiseOp) and k.Tensor.of(value).size <= self._small:
+        if isinstance(op, k.ElementwiseOp) and _elements(value) <= self._small:
             return False
         extra = bytes_of(cost.origins - self._saved)
         if is_part:
@@ -231,6 +232,10 @@ class _Planner:
                 isinstance(loop := home.parent_op(), k.ScanOp) and value.index < loop.carried.data
             )
         return home.parent_op() is not None and not isinstance(value.owner, CHEAP_OPS)
+
+
+def _elements(value: SSAValue) -> int:
+    return typical(k.Tensor.of(value).size)
 
 
 def _matmul_operands(block: Block) -> set[SSAValue]:

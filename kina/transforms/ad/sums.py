@@ -6,18 +6,19 @@ from typing import NamedTuple
 from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
-from kina.transforms.editing import LONGEST_F32_SUM
+from kina.symbolic import Size, at_most, maximum, typical
+from kina.transforms.editing import may_be_long
 from kina.transforms.terms import Term, Terms
 
 
-def wide(tensor: k.Tensor, terms: int = 2) -> k.Tensor:
+def wide(tensor: k.Tensor, terms: Size = 2) -> k.Tensor:
     """The type in which that many cotangents of `tensor` are summed."""
-    if terms > LONGEST_F32_SUM and tensor.dtype.is_float:
+    if may_be_long(terms) and tensor.dtype.is_float:
         return tensor.with_dtype(k.DType.F64)
     return tensor.with_dtype(k.DType.F32) if tensor.dtype.is_half else tensor
 
 
-def widen(term: Term, terms: int = 2) -> Term:
+def widen(term: Term, terms: Size = 2) -> Term:
     return term.cast(wide(term.type, terms).dtype)
 
 
@@ -55,22 +56,22 @@ class Sum:
     dense: Term | None = None
     windows: list[Window] = field(default_factory=list[Window])
     rows: list[Rows] = field(default_factory=list[Rows])
-    dense_terms: int = 0
+    dense_terms: Size = 0
     """How many terms the dense parts are sums of, together."""
-    longest_part: int = 0
+    longest_part: Size = 0
     """The most terms that one of them is a sum of."""
 
-    def add(self, part: Part, terms: int = 1) -> None:
+    def add(self, part: Part, terms: Size = 1) -> None:
         if isinstance(part, Window):
             self.windows.append(part)
         elif isinstance(part, Rows):
             self.rows.append(part)
         else:
             self.dense_terms += terms
-            self.longest_part = max(self.longest_part, terms)
+            self.longest_part = maximum(self.longest_part, terms)
             self.dense = _add(widen(self.dense, self.dense_terms), part) if self.dense else part
 
-    def sparse_terms(self, tensor: k.Tensor) -> int:
+    def sparse_terms(self, tensor: k.Tensor) -> Size:
         """The most terms that the sparse parts may add to one element, one after another."""
         groups = self._windows_by_axis()
         overlaps = sum(1 if _gaps(group, tensor) else len(group) for group in groups)
@@ -108,22 +109,23 @@ class Sum:
         return total
 
 
-def _gaps(windows: list[Window], tensor: k.Tensor) -> list[tuple[int, Term | None]]:
+def _gaps(windows: list[Window], tensor: k.Tensor) -> list[tuple[Size, Term | None]]:
     """Each window in order, and then none, with the gap before it.
 
-    Empty unless the windows have constant starts and do not overlap.
+    Empty unless the windows have starts that are sizes, and provably do not overlap.
     """
     axis = windows[0].axis
-    placed: list[tuple[int, Term]] = []
+    placed: list[tuple[Size, Term]] = []
     for window in windows:
-        if (start := k.number_of(window.start)) is None:
+        if (start := k.size_in(window.start)) is None:
             return []
-        placed.append((int(start), window.term))
-    placed.sort(key=lambda pair: pair[0])
+        placed.append((start, window.term))
+    placed.sort(key=lambda pair: typical(pair[0]))
     ends = [0, *(start + term.type.shape[axis] for start, term in placed)]
     following = [*placed, (tensor.shape[axis], None)]
     gaps = [(start - end, term) for (start, term), end in zip(following, ends, strict=True)]
-    return gaps if all(gap >= 0 for gap, _ in gaps) else []
+    # Every window is within the tensor, so the first gap and the last need no proof.
+    return gaps if all(at_most(0, gap) for gap, _ in gaps[1:-1]) else []
 
 
 def _join(windows: list[Window], tensor: k.Tensor, allow_gaps: bool) -> Term | None:

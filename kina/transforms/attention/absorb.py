@@ -4,13 +4,12 @@ Recognition sees one function at a time. A mask that a differentiated function c
 parameter there, and shows what it is made of once the handler has been expanded.
 """
 
-import math
-
 from xdsl.ir import Block, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from kina.dialects import kina as k
 from kina.dialects.kina.attention import FIRST_INPUT
+from kina.symbolic import product
 from kina.transforms.attention.axes import Digit, Indexed, Role, batch_axes, common_batch, whole
 from kina.transforms.attention.scores import ScoreRegion, smallest
 from kina.transforms.editing import copy_op
@@ -31,13 +30,13 @@ def _absorb(op: k.ScoredOp, position: int) -> bool:
     axes = (*batch_axes(tuple(heads)), whole(Role.QUERY, t), whole(Role.KEY, n))
     old = op.inputs[position]
     kept = (
-        axis if size > 1 else () for axis, size in zip(axes, k.Tensor.of(old).shape, strict=True)
+        axis if size != 1 else () for axis, size in zip(axes, k.Tensor.of(old).shape, strict=True)
     )
     input = Indexed(old, tuple(kept))
     region, all_heads = ScoreRegion(input, op.score_type), Indexed(op.q, axes[:-2])
     if input.behind_views() in region.inputs:
         return False
-    if common_batch([all_heads, *region.inputs], math.prod(heads)) != all_heads.digits:
+    if common_batch([all_heads, *region.inputs], product(heads)) != all_heads.digits:
         return False
 
     emit = Terms(op, op.location)

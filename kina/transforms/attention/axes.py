@@ -8,6 +8,7 @@ from xdsl.ir import SSAValue
 
 from kina.dialects import kina as k
 from kina.dialects.reshaping import Factor, regrouped, row_major
+from kina.symbolic import Size, divides
 from kina.transforms.editing import inverse_permutation
 from kina.transforms.labelled import Labelled
 from kina.transforms.terms import Term, Terms
@@ -26,16 +27,21 @@ class Digit(NamedTuple):
     """`position // unit % size`, of the position along `role`. Only `BATCH` has several digits."""
 
     role: Role
-    size: int
-    unit: int = 1
+    size: Size
+    unit: Size = 1
+
+    @property
+    def span(self) -> Size:
+        """The unit of the digit above."""
+        return self.unit * self.size
 
 
 Axis = tuple[Digit, ...]
 """The digits that index an axis, most significant first. An axis of size 1 has none."""
 
 
-def whole(role: Role, size: int) -> Axis:
-    return (Digit(role, size),) if size > 1 else ()
+def whole(role: Role, size: Size) -> Axis:
+    return (Digit(role, size),) if size != 1 else ()
 
 
 class Indexed(NamedTuple):
@@ -83,14 +89,16 @@ class Indexed(NamedTuple):
 
 def batch_axes(shape: k.Shape) -> tuple[Axis, ...]:
     axes = zip(shape, row_major(shape), strict=True)
-    return tuple((Digit(Role.BATCH, size, unit),) if size > 1 else () for size, unit in axes)
+    return tuple((Digit(Role.BATCH, size, unit),) if size != 1 else () for size, unit in axes)
 
 
-def common_batch(values: Iterable[Indexed], size: int) -> list[Digit] | None:
+def common_batch(values: Iterable[Indexed], size: Size) -> list[Digit] | None:
     """The fewest digits of a batch of `size` that tell every value's apart, if there are such."""
     shape = (size,)
     for digit in (d for indexed in values for d in indexed.digits if d.role is Role.BATCH):
-        groups = regrouped(shape, (size // (digit.size * digit.unit), digit.size, digit.unit))
+        if not divides(digit.span, size):
+            return None
+        groups = regrouped(shape, (size // digit.span, digit.size, digit.unit))
         if groups is None:
             return None
         shape = tuple(factor.size for group in groups for factor in group)
@@ -98,7 +106,8 @@ def common_batch(values: Iterable[Indexed], size: int) -> list[Digit] | None:
 
 
 def _covers(digit: Digit, part: Digit) -> bool:
-    return part.role is digit.role and digit.unit <= part.unit < digit.unit * digit.size
+    is_above = divides(digit.unit, part.unit)
+    return part.role is digit.role and is_above and divides(part.span, digit.span)
 
 
 def _source_axes(indexed: Indexed) -> tuple[Axis, ...] | None:
@@ -107,7 +116,7 @@ def _source_axes(indexed: Indexed) -> tuple[Axis, ...] | None:
         case k.BroadcastOp():
             shape = k.Tensor.of(view.x).shape
             kept = indexed.axes[len(indexed.axes) - len(shape) :]
-            return tuple(axis if size > 1 else () for axis, size in zip(kept, shape, strict=True))
+            return tuple(axis if size != 1 else () for axis, size in zip(kept, shape, strict=True))
         case k.TransposeOp():
             return tuple(indexed.axes[axis] for axis in inverse_permutation(view))
         case k.ReshapeOp():
@@ -119,7 +128,7 @@ def _source_axes(indexed: Indexed) -> tuple[Axis, ...] | None:
 def _regrouped(digits: Sequence[Digit], shape: k.Shape) -> tuple[Axis, ...] | None:
     merged: list[Digit] = []
     for digit in digits:
-        if merged and merged[-1].role is digit.role and merged[-1].unit == digit.unit * digit.size:
+        if merged and merged[-1].role is digit.role and merged[-1].unit == digit.span:
             digit = digit._replace(size=merged.pop().size * digit.size)
         merged.append(digit)
     if (groups := regrouped([digit.size for digit in merged], shape)) is None:

@@ -1,6 +1,5 @@
 """The pattern that finds a product, a softmax and a second product, and makes them one op."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +7,9 @@ from typing import NamedTuple
 from xdsl.ir import Block, Operation
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
+from kina import symbolic
 from kina.dialects import kina as k
+from kina.symbolic import Size
 from kina.transforms.attention import softmax
 from kina.transforms.attention.axes import (
     Axis,
@@ -20,6 +21,7 @@ from kina.transforms.attention.axes import (
     whole,
 )
 from kina.transforms.attention.scores import MOST_OPS, ScoreRegion, products_behind, smallest
+from kina.transforms.editing import joint_shape
 from kina.transforms.terms import Terms
 
 HasKernel = Callable[[k.ScoredOp], bool]
@@ -35,7 +37,7 @@ class _WeightedSum(NamedTuple):
     product: k.MatmulOp
     v: Indexed
     result: Indexed
-    sizes: dict[Role, int]
+    sizes: dict[Role, Size]
 
 
 def _weighted_sums(product: k.MatmulOp) -> Iterator[_WeightedSum]:
@@ -79,7 +81,7 @@ def _ops_between(first: Operation, second: k.MatmulOp, last: Operation) -> set[O
     return found
 
 
-def _q_and_k(product: Indexed, sizes: dict[Role, int]) -> tuple[Indexed, Indexed] | None:
+def _q_and_k(product: Indexed, sizes: dict[Role, Size]) -> tuple[Indexed, Indexed] | None:
     op = product.value.owner
     assert isinstance(op, k.MatmulOp)
     *batch, rows, columns = product.axes
@@ -104,7 +106,7 @@ def _fused(found: _WeightedSum, product: Indexed) -> list[Operation] | None:
     region = ScoreRegion(scores, first.type, product, on_path)
     q, keys, v = (x.behind_casts(rounding=False) for x in (*q_and_k, found.v))
     operands = [q, keys, v, *region.inputs]
-    batch = common_batch([*operands, found.result], math.prod(last.type.shape[:-2]))
+    batch = common_batch([*operands, found.result], symbolic.product(last.type.shape[:-2]))
     if batch is None or any(operand.value.owner in on_path for operand in operands):
         return None
 
@@ -115,7 +117,7 @@ def _fused(found: _WeightedSum, product: Indexed) -> list[Operation] | None:
     shape = tuple(digit.size for digit in (*batch, query, d))
     queries = q.arranged([*batch, query, d], emit).broadcast(shape)
     cache = keys.arranged([*batch, key, d], emit), v.arranged([*batch, key, e], emit)
-    heads = list(map(max, *(x.type.shape[:-2] for x in cache)))
+    heads = joint_shape(x.type.shape[:-2] for x in cache)
     values = [x.broadcast((*heads, key.size, y.size)) for x, y in zip(cache, (d, e), strict=True)]
     inputs = [smallest(x, emit).arranged([*batch, query, key], emit) for x in region.inputs]
     arguments, zeros = [x.value for x in (queries, *values, *inputs)], found.softmax.zero_if_masked

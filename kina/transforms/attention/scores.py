@@ -111,8 +111,10 @@ class ScoreRegion:
 
 
 def smallest(indexed: Indexed, emit: Terms) -> Indexed:
-    """An iota is made along its own axis alone."""
-    if not isinstance(op := indexed.value.owner, k.IotaOp):
+    """An iota is made along its own axis alone, and a size only once."""
+    if isinstance(op := indexed.value.owner, k.SizeOp):
+        return Indexed(emit.full(op.type.with_shape(()), op.size.data).value, ())
+    if not isinstance(op, k.IotaOp):
         return indexed
     axis = op.axis.data
     line = emit(k.IotaOp(op.type.with_shape([op.type.shape[axis]]), 0))

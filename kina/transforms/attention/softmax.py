@@ -7,6 +7,7 @@ import math
 from typing import NamedTuple
 
 from kina.dialects import kina as k
+from kina.symbolic import product
 from kina.transforms.attention.axes import Indexed, Role
 
 
@@ -43,7 +44,7 @@ def _reduces(statistic: Indexed, kind: type[k.ReduceOp], rows: Indexed) -> bool:
     if not isinstance(op, kind) or len(op.axes.data) != 1:
         return False
     (axis,), keys = op.axes.data, tuple(d for d in rows.digits if d.role is Role.KEY)
-    if k.Tensor.of(op.x).shape[axis] != math.prod(digit.size for digit in keys):
+    if k.Tensor.of(op.x).shape[axis] != product(digit.size for digit in keys):
         return False
     reduced = _source(Indexed(op.x, (*statistic.axes[:axis], keys, *statistic.axes[axis:])))
     return rows in (reduced, _unfrozen(reduced) if kind is k.MaxOp else reduced)

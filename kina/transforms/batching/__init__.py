@@ -20,9 +20,11 @@ from xdsl.passes import ModulePass
 from xdsl.rewriter import Rewriter
 
 from kina.dialects import kina as k
+from kina.symbolic import less
 from kina.transforms.batching.batcher import Batcher
 from kina.transforms.batching.rules import RULES
 from kina.transforms.editing import reachable, sources, values_within
+from kina.transforms.simplify.dead_code import has_effect
 from kina.transforms.terms import Terms
 
 
@@ -34,8 +36,17 @@ def expand_map(op: k.MapOp, unshared: Iterable[SSAValue] = ()) -> None:
     body = op.body.block
     batched = _dependent_values(op, [*body.args, *unshared])
     batcher = Batcher(RULES, Terms(op, op.location), op.length.data, batched)
-    ends = batcher.block(body, op.items)
-    Rewriter.replace_op(op, [], [batcher.batched(end).value for end in ends])
+
+    def all_rows() -> list[SSAValue]:
+        return [batcher.batched(end).value for end in batcher.block(body, op.items)]
+
+    # With no rows, what they share must not fail or loop, and a mask has no maximum.
+    if less(0, op.length.data) or not any(x.regions or has_effect(x) for x in body.ops):
+        Rewriter.replace_op(op, [], all_rows())
+    else:
+        rows = batcher.emit.full(k.Tensor(k.DType.I64, ()), op.length.data)
+        results = batcher.emit.or_zeros(rows.apply(k.NeOp, 0).value, all_rows)
+        Rewriter.replace_op(op, [], results)
 
 
 def _dependent_values(op: k.MapOp, roots: list[SSAValue]) -> set[SSAValue]:

@@ -8,6 +8,7 @@ from xdsl.ir import Block, Operation, SSAValue
 from xdsl.utils.exceptions import PassFailedException
 
 from kina.dialects import kina as k
+from kina.symbolic import Size
 from kina.transforms.editing import copy_op, operands_within
 from kina.transforms.terms import Term, Terms, where
 
@@ -21,7 +22,7 @@ class Batcher:
 
     rules: Mapping[type[Operation], Rule]
     emit: Terms
-    size: int
+    size: Size
     """The number of rows."""
     batched_values: set[SSAValue]
     copies: dict[SSAValue, SSAValue] = field(default_factory=dict[SSAValue, SSAValue])

@@ -66,13 +66,10 @@ def _branch(b: Batcher, block: Block, mask: Term) -> list[Term]:
     """What `block` yields for the rows of `mask`. It is skipped if there are none."""
     if all(_is_plain(b, op) for op in list(block.ops)[:-1]):  # unguarded, it fuses with the rest
         return _masked_block(b.under(mask), block)
-    taken, skipped = b.emit.new_block(), b.emit.new_block()
-    with b.emit.at(end := terminator(taken)):
-        results = _masked_block(b.under(mask), block)
-        end.operands = [result.value for result in results]
-    with b.emit.at(end := terminator(skipped)):
-        end.operands = [result.like(0).value for result in results]
-    return [b.emit.term(value) for value in _insert(b, k.IfOp(_any(mask), taken, skipped))]
+    ends = b.emit.or_zeros(
+        _any(mask), lambda: [end.value for end in _masked_block(b.under(mask), block)]
+    )
+    return [b.emit.term(end) for end in ends]
 
 
 def _is_plain(b: Batcher, op: Operation) -> bool:

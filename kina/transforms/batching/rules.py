@@ -1,10 +1,9 @@
 """The batching rule of each op."""
 
-import math
-
 from xdsl.ir import Operation
 
 from kina.dialects import kina as k
+from kina.symbolic import Size, less, product, typical
 from kina.transforms.batching import control
 from kina.transforms.batching.attention import batch_attention
 from kina.transforms.batching.batcher import Batcher, Rule
@@ -49,8 +48,8 @@ def _times_shared(b: Batcher, lhs: Term, rhs: Term) -> Term:
     """The matrices of all rows are stacked into one, so that `rhs` is read once."""
     _, *batch, m, inner = lhs.type.shape
     stacked = b.isolated(lhs).move_axis(0, len(batch)).reshape((*batch, b.size * m, inner))
-    product = (stacked @ rhs).reshape((*batch, b.size, m, rhs.type.shape[-1]))
-    return b.isolated(product.move_axis(len(batch), 0))
+    products = (stacked @ rhs).reshape((*batch, b.size, m, rhs.type.shape[-1]))
+    return b.isolated(products.move_axis(len(batch), 0))
 
 
 def _check_index(op: k.CheckIndexOp, b: Batcher) -> Term:
@@ -95,7 +94,7 @@ def _read_along(b: Batcher, x: Term, is_batched: bool, axis: int, index: Term) -
     return _read_rows(b, table, is_batched, index).move_axis(1, axis + 1)
 
 
-def _count_from(first: Term, count: int) -> Term:
+def _count_from(first: Term, count: Size) -> Term:
     """For each row, `count` consecutive integers."""
     start = first.spread([1], (*first.type.shape, count))
     return start + first.emit(k.IotaOp(start.type, 1))
@@ -115,7 +114,7 @@ def _writes_little_in_a_loop(op: k.UpdateSliceOp) -> bool:
     Only the host runs a loop of small writes cheaply.
     """
     shapes = op.type.shape, k.Tensor.of(op.update).shape
-    whole, written = (math.prod(shape[op.axis.data :]) for shape in shapes)
+    whole, written = (typical(product(shape[op.axis.data :])) for shape in shapes)
     loop = op.parent_op()
     while loop is not None and not isinstance(loop, k.ScanOp | k.WhileOp):
         loop = loop.parent_op()
@@ -126,7 +125,7 @@ def _writes_little_in_a_loop(op: k.UpdateSliceOp) -> bool:
 def _update_each_row(x: Term, axis: int, start: Term, update: Term) -> Term:
     """With the axes up to `axis` as one, the update is a slice for each position before `axis`."""
     outer, (length, *inner) = x.type.shape[:axis], x.type.shape[axis:]
-    count = math.prod(outer)
+    count = product(outer)
     starts = start.cast(k.DType.I64).spread(range(1, axis), outer).reshape((count,))
     starts += x.emit(k.IotaOp(starts.type, 0)) * length
     slices = update.reshape((count, *update.type.shape[axis:]))
@@ -140,7 +139,7 @@ def _update_slice(op: k.UpdateSliceOp, b: Batcher) -> Term:
         return x.update_slice(axis + 1, start.value, b.batched(op.update))
     if size == 0:
         return x
-    if _writes_little_in_a_loop(op):
+    if not less(0, size) or _writes_little_in_a_loop(op):  # an empty update has nothing to read
         return _update_each_row(x, axis + 1, start, b.batched(op.update))
     offsets = _count_from(-start.cast(k.DType.I64), op.type.shape[axis])
     nearest = offsets.apply(k.MaximumOp, 0).apply(k.MinimumOp, size - 1)

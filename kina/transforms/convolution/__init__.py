@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from kina.dialects import kina as k
-from kina.sizes import ceil_div
+from kina.symbolic import maximum, typical
 from kina.transforms.convolution.labels import Label, leaves, matrix_product, summed_product
 from kina.transforms.convolution.match import Operand, Overlap, TransposedConvolution, match
 from kina.transforms.decompose.phases import MOST_GROUPS, Phases, phases
@@ -42,14 +42,16 @@ class _Axis(NamedTuple):
         if groups is None:
             return None
         margin = max([0, *(-group.windows[0] for group in groups if group.taps)])
-        return _Axis(overlap, groups, Label(ceil_div(length, overlap.stride)), margin)
+        return _Axis(
+            overlap, groups, Label((length + overlap.stride - 1) // overlap.stride), margin
+        )
 
 
 def _is_worthwhile(axes: Sequence[_Axis]) -> bool:
-    windows = math.prod(axis.overlap.count.size * axis.overlap.taps.size for axis in axes)
-    work = math.prod(axis.steps.size * axis.overlap.taps.size for axis in axes)
+    windows = math.prod(typical(axis.overlap.count.size * axis.overlap.taps.size) for axis in axes)
+    work = math.prod(typical(axis.steps.size * axis.overlap.taps.size) for axis in axes)
     return (
-        windows > math.prod(axis.overlap.positions.size for axis in axes)
+        windows > math.prod(typical(axis.overlap.positions.size) for axis in axes)
         and work <= _MOST_WORK * windows
         and math.prod(len(axis.groups) for axis in axes) <= MOST_GROUPS
     )
@@ -106,8 +108,9 @@ class _Rewriter:
 def _padded(signal: Labelled, axis: _Axis) -> Labelled:
     """The signal with zeros for the windows that the edges lack. Its label keeps the old size."""
     count = axis.overlap.count
-    reach = max([0, *(group.windows[-1] + axis.steps.size for group in axis.groups if group.taps)])
-    padded = signal.term.pad(signal.axis(count), axis.margin, max(reach - count.size, 0))
+    lasts = [group.windows[-1] for group in axis.groups if group.taps]
+    reach = max(lasts) + axis.steps.size if lasts else 0
+    padded = signal.term.pad(signal.axis(count), axis.margin, maximum(reach - count.size, 0))
     return signal._replace(term=padded)
 
 

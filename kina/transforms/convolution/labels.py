@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from kina.dialects import reshaping
+from kina.symbolic import Size
 from kina.transforms.labelled import Labelled
 
 
@@ -11,7 +12,7 @@ from kina.transforms.labelled import Labelled
 class Label:
     """An axis. A reshape may split it into `parts`, in every tensor that has it."""
 
-    size: int
+    size: Size
     parts: list["Label"] = field(default_factory=list["Label"])
 
 
@@ -20,18 +21,18 @@ def leaves(labels: Iterable[Label]) -> list[Label]:
     return [
         leaf
         for label in labels
-        if label.size > 1
+        if label.size != 1
         for leaf in (leaves(label.parts) if label.parts else [label])
     ]
 
 
-def regrouped(labels: Sequence[Label], shape: Sequence[int]) -> list[list[Label]] | None:
+def regrouped(labels: Sequence[Label], shape: Sequence[Size]) -> list[list[Label]] | None:
     """The labels of each axis after a reshape. None if one would have to be split unevenly."""
     old = leaves(labels)
     if (groups := reshaping.regrouped([label.size for label in old], shape)) is None:
         return None
 
-    def part(label: Label, size: int) -> Label:
+    def part(label: Label, size: Size) -> Label:
         if size == label.size:
             return label
         label.parts.append(Label(size))

@@ -125,4 +125,6 @@ def _unbroadcast(value: SSAValue, labels: Sequence[Label]) -> Operand:
     source = value.owner.x if isinstance(value.owner, k.BroadcastOp) else value
     shape = k.Tensor.of(source).shape
     trailing = labels[len(labels) - len(shape) :]
-    return Operand(source, [label for label, size in zip(trailing, shape, strict=True) if size > 1])
+    return Operand(
+        source, [label for label, size in zip(trailing, shape, strict=True) if size != 1]
+    )

@@ -6,10 +6,11 @@ from xdsl.ir import Block, BlockArgument, SSAValue
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType
+from kina.symbolic import less
 from kina.transforms.decompose.axes import EXPAND_OVERLAP_ADD, WIDEN_ALONG_AXIS
 from kina.transforms.decompose.lines import positions
 from kina.transforms.decompose.restate import Restate
-from kina.transforms.editing import LONGEST_F32_SUM
+from kina.transforms.editing import may_be_long
 from kina.transforms.simplify.views import FoldEmpty
 from kina.transforms.terms import Term, where
 
@@ -44,15 +45,15 @@ def _long_scatter_in_f64(op: k.ScatterAddOp, x: Term) -> Term | None:
         return None
     count = k.Tensor.of(op.index).size
     # A table with no more rows than updates is widened at no greater cost than they are.
-    is_crowded = count > 1 and op.type.shape[0] <= count
-    is_long = count > LONGEST_F32_SUM or (is_crowded and _continues_a_long_sum(op.result))
+    is_crowded = count != 1 and not less(count, op.type.shape[0])
+    is_long = may_be_long(count) or (is_crowded and _continues_a_long_sum(op.result))
     return _accumulated_in(DType.F64, op, x) if is_long else None
 
 
 def _continues_a_long_sum(table: SSAValue) -> bool:
     """Whether the scatters that built `table`, in a row or in loops, add too many terms."""
     terms = 0
-    while terms <= LONGEST_F32_SUM:
+    while not may_be_long(terms):
         op = table.owner
         if isinstance(op, k.ScatterAddOp | k.ReshapeOp | k.CastOp):
             terms += k.Tensor.of(op.index).size if isinstance(op, k.ScatterAddOp) else 0

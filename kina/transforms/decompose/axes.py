@@ -6,6 +6,7 @@ from kina.transforms.decompose.lines import in_blocks, positions, repeated
 from kina.transforms.decompose.overlap_add import overlap_add
 from kina.transforms.decompose.restate import Restate
 from kina.transforms.decompose.sorting import argsort
+from kina.transforms.editing import terminator
 from kina.transforms.terms import Term, where
 
 _CUMSUM_BLOCK = 32
@@ -13,7 +14,8 @@ _CUMSUM_BLOCK = 32
 
 def _running_sums(x: Term, axis: int, reverse: bool) -> Term:
     """Those within each block, plus the running sums of the totals of the blocks before it."""
-    length = x.type.shape[axis]
+    if not isinstance(length := x.type.shape[axis], int):
+        return _one_by_one(x, axis, reverse)
     if length <= 2 * _CUMSUM_BLOCK:
         terms = repeated(x, axis + 1, length)
         counts = positions(terms, axis).apply(
@@ -26,6 +28,18 @@ def _running_sums(x: Term, axis: int, reverse: bool) -> Term:
     others = totals.slice(axis, int(reverse), totals.type.shape[axis] - 1)
     before = _running_sums(others, axis, reverse).pad(axis, int(not reverse), int(reverse))
     return (before.broadcast(within.type.shape) + within).merge_axes(axis).slice(axis, 0, length)
+
+
+def _one_by_one(x: Term, axis: int, reverse: bool) -> Term:
+    emit, terms = x.emit, x.cast(DType.F64 if x.type.dtype.is_float else x.type.dtype)
+    row, items = terms.type.without([axis]), terms.move_axis(axis, 0).value
+    body = emit.new_block([row, row])
+    with emit.at(end := terminator(body)):
+        end.operands = [(emit.term(body.args[0]) + emit.term(body.args[1])).value] * 2
+    emit.insert(
+        loop := k.ScanOp([emit.full(row, 0).value], [items], body, x.type.shape[axis], reverse)
+    )
+    return emit.term(loop.results[1]).move_axis(0, axis).cast(x.type.dtype)
 
 
 def _cumsum(op: k.CumsumOp, x: Term) -> Term:

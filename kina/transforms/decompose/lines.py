@@ -1,6 +1,7 @@
 """Small helpers for rules that work along one axis."""
 
 from kina.dialects import kina as k
+from kina.symbolic import Size
 from kina.transforms.terms import Term
 
 
@@ -21,7 +22,7 @@ def positions(like: Term, axis: int) -> Term:
     return like.emit(k.IotaOp(like.type.with_dtype(k.DType.I32), axis))
 
 
-def repeated(x: Term, axis: int, count: int) -> Term:
+def repeated(x: Term, axis: int, count: Size) -> Term:
     """`x`, `count` times along a new axis."""
     return x.spread([axis], (*x.type.shape[:axis], count, *x.type.shape[axis:]))
 

@@ -8,7 +8,11 @@ import math
 from itertools import pairwise
 from typing import NamedTuple
 
+from kina.symbolic import Size, at_most
+
 MOST_GROUPS = 64
+_MOST_SPARE_PHASES = 256
+"""Phases past the last position are computed and dropped."""
 
 
 class Phases(NamedTuple):
@@ -22,11 +26,15 @@ class Phases(NamedTuple):
     """The window that each of those taps reads for the phase's first position, last tap first."""
 
 
-def phases(first: int, length: int, size: int, stride: int, dilation: int) -> list[Phases] | None:
+def phases(first: int, length: Size, size: Size, stride: int, dilation: int) -> list[Phases] | None:
     """For the `length` positions from `first`, and a filter of `size` taps.
 
-    None if the taps fall into more than `MOST_GROUPS` groups.
+    None if the taps fall into more than `MOST_GROUPS` groups, or are known only at run time.
     """
+    # Any phase may have a position, if their number is known only at run time.
+    count = min(stride, length) if isinstance(length, int) else stride
+    if not isinstance(size, int) or (count > _MOST_SPARE_PHASES and not at_most(count, length)):
+        return None
     common = math.gcd(stride, dilation)
     period = stride // common  # taps this far apart share a phase
     if dilation == 1:
@@ -46,6 +54,5 @@ def phases(first: int, length: int, size: int, stride: int, dilation: int) -> li
         least, most = ((position - taps[end] * dilation) // stride for end in (-1, 0))
         return Phases(stop - start, taps, range(least, most + 1, dilation // common))
 
-    count = min(stride, length)
     edges = sorted({0, count, *(edge for edge in edges if edge < count)})
     return [group(start, stop) for start, stop in pairwise(edges)]

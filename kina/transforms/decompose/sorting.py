@@ -1,12 +1,13 @@
 """`kina.argsort` in ops that treat every element alike, and so suit many threads."""
 
 from kina.dialects import kina as k
+from kina.symbolic import Size, at_most, fixed
 from kina.transforms.decompose.lines import all_of, along, in_blocks, positions, repeated, take
 from kina.transforms.editing import terminator
 from kina.transforms.terms import Term, where
 
 _BLOCK = 512
-"""Up to this many elements are sorted by comparing each with every other."""
+"""Up to this many elements, or a run-time number, are sorted by comparing each with every other."""
 
 
 def argsort(op: k.ArgsortOp, x: Term) -> Term:
@@ -14,10 +15,10 @@ def argsort(op: k.ArgsortOp, x: Term) -> Term:
     return _order(x, axis, op.type.shape[axis], op.descending is not None)
 
 
-def _order(x: Term, axis: int, count: int, descending: bool) -> Term:
-    if x.type.shape[axis] <= _BLOCK:
+def _order(x: Term, axis: int, count: Size, descending: bool) -> Term:
+    if not isinstance(length := x.type.shape[axis], int) or length <= _BLOCK:
         return _by_ranks(x, axis, count, descending)
-    if count <= _BLOCK // 4:
+    if at_most(count, _BLOCK // 4):
         return _by_tournament(x, axis, count, descending)
     return _by_network(x, axis, descending).slice(axis, 0, count)
 
@@ -33,7 +34,7 @@ def _precedes(a: Term, b: Term, is_earlier: Term, descending: bool) -> Term:
     return where(is_earlier, _is_less(b, a).apply(k.NotOp), _is_less(a, b))
 
 
-def _by_ranks(x: Term, axis: int, count: int, descending: bool) -> Term:
+def _by_ranks(x: Term, axis: int, count: Size, descending: bool) -> Term:
     """An element's rank is the number of those that precede it."""
     length = x.type.shape[axis]
     other, own = repeated(x, axis + 1, length), repeated(x, axis, length)
@@ -43,9 +44,9 @@ def _by_ranks(x: Term, axis: int, count: int, descending: bool) -> Term:
     return where(ranks.equals(positions(ranks, axis + 1)), positions(ranks, axis), 0).sum([axis])
 
 
-def _by_tournament(x: Term, axis: int, count: int, descending: bool) -> Term:
+def _by_tournament(x: Term, axis: int, count: Size, descending: bool) -> Term:
     """The first `count` of all are among the first `count` of each block, and what is left over."""
-    length = x.type.shape[axis]
+    length = fixed(x.type.shape[axis])
     whole = length - length % _BLOCK
     blocks = in_blocks(x.slice(axis, 0, whole), axis, _BLOCK)
     winners = _by_ranks(blocks, axis + 1, count, descending)
@@ -69,7 +70,7 @@ def _bitonic_masks(length: int) -> list[int]:
 
 def _by_network(x: Term, axis: int, descending: bool) -> Term:
     """A loop over the steps of a bitonic sorting network."""
-    emit, masks, start = x.emit, _bitonic_masks(x.type.shape[axis]), positions(x, axis)
+    emit, masks, start = x.emit, _bitonic_masks(fixed(x.type.shape[axis])), positions(x, axis)
     body = emit.new_block([x.type, start.type, start.type.with_shape(())])
     with emit.at(end := terminator(body)):
         keys, order, mask = map(emit.term, body.args)

@@ -6,6 +6,7 @@ from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from kina.dialects import kina as k
+from kina.symbolic import Size, at_most, less, typical
 from kina.transforms.editing import FREE_OPS, VIEWS, block_of, copy_op, insert_operands, may_print
 from kina.transforms.terms import Term, Terms
 
@@ -16,25 +17,34 @@ _MOST_COMPUTED_INDICES = 1 << 20
 """They are stored for all iterations at once."""
 
 
-def is_below(index: SSAValue, limit: int) -> bool:
+def is_below(index: SSAValue, limit: Size) -> bool:
     """Whether every element of `index` is known to be in `[0, limit)`."""
     values = k.Tensor.of(index).dtype.integers
-    if k.Tensor.of(index).size == 0 or (values.start == 0 and values.stop <= limit):
+    if k.Tensor.of(index).size == 0 or (values.start == 0 and at_most(values.stop, limit)):
         return True
     maker = index.owner
     while isinstance(maker, VIEWS):
         maker = maker.x.owner
     match maker:
         case k.LiteralOp():
-            return all(0 <= number < limit for number in maker.elements.numbers)
+            return all(n >= 0 and less(int(n), limit) for n in maker.elements.numbers)
+        case k.SizeOp():
+            size = maker.size.data
+            return at_most(0, size) and less(size, limit) and _holds(maker.type.dtype, size + 1)
         case k.IotaOp():
-            return maker.type.shape[maker.axis.data] <= min(limit, maker.type.dtype.integers.stop)
+            count = maker.type.shape[maker.axis.data]
+            return at_most(count, limit) and _holds(maker.type.dtype, count)
         case k.ArgsortOp():
-            return k.Tensor.of(maker.x).shape[maker.axis.data] <= limit
+            return at_most(k.Tensor.of(maker.x).shape[maker.axis.data], limit)
         case k.CheckIndexOp():
-            return maker.limit.data <= limit
+            return at_most(maker.limit.data, limit)
         case _:
             return False
+
+
+def _holds(dtype: k.DType, count: Size) -> bool:
+    """Whether no position below `count` wraps. Every size is an I64."""
+    return dtype is k.DType.I64 or at_most(count, dtype.integers.stop)
 
 
 class DropProvenCheck(RewritePattern):
@@ -54,6 +64,8 @@ class CheckRowsBeforeLoop(RewritePattern):
             return
         views: list[k.TensorOp] = []  # these keep every element, so they can follow the check
         while isinstance(view := row.owner, k.ReshapeOp | k.TransposeOp | k.BroadcastOp):
+            if isinstance(view, k.BroadcastOp) and not less(0, view.type.size):
+                return  # a broadcast to no elements would check none
             views.append(view)
             row = view.x
         if block_of(row) is not loop.body.block or not _is_known_ahead(row, loop, _DEEPEST_INDEX):
@@ -70,13 +82,13 @@ class CheckRowsBeforeLoop(RewritePattern):
 def _is_known_ahead(row: SSAValue, loop: k.ScanOp, depth: int) -> bool:
     """Whether `row` needs no carry of `loop`: only parts of its items, and integer arithmetic."""
     op = row.owner
-    if block_of(row) is not loop.body.block or isinstance(op, k.FullOp):
+    if block_of(row) is not loop.body.block or isinstance(op, k.FullOp | k.SizeOp):
         return True
     if isinstance(row, BlockArgument):
         return row.index >= loop.carried.data
     tensor = k.Tensor.of(row)
-    is_part = isinstance(op, k.SliceOp) and k.number_of(op.start) is not None
-    is_small = tensor.size * loop.length.data <= _MOST_COMPUTED_INDICES
+    is_part = isinstance(op, k.SliceOp) and k.size_in(op.start) is not None
+    is_small = typical(tensor.size * loop.length.data) <= _MOST_COMPUTED_INDICES
     if depth and (is_part or (isinstance(op, _ON_ROWS) and is_small and not tensor.dtype.is_float)):
         assert isinstance(op, Operation)
         return all(_is_known_ahead(x, loop, depth - 1) for x in op.operands)
@@ -86,14 +98,14 @@ def _is_known_ahead(row: SSAValue, loop: k.ScanOp, depth: int) -> bool:
 def _all_rows(row: SSAValue, loop: k.ScanOp, emit: Terms) -> Term:
     """Each iteration's `row`, stacked."""
     op, stack = row.owner, k.Tensor.of(row).stacked(loop.length.data)
-    if isinstance(op, k.FullOp):
-        return emit.full(stack, op.number)
+    if isinstance(op, k.FullOp | k.SizeOp):
+        return emit(op.rebuilt((), tensor=stack))
     if block_of(row) is not loop.body.block:
         return emit.term(row).broadcast(stack.shape)
     if isinstance(row, BlockArgument):
         return emit.term(loop.operands[row.index])
     if isinstance(op, k.SliceOp):
-        axis, start = op.axis.data, int(k.number_of(op.start) or 0)
+        axis, start = op.axis.data, k.size_in(op.start) or 0
         return _all_rows(op.x, loop, emit).slice(axis + 1, start, op.type.shape[axis])
     if isinstance(op, k.ReshapeOp):
         return _all_rows(op.x, loop, emit).reshape(stack.shape)

@@ -1,13 +1,12 @@
 """Patterns for elementwise ops. All are exact: `x + 0` and `x * 0` stay, for -0.0 and NaN."""
 
-import math
 from dataclasses import dataclass
 
-import numpy as np
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewrite_pattern
 
 from kina.dialects import kina as k
-from kina.transforms.editing import makes_halves, replace
+from kina.symbolic import product
+from kina.transforms.editing import joint_shape, makes_halves, replace
 
 
 def _exact_result(op: k.ElementwiseOp, numbers: list[float]) -> float | None:
@@ -72,13 +71,13 @@ class DivideByShifting(RewritePattern):
         replace(rewriter, op, bits, (k.ShiftRightOp if is_division else k.BitAndOp)(x, bits.result))
 
 
-_Repeating = k.FullOp | k.IotaOp | k.BroadcastOp
+_Repeating = k.FullOp | k.SizeOp | k.IotaOp | k.BroadcastOp
 
 
 def _period(op: _Repeating) -> k.Shape:
     """The smallest shape that the result of `op` is a broadcast of."""
     match op:
-        case k.FullOp():
+        case k.FullOp() | k.SizeOp():
             return ()
         case k.IotaOp():
             size, *rest = op.type.shape[op.axis.data :]
@@ -90,8 +89,8 @@ def _period(op: _Repeating) -> k.Shape:
 def _in_shape(op: _Repeating, shape: k.Shape) -> k.TensorOp:
     tensor = op.type.with_shape(shape)
     match op:
-        case k.FullOp():
-            return k.FullOp(tensor, op.number)
+        case k.FullOp() | k.SizeOp():
+            return op.rebuilt((), tensor=tensor)
         case k.IotaOp():
             return k.IotaOp(tensor, op.axis.data - op.type.rank + tensor.rank)
         case k.BroadcastOp():
@@ -119,8 +118,8 @@ class ComputeBeforeBroadcast(RewritePattern):
             return
         if self.differentiated and makes_halves(op):
             return
-        shape = np.broadcast_shapes(*map(_period, makers))
-        if math.prod(shape) >= op.type.size:
+        shape = joint_shape(map(_period, makers))
+        if op.type.size in (0, product(shape)):
             return
         operands = [_in_shape(maker, shape) for maker in makers]
         small = op.rebuilt(operand.result for operand in operands)

@@ -8,6 +8,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 from xdsl.rewriter import InsertPoint
 
 from kina.dialects import kina as k
+from kina.symbolic import less, typical
 from kina.transforms.editing import (
     CHEAP_OPS,
     FREE_OPS,
@@ -66,7 +67,7 @@ class HoistInvariants(RewritePattern):
         if not has_effect(op) and not _holds(op, k.WhileOp):
             return True
         # What could fail or never end must not run before a print, or where the loop takes no step.
-        return isinstance(loop, k.ScanOp) and not may_print(loop)
+        return isinstance(loop, k.ScanOp) and less(0, loop.length.data) and not may_print(loop)
 
 
 def _holds(op: Operation, kind: type[Operation]) -> bool:
@@ -98,7 +99,7 @@ def _staying(invariant: list[Operation]) -> set[Operation]:
     # For each part of a widened value, the elements of the whole.
     wholes: dict[SSAValue, int] = {}
     for value in reversed(recipes):
-        op, size, whole = value.owner, k.Tensor.of(value).size, wholes.get(value, 0)
+        op, size, whole = value.owner, typical(k.Tensor.of(value).size), wholes.get(value, 0)
         assert isinstance(op, Operation)
         if not isinstance(op, FREE_OPS):
             if size > 1 and bytes_of([value]) > bytes_of(recipes[value].origins):

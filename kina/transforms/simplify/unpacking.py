@@ -36,7 +36,9 @@ def _made_into(value: SSAValue) -> Iterable[SSAValue]:
 def _unpacks(low: SSAValue, high: SSAValue) -> bool:
     """Whether the two are made, element by element, from one tensor of integers."""
     shared = _reached(low, _made_from) & _reached(high, _made_from)
-    types = (k.Tensor.of(value) for value in shared if k.number_of(value) is None)
+    types = (
+        k.Tensor.of(value) for value in shared if not isinstance(value.owner, k.FullOp | k.SizeOp)
+    )
     return any(each.dtype.is_integer and each.size == k.Tensor.of(low).size for each in types)
 
 

@@ -48,8 +48,8 @@ class FoldIdentity(RewritePattern):
 
 class FoldViewOfFull(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter, /) -> None:
-        if isinstance(op, VIEWS) and (number := k.number_of(op.operands[0])) is not None:
-            replace(rewriter, op, k.FullOp(op.type, number))
+        if isinstance(op, VIEWS) and isinstance(full := op.x.owner, k.FullOp | k.SizeOp):
+            replace(rewriter, op, full.rebuilt((), tensor=op.type))
 
 
 class MergeViews(RewritePattern):

@@ -8,6 +8,7 @@ from kina.dialects import kina as k
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import NestOp, View
+from kina.symbolic import at_most, is_fixed
 from kina.transforms.editing import LONGEST_F32_SUM, terminator
 from kina.transforms.plan.rewriting import allocate, insert_after
 
@@ -22,20 +23,21 @@ _FEW_KEYS = 32
 
 def has_kernel(op: k.ScoredOp) -> bool:
     """Whether the kernels can run `op`, and would beat its plain products."""
-    scores, width = op.score_type, max(k.Tensor.of(x).shape[-1] for x in (op.k, op.v))
-    countable = max(scores.shape[-2:]) in k.DType.I32.integers
-    if scores.dtype is not k.DType.F32 or not countable or width > _LONGEST_ROW:
+    scores, widths = op.score_type, [k.Tensor.of(x).shape[-1] for x in (op.k, op.v)]
+    if scores.dtype is not k.DType.F32 or not is_fixed(widths) or max(widths) > _LONGEST_ROW:
         return False
-    if scores.size <= _FEW_SCORES:
+    if any(at_most(k.DType.I32.integers.stop, count) for count in scores.shape[-2:]):
+        return False
+    if at_most(scores.size, _FEW_SCORES):
         return True
-    if scores.shape[-1] <= max(_FEW_KEYS, width // 2):
+    if at_most(scores.shape[-1], max(_FEW_KEYS, max(widths) // 2)):
         return False  # the scores are no larger than the queries, and tiles would be mostly padding
     _, _, key_position, *_ = op.scores.block.args
     masks = (x for x in map(k.Tensor.of, op.inputs) if x.dtype is k.DType.Bool)
     has_whole_mask = any(mask.shape[-2:] == scores.shape[-2:] for mask in masks)
     may_skip = key_position.first_use is not None or has_whole_mask
     shares_keys = k.Tensor.of(op.k).shape[:-2] != scores.shape[:-2]
-    return may_skip or shares_keys or scores.size > _CACHED_SCORES
+    return may_skip or shares_keys or not at_most(scores.size, _CACHED_SCORES)
 
 
 class WidenGradients(RewritePattern):
