@@ -64,7 +64,7 @@ def factors(size: Size, stride: Size, shape: Sequence[Size]) -> list[Factor] | N
         length = shape[axis]
         if not may_move(size) or step == 0:
             break
-        if axis == axes[0] or less((size - 1) * step, length):
+        if axis == axes[0] or less((size - 1) * step, length) or divides(size * step, length):
             return [Factor(axis, size, step), *found]
         if divides(length, step):
             step //= length

@@ -1,12 +1,25 @@
 """Upstream MLIR ops by name: xDSL's own classes, and stand-ins for those that it lacks."""
 
 from functools import cache
+from typing import cast
 
 from xdsl.dialects import arith, cf, func, llvm, math, memref, scf, tensor, vector
-from xdsl.dialects.builtin import Builtin
+from xdsl.dialects.builtin import Builtin, ShapedType
 from xdsl.dialects.linalg import Linalg
-from xdsl.ir import Operation
+from xdsl.ir import Dialect, Operation
 from xdsl.irdl import traits_def
+
+
+class _ReshapeOp(tensor.ReshapeOp):
+    """xDSL's verifier takes a `?` for a number."""
+
+    def verify_(self) -> None:
+        types = (cast(ShapedType, value.type) for value in (self.source, self.result))
+        if all(type.has_static_shape() for type in types):
+            super().verify_()
+
+
+_TENSOR_OPS = [_ReshapeOp if op is tensor.ReshapeOp else op for op in tensor.Tensor.operations]
 
 DIALECTS = (
     Builtin,
@@ -18,7 +31,7 @@ DIALECTS = (
     math.Math,
     memref.MemRef,
     scf.Scf,
-    tensor.Tensor,
+    Dialect("tensor", _TENSOR_OPS),
     vector.Vector,
 )
 

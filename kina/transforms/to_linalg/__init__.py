@@ -19,6 +19,8 @@ from kina.transforms.editing import apply_patterns, inline_region
 from kina.transforms.to_linalg import loops
 from kina.transforms.to_linalg.builder import LinalgBuilder, lowered
 from kina.transforms.to_linalg.composites import outline_composites
+from kina.transforms.to_linalg.marks import mark_shapes
+from kina.transforms.to_linalg.sizes import SizeValues, pass_sizes
 from kina.transforms.to_linalg.tensors import LOWERINGS
 
 
@@ -30,12 +32,17 @@ def _lowered_types(types: Sequence[Attribute]) -> list[Attribute]:
 class LowerOp(RewritePattern):
     """Lowers a `kina` op. Its users go first, so that its operands still say their dtypes."""
 
+    def __init__(self, sizes: SizeValues):
+        self._sizes = sizes
+
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if isinstance(op, k.YieldOp):
             return  # its loop or branch takes it
         if isinstance(op, k.TensorOp) and not op.results[0].uses:
             rewriter.erase(op)  # such as a constant that its users have taken in
-        elif (results := self._lower(LinalgBuilder(op, rewriter.insert), op)) is not None:
+            return
+        results = self._lower(LinalgBuilder(op, rewriter.insert, self._sizes), op)
+        if results is not None:
             rewriter.replace(op, [], results)
 
     @staticmethod
@@ -56,6 +63,7 @@ class LowerOp(RewritePattern):
             case func.CallOp():
                 call = func.CallOp(op.callee, op.operands, _lowered_types(op.result_types))
                 call.attributes.update(op.attributes)
+                mark_shapes(call, op.result_types)
                 return b.add(call).results
             case k.HandleOp() | k.MapOp() | k.CustomOp():
                 raise DiagnosticException(f"run kina-reverse-ad first, to expand {op.name}")
@@ -71,6 +79,7 @@ class LowerSignature(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, func.FuncOp):
             return
+        mark_shapes(op, (*op.function_type.inputs, *op.function_type.outputs))
         inputs = _lowered_types(op.function_type.inputs.data)
         outputs = _lowered_types(op.function_type.outputs.data)
         op.function_type = FunctionType.from_lists(inputs, outputs)
@@ -79,8 +88,15 @@ class LowerSignature(RewritePattern):
                 rewriter.replace_value_with_new_type(argument, type)
 
 
-def _users_first(module: ModuleOp) -> list[Operation]:
-    return list(module.walk(reverse=True, region_first=True))
+def _lower_function(function: func.FuncOp) -> SizeValues:
+    sizes = SizeValues(function)
+    lower, retype = LowerOp(sizes), LowerSignature()
+    # Not xDSL's walker, which would wrap a diagnostic in a dump of the half-lowered module.
+    for old in list(function.walk(reverse=True, region_first=True)):
+        if old.parent is not None:
+            pattern = retype if old is function else lower
+            pattern.match_and_rewrite(old, PatternRewriter(old))
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -96,9 +112,5 @@ class ConvertKinaToLinalgPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         apply_patterns(op.body, DECOMPOSITIONS)
         outline_composites(op, self.definitions)
-        lower, retype = LowerOp(), LowerSignature()
-        # Not xDSL's walker, which would wrap a diagnostic in a dump of the half-lowered module.
-        for old in _users_first(op):
-            if old.parent is not None:
-                pattern = retype if isinstance(old, func.FuncOp) else lower
-                pattern.match_and_rewrite(old, PatternRewriter(old))
+        functions = [each for each in op.ops if isinstance(each, func.FuncOp)]
+        pass_sizes({function: _lower_function(function) for function in reversed(functions)})

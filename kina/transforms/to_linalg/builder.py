@@ -17,9 +17,12 @@ from xdsl.ir import Attribute, Block, Operation, Region, SSAValue
 from xdsl.ir.affine import AffineExpr, AffineMap
 
 from kina.dialects import plan
-from kina.dialects.builder import Builder
+from kina.dialects.builder import INDEX, Builder
 from kina.dialects.kina import Placement, Tensor
+from kina.dialects.kina.types import upstream_shape
+from kina.symbolic import Polynomial, Size, is_fixed
 from kina.transforms.to_linalg.scalars import STORED
+from kina.transforms.to_linalg.sizes import SizeValues
 
 Axes = tuple[int | AffineExpr | None, ...]
 """What indexes each axis of an operand: a loop, or an expression in loops. None is position 0."""
@@ -30,7 +33,7 @@ Payload = Callable[[Builder, Sequence[SSAValue]], SSAValue]
 @cache
 def lowered(type: Tensor) -> TensorType[Attribute]:
     space = plan.HOST if type.placement is Placement.HOST else plan.DEVICE
-    return TensorType(STORED[type.dtype], type.shape, space)
+    return TensorType(STORED[type.dtype], upstream_shape(type.shape), space)
 
 
 @cache
@@ -52,11 +55,11 @@ def identity(rank: int) -> Axes:
     return tuple(range(rank))
 
 
-Window = tuple[Sequence[SSAValue | int], Sequence[int], Sequence[int]]
+Window = tuple[Sequence[SSAValue | Size], Sequence[Size], Sequence[int]]
 """The offsets, sizes and strides of a slice."""
 
 
-def window(whole: Tensor, axis: int, start: SSAValue | int, size: int) -> Window:
+def window(whole: Tensor, axis: int, start: SSAValue | Size, size: Size) -> Window:
     offsets = [start if position == axis else 0 for position in range(whole.rank)]
     sizes = [size if position == axis else old for position, old in enumerate(whole.shape)]
     return offsets, sizes, [1] * whole.rank
@@ -68,15 +71,25 @@ class LinalgBuilder(Builder):
     Operands may still have their `kina` types, so every method is told the types that it needs.
     """
 
-    def __init__(self, op: Operation, insert: Callable[[Operation], object]):
+    def __init__(self, op: Operation, insert: Callable[[Operation], object], sizes: SizeValues):
         def insert_located(new: Operation) -> None:
             new.location = op.location
             insert(new)
 
         super().__init__(insert_located)
+        self._op, self._sizes = op, sizes
+
+    def inserting(self, insert: Callable[[Operation], object]) -> "LinalgBuilder":
+        """A builder for a region of what this one makes."""
+        return LinalgBuilder(self._op, insert, self._sizes)
+
+    def index(self, size: SSAValue | Size) -> SSAValue | int:
+        """With a value in place of a run-time size. Any region of the function may use it."""
+        return self._sizes(size) if isinstance(size, Polynomial) else size
 
     def empty(self, type: Tensor) -> SSAValue:
-        return self.value("tensor.empty", [], lowered(type))
+        sizes = [self._sizes(size) for size in type.shape if isinstance(size, Polynomial)]
+        return self.value("tensor.empty", sizes, lowered(type))
 
     def fill(self, type: Tensor, number: float) -> SSAValue:
         scalar = self.constant(number, STORED[type.dtype])
@@ -114,21 +127,29 @@ class LinalgBuilder(Builder):
         return self.value("tensor.extract", [source, *indices], STORED[type.dtype])
 
     def reshape(self, source: SSAValue, result: Tensor) -> SSAValue:
-        sizes = DenseIntOrFPElementsAttr.from_list(TensorType(i64, [result.rank]), result.shape)
-        shape = self.value("arith.constant", [], sizes.type, value=sizes)
+        if is_fixed(result.shape):
+            sizes = DenseIntOrFPElementsAttr.from_list(TensorType(i64, [result.rank]), result.shape)
+            shape = self.value("arith.constant", [], sizes.type, value=sizes)
+        else:
+            values = [self._sizes(size) for size in result.shape]
+            shape = self.value("tensor.from_elements", values, TensorType(INDEX, [result.rank]))
         return self.value("tensor.reshape", [source, shape], lowered(result))
 
+    def _slice(self, source: SSAValue, window: Window, result: Tensor) -> tensor.ExtractSliceOp:
+        offsets, sizes, strides = ([self.index(each) for each in part] for part in window)
+        return tensor.ExtractSliceOp(source, offsets, sizes, strides, lowered(result))
+
     def extract(self, source: SSAValue, window: Window, result: Tensor) -> SSAValue:
-        return self.add(tensor.ExtractSliceOp(source, *window, lowered(result))).result
+        return self.add(self._slice(source, window, result)).result
 
     def insert(self, part: SSAValue, into: SSAValue, window: Window, result: Tensor) -> SSAValue:
         # The two slice ops spell their windows alike, and this one has no such constructor.
-        model = tensor.ExtractSliceOp(into, *window, lowered(result))
-        properties, offsets = dict(model.properties), list(model.offsets)
+        model = self._slice(into, window, result)
+        properties, offsets, sizes = dict(model.properties), list(model.offsets), list(model.sizes)
         model.erase()
         del properties["operandSegmentSizes"]
         op = tensor.InsertSliceOp(
-            operands=[part, into, offsets, [], []],
+            operands=[part, into, offsets, sizes, []],
             result_types=[lowered(result)],
             properties=properties,
         )

@@ -13,6 +13,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern, op_type_rewri
 from xdsl.rewriter import Rewriter
 
 from kina.dialects import kina as k
+from kina.symbolic import less, maximum
 from kina.transforms.attention.decompose import DecomposeAttention
 from kina.transforms.decompose import DECOMPOSITIONS
 from kina.transforms.decompose.axes import EXPAND_ARGSORT, EXPAND_CUMSUM
@@ -55,10 +56,19 @@ def _callee(op: Operation, name: str, is_defined: bool) -> func.FuncOp:
     return function
 
 
+def _pass_if_empty(check: k.CheckIndexOp) -> None:
+    """The largest of no indices is taken to be 0, which must pass even if the table is empty."""
+    limit, count = check.limit.data, k.Tensor.of(check.index).size
+    if not isinstance(count, int) and not less(0, count):
+        check.limit = k.SizeAttr(maximum(limit, 1 - count))
+
+
 def outline_composites(module: ModuleOp, definitions: bool) -> None:
     """Without `definitions`, the callees are only declared."""
     names: dict[Hashable, str] = {}
     for op in [op for op in module.walk() if type(op) in COMPOSITES]:
+        if isinstance(op, k.CheckIndexOp):
+            _pass_if_empty(op)
         regions = [
             scalar_function(f"kina.region.{len(names)}.{number}", region.block)
             for number, region in enumerate(op.regions)

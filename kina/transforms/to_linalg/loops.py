@@ -9,19 +9,21 @@ from xdsl.rewriter import Rewriter
 from kina.dialects import kina as k
 from kina.dialects.builder import INDEX
 from kina.dialects.kina import Tensor
+from kina.symbolic import Size
 from kina.transforms.editing import inline_region, terminator
 from kina.transforms.to_linalg import scalars
 from kina.transforms.to_linalg.builder import LinalgBuilder, identity, lowered, window
+from kina.transforms.to_linalg.marks import mark_shapes
 
 
 def _row_of(type: Tensor) -> Tensor:
     return type.without([0])
 
 
-def _for(b: LinalgBuilder, iterations: int, initial: Sequence[SSAValue], body: Block) -> Operation:
-    start, stop, step = b.constant(0), b.constant(iterations), b.constant(1)
+def _for(b: LinalgBuilder, iterations: Size, initial: Sequence[SSAValue], body: Block) -> Operation:
+    bounds = (b.index(each) for each in (0, iterations, 1))
     types = body.arg_types[1:]
-    operands = [start, stop, step, *initial]
+    operands = [*(b.constant(n) if isinstance(n, int) else n for n in bounds), *initial]
     return b.add(scf.ForOp.create(operands=operands, result_types=types, regions=[Region(body)]))
 
 
@@ -34,8 +36,8 @@ def lower_scan(b: LinalgBuilder, op: k.ScanOp) -> Sequence[SSAValue]:
         return [*op.initial, *stacks]
     body = Block([end := scf.YieldOp()], arg_types=[INDEX, *map(lowered, types)])
     iteration, *state = body.args
-    inner = LinalgBuilder(op, lambda new: body.insert_op_before(new, end))
-    row = inner("subi", length - 1, iteration) if op.reverse else iteration
+    inner = b.inserting(lambda new: body.insert_op_before(new, end))
+    row = inner("subi", b.index(length - 1), iteration) if op.reverse else iteration
     rows = [
         inner.extract(item, window(Tensor.of(item), 0, row, 1), _row_of(Tensor.of(item)))
         for item in op.items
@@ -58,7 +60,9 @@ def lower_if(b: LinalgBuilder, op: k.IfOp) -> Sequence[SSAValue]:
     for branch in branches:
         Rewriter.replace_op(terminator(branch), scf.YieldOp(*k.yielded(branch)))
     types = [lowered(Tensor.of(result)) for result in op.results]
-    return b.add(scf.IfOp(condition, types, Region(branches[0]), Region(branches[1]))).results
+    branch = b.add(scf.IfOp(condition, types, Region(branches[0]), Region(branches[1])))
+    mark_shapes(branch, op.result_types)
+    return branch.results
 
 
 def lower_while(b: LinalgBuilder, op: k.WhileOp) -> Sequence[SSAValue]:
@@ -71,7 +75,7 @@ def lower_while(b: LinalgBuilder, op: k.WhileOp) -> Sequence[SSAValue]:
     type = on_device if is_on_device else Tensor(k.DType.Bool, ())
 
     before.erase_op(terminator(before))
-    test = LinalgBuilder(op, before.add_op)
+    test = b.inserting(before.add_op)
     condition = scalars.widen(test, test.element(goes_on, type), k.DType.Bool)
     test.add(scf.ConditionOp(condition, *before.args))
     Rewriter.replace_op(terminator(after), scf.YieldOp(*k.yielded(after)))
@@ -91,7 +95,7 @@ def lower_scatter_add(b: LinalgBuilder, op: k.ScatterAddOp) -> Sequence[SSAValue
     indices, updates = b.reshape(op.index, index_type), b.reshape(op.updates, updates_type)
 
     body = Block(arg_types=[INDEX, lowered(table)])
-    inner, (iteration, current) = LinalgBuilder(op, body.add_op), body.args
+    inner, (iteration, current) = b.inserting(body.add_op), body.args
     index = scalars.as_index(
         inner, inner.element(indices, index_type, [iteration]), index_type.dtype
     )

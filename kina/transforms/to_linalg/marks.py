@@ -3,23 +3,28 @@
 They are built-in attributes, which upstream MLIR reads and ignores.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 from xdsl.dialects import func
 from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
     ArrayAttr,
     DenseArrayBase,
     DictionaryAttr,
     IntegerAttr,
     StringAttr,
     SymbolRefAttr,
+    TensorType,
     i64,
 )
 from xdsl.ir import Attribute, Operation
 from xdsl.traits import SymbolTable
+from xdsl.utils.exceptions import DiagnosticException
+from xdsl.utils.hints import isa
 
-from kina.dialects.kina import DType, IntAttr, IntsAttr, SizeAttr, Tensor
+from kina.dialects.kina import DType, IntAttr, IntsAttr, Shape, SizeAttr, Tensor
+from kina.symbolic import Size, parse_size
 
 CONTRACTION = "kina.contraction"
 """On a `linalg.generic`: it is a product of `[..batch, m, k]` and `[..batch, k, n]`."""
@@ -27,10 +32,51 @@ CONTRACTION = "kina.contraction"
 COMPOSITE = "kina.composite"
 """On a `func.call` and on its callee: they stand for one `kina` op, which a target runs whole."""
 
+SIZE = "kina.size"
+"""On an op with an `index` result: the run-time size that it works out."""
+
+SIZES = "kina.sizes"
+"""On a function, a call or a branch: what each `?` of its signature, or else of its results, is.
+
+Other ops have the sizes of their results among their operands.
+"""
+
+
+def marked_size(attribute: Attribute) -> Size:
+    if isinstance(attribute, IntegerAttr):
+        return attribute.value.data
+    try:
+        return parse_size(attribute.data if isinstance(attribute, StringAttr) else str(attribute))
+    except ValueError as error:
+        raise DiagnosticException(str(error)) from None
+
+
+def mark_shapes(op: Operation, types: Iterable[Attribute]) -> None:
+    """`types` are of the `kina` dialect."""
+    sizes = (size for type in types if isa(type, TensorType) for size in Tensor.of(type).shape)
+    if texts := [StringAttr(str(size)) for size in sizes if not isinstance(size, int)]:
+        op.attributes[SIZES] = ArrayAttr(texts)
+
+
+def filled_in(shape: Iterable[int], sizes: Iterator[Size]) -> Shape:
+    """With the next of `sizes` for each `?`."""
+    try:
+        return tuple([next(sizes) if size == DYNAMIC_INDEX else size for size in shape])
+    except StopIteration:
+        raise DiagnosticException(f"cannot bufferize a `?` that `{SIZES}` does not name") from None
+
+
+def marked_shapes(op: Operation, types: Iterable[Attribute]) -> list[Shape]:
+    """The inverse of `mark_shapes`, for the types as they were lowered."""
+    texts = op.attributes.get(SIZES)
+    sizes = map(marked_size, texts.data if isa(texts, ArrayAttr) else ())
+    return [filled_in(cast(TensorType, type).get_shape(), sizes) for type in types]
+
 
 def _built_in(attribute: Attribute) -> Attribute:
     if isinstance(attribute, IntAttr | SizeAttr):
-        return IntegerAttr(attribute.data, i64)
+        size = attribute.data
+        return IntegerAttr(size, i64) if isinstance(size, int) else StringAttr(str(size))
     if isinstance(attribute, IntsAttr):
         return DenseArrayBase.from_list(i64, attribute.data)
     return attribute
@@ -75,3 +121,6 @@ class Composite(NamedTuple):
 
     def number(self, name: str) -> int:
         return cast(IntegerAttr, self.attribute.data[name]).value.data
+
+    def size(self, name: str) -> Size:
+        return marked_size(self.attribute.data[name])

@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import (
     PackableType,
     TensorType,
     UnitAttr,
+    i64,
 )
 from xdsl.dialects.linalg.ops import CopyOp, GenericOp, IndexOp, YieldOp
 from xdsl.dialects.utils import FastMathFlag
@@ -21,6 +22,7 @@ from kina.dialects import kina as k
 from kina.dialects.builder import Builder
 from kina.dialects.kina import DType, Tensor
 from kina.dialects.plan.scalars import identity_of
+from kina.symbolic import Size
 from kina.transforms.editing import index_dtype, inverse_permutation
 from kina.transforms.to_linalg import scalars
 from kina.transforms.to_linalg.builder import (
@@ -47,13 +49,35 @@ def _position(e: Builder, loop: int) -> SSAValue:
     return e.add(IndexOp(loop)).result
 
 
+def _as_i64(e: Builder, size: SSAValue | int) -> SSAValue:
+    return e.constant(size, i64) if isinstance(size, int) else e.convert("index_cast", size, i64)
+
+
+def _size_element(b: LinalgBuilder, e: Builder, op: k.SizeOp) -> SSAValue:
+    """As it is stored. `e` builds a payload."""
+    return narrow(
+        e,
+        scalars.cast(e, _as_i64(e, b.index(op.size.data)), DType.I64, op.type.dtype),
+        op.type.dtype,
+    )
+
+
+def _size(b: LinalgBuilder, op: k.SizeOp) -> SSAValue:
+    scalar = op.type.with_shape(())
+    one = b.map(scalar, [], lambda e, _: _size_element(b, e, op))
+    return b.map(op.type, [(one, scalar, ())], lambda _, xs: xs[0]) if op.type.rank else one
+
+
 def _elementwise(b: LinalgBuilder, op: k.ElementwiseOp) -> SSAValue:
-    tensors = list(dict.fromkeys(x for x in op.operands if k.number_of(x) is None))
+    varying = (x for x in op.operands if not isinstance(x.owner, k.FullOp | k.SizeOp))
+    tensors = list(dict.fromkeys(varying))
     dtype, result = Tensor.of(op.operands[-1]).dtype, op.type.dtype
 
     def payload(e: Builder, elements: Sequence[SSAValue]) -> SSAValue:
         def operand(x: SSAValue) -> SSAValue:
             own, number = Tensor.of(x).dtype, k.number_of(x)
+            if isinstance(x.owner, k.SizeOp):
+                return widen(e, _size_element(b, e, x.owner), own)
             if number is None:
                 return widen(e, elements[tensors.index(x)], own)
             return e.constant(number, COMPUTED[own])
@@ -69,7 +93,9 @@ def _elementwise(b: LinalgBuilder, op: k.ElementwiseOp) -> SSAValue:
 def _constant(b: LinalgBuilder, op: k.ConstantOp) -> SSAValue:
     # Floats travel as their bits: xDSL misprints dense infinities, NaNs and signed zeros.
     type, dtype = op.type, op.type.dtype
-    bits_type = TensorType(IntegerType(8 * dtype.itemsize), type.shape, lowered(type).encoding)
+    bits_type = TensorType(
+        IntegerType(8 * dtype.itemsize), lowered(type).shape, lowered(type).encoding
+    )
     contents = cast(PackableType[float], dtype.value).pack(op.elements.numbers)
     dense = DenseIntOrFPElementsAttr(bits_type, BytesAttr(contents))
     bits = b.value("arith.constant", [], bits_type, value=dense)
@@ -128,7 +154,7 @@ def _flip(b: LinalgBuilder, op: k.FlipOp) -> SSAValue:
 
     def payload(e: Builder, _: Sequence[SSAValue]) -> SSAValue:
         at = [_position(e, loop) for loop in range(op.type.rank)]
-        at[axis] = e("subi", op.type.shape[axis] - 1, at[axis])
+        at[axis] = e("subi", b.index(op.type.shape[axis] - 1), at[axis])
         return e.value("tensor.extract", [op.x, *at], STORED[op.type.dtype])
 
     return b.map(op.type, [], payload)
@@ -143,9 +169,9 @@ def _concat(b: LinalgBuilder, op: k.ConcatOp) -> SSAValue:
     return result
 
 
-def _start(b: LinalgBuilder, start: SSAValue) -> SSAValue | int:
-    if (number := k.number_of(start)) is not None:
-        return int(number)
+def _start(b: LinalgBuilder, start: SSAValue) -> SSAValue | Size:
+    if (size := k.size_in(start)) is not None:
+        return size
     type = Tensor.of(start)
     return scalars.as_index(b, b.element(start, type), type.dtype)
 
@@ -204,7 +230,8 @@ def _check_index(b: LinalgBuilder, op: k.CheckIndexOp) -> SSAValue:
             lambda e, xs: e("maxui", xs[1], unsigned(e, xs[0])),
         )
         largest = b.element(reduced, scalar)
-    b.add(cf.AssertOp(b.compare("ult", largest, op.limit.data), "index out of range"))
+    limit = _as_i64(b, b.index(op.limit.data))
+    b.add(cf.AssertOp(b.compare("ult", largest, limit), "index out of range"))
     return op.index
 
 
@@ -243,6 +270,7 @@ LOWERINGS: dict[type, Lowering] = {
     k.StopGradientOp: lambda _, op: op.x,
     k.ToOp: _to,
     k.FullOp: lambda b, op: b.fill(op.type, op.number),
+    k.SizeOp: _size,
     k.ConstantOp: _constant,
     k.IotaOp: _iota,
     k.BroadcastOp: _broadcast,

@@ -5,7 +5,6 @@ property that fusion relies on: within a block, a buffer's writes all come befor
 the copies that end a loop's body. `kina-elide-copies` then removes the copies that it safely can.
 """
 
-import math
 from collections.abc import Sequence
 from typing import cast
 
@@ -17,6 +16,7 @@ from xdsl.dialects.builtin import (
     FunctionType,
     IntegerAttr,
     ModuleOp,
+    TensorType,
     i64,
 )
 from xdsl.dialects.linalg import ops as linalg
@@ -25,12 +25,21 @@ from xdsl.passes import ModulePass
 from xdsl.utils.exceptions import DiagnosticException
 
 from kina.dialects import plan
+from kina.dialects.kina import Shape
 from kina.dialects.plan import DynamicOffset, View
+from kina.symbolic import product
 from kina.transforms.editing import terminator
 from kina.transforms.plan.bufferize import composites, generics
-from kina.transforms.plan.bufferize.buffers import Buffers, fill_value, shape_of, tensor_type
+from kina.transforms.plan.bufferize.buffers import Buffers, fill_value, size_in, tensor_type
 from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE, erase, steps_in
-from kina.transforms.to_linalg.marks import COMPOSITE
+from kina.transforms.to_linalg.marks import (
+    COMPOSITE,
+    SIZE,
+    SIZES,
+    filled_in,
+    marked_shapes,
+    marked_size,
+)
 
 
 class _Bufferizer(Buffers):
@@ -47,6 +56,9 @@ class _Bufferizer(Buffers):
 
     def _convert(self, op: Operation) -> None:
         match op:
+            case _ if SIZE in op.attributes:
+                size = self.emit(plan.SizeOp(marked_size(op.attributes[SIZE])))
+                op.results[0].replace_all_uses_with(size.result)
             case linalg.GenericOp():
                 self.views[op.results[0]] = generics.convert(op, self)
             case func.CallOp():
@@ -56,12 +68,13 @@ class _Bufferizer(Buffers):
                 dense = source if source.is_dense else self.duplicate(source)
                 self.views[op.results[0]] = self.copy(dense, self.like(op.results[0]))
             case tensor.ReshapeOp():
-                self.views[op.result] = self.reshaped(self.view(op.source), shape_of(op.result))
+                source, shape = self.view(op.source), self.shape_of(op.result)
+                self.views[op.result] = self.reshaped(source, shape)
             case tensor.ExtractSliceOp():
-                self.views[op.result] = _window(op, self.view(op.source), shape_of(op.result))
+                self.views[op.result] = _window(op, self.view(op.source), op.result)
             case tensor.InsertSliceOp():
                 whole = self.views[op.result] = self._updatable(op)
-                self.copy(self.view(op.source), _window(op, whole, shape_of(op.source)))
+                self.copy(self.view(op.source), _window(op, whole, op.source))
             case tensor.ExtractOp():
                 self._extract(op)
             case scf.ForOp():
@@ -72,7 +85,9 @@ class _Bufferizer(Buffers):
                 self._branch(op)
             case linalg.FillOp() if fill_value(op.results[0]) is not None:
                 pass
-            case tensor.EmptyOp() | arith.ConstantOp(value=DenseIntOrFPElementsAttr()):
+            case tensor.EmptyOp() | tensor.FromElementsOp():
+                pass
+            case arith.ConstantOp(value=DenseIntOrFPElementsAttr()):
                 pass
             case _ if op.dialect_name() == "arith":
                 op.detach()
@@ -163,49 +178,55 @@ def _fills_a_stack(op: tensor.InsertSliceOp) -> bool:
     return terminator(block).operands[stack.index - 1] is op.result
 
 
-def _window(
-    op: tensor.ExtractSliceOp | tensor.InsertSliceOp, whole: View, shape: tuple[int, ...]
-) -> View:
-    """The part of `whole` that a slice op names. `shape` may lack leading axes of size 1."""
-    if op.sizes or op.strides or set(op.static_strides.get_values()) - {1}:
-        raise DiagnosticException(f"cannot bufferize {op.name} with a stride or a dynamic size")
+def _window(op: tensor.ExtractSliceOp | tensor.InsertSliceOp, whole: View, part: SSAValue) -> View:
+    """The view of `part`, which a slice op names in `whole`. It may lack leading axes of size 1."""
+    if op.strides or set(op.static_strides.get_values()) - {1}:
+        raise DiagnosticException(f"cannot bufferize {op.name} with a stride")
     offset, dynamic, indices = whole.offset, list(whole.dynamic), iter(op.offsets)
-    sizes = op.static_sizes.get_values()
+    sizes = filled_in(op.static_sizes.get_values(), map(size_in, op.sizes))
     for start, size, (old, stride) in zip(
         op.static_offsets.get_values(), sizes, whole.axes, strict=True
     ):
         if start != DYNAMIC_INDEX:
             offset += start * stride
-        elif (moved := DynamicOffset(next(indices), stride, old - size + 1)).stride:
-            dynamic.append(moved)
-    axes = list(zip(sizes, whole.strides, strict=True))[len(sizes) - len(shape) :]
+        elif isinstance((index := next(indices)).owner, plan.SizeOp):
+            offset += size_in(index) * stride
+        elif stride:
+            dynamic.append(DynamicOffset(index, stride, old - size + 1))
+    dropped = len(sizes) - tensor_type(part.type).get_num_dims()
+    axes = list(zip(sizes, whole.strides, strict=True))[dropped:]
     return whole.with_axes(axes)._replace(offset=offset, dynamic=tuple(dynamic))
 
 
-def _buffer_type(type: Attribute) -> Attribute:
+def _buffer_type(type: Attribute, shape: Shape) -> Attribute:
     whole = tensor_type(type)
-    return plan.buffer_type(whole.element_type, math.prod(whole.get_shape()), whole.encoding)
+    return plan.buffer_type(whole.element_type, product(shape), whole.encoding)
 
 
 def _bufferize(function: func.FuncOp) -> None:
     """Results become buffers that the caller passes after the parameters."""
     old = function.body.block
-    outputs = function.function_type.outputs.data
-    entry = Block(arg_types=[_buffer_type(type) for type in (*old.arg_types, *outputs)])
+    types = (*old.arg_types, *function.function_type.outputs)
+    if not all(isinstance(type, TensorType) for type in types):
+        raise DiagnosticException("cannot bufferize a function of more than tensors")
+    shapes = marked_shapes(function, types)
+    entry = Block(arg_types=map(_buffer_type, types, shapes))
+    leaves = list(map(View.dense, entry.args, shapes))
     bufferizer = _Bufferizer(entry)
-    for argument, buffer in zip(old.args, entry.args, strict=False):
-        bufferizer.views[argument] = View.dense(buffer, shape_of(argument))
-        buffer.name_hint = argument.name_hint
+    for argument, leaf in zip(old.args, leaves, strict=False):
+        bufferizer.views[argument] = leaf
+        leaf.buffer.name_hint = argument.name_hint
     results = bufferizer.convert(old, entry)
-    for result, buffer in zip(results, entry.args[len(old.args) :], strict=True):
-        bufferizer.copy(bufferizer.view(result), View.dense(buffer, shape_of(result)))
+    for result, leaf in zip(results, leaves[len(old.args) :], strict=True):
+        bufferizer.copy(bufferizer.view(result), leaf)
     entry.add_op(func.ReturnOp())
+    function.attributes.pop(SIZES, None)
     function.attributes[PARAMETERS_ATTRIBUTE] = IntegerAttr(len(old.args), i64)
     function.function_type = FunctionType.from_lists(entry.arg_types, [])
     function.body.detach_block(old).drop_all_references()
     function.body.add_block(entry)
     for op in steps_in(function):
-        if isinstance(op, arith.ConstantOp) and not op.result.uses:
+        if isinstance(op, arith.ConstantOp | plan.SizeOp) and not op.result.uses:
             erase(op)
 
 

@@ -27,7 +27,7 @@ def _like_scores(views: Sequence[View], q: View, k: View) -> list[View]:
 
 
 def attention(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequence[View]:
-    q, k, v, *inputs = map(buffers.view, call.operands)
+    q, k, v, *inputs = buffers.operands_of(call)
     results = [buffers.like(result) for result in call.results]
     groups = q, k, v, _like_scores(inputs, q, k), *results
     op = buffers.emit(plan.AttentionOp.on(*groups, regions=_regions(call, composite)))
@@ -36,7 +36,7 @@ def attention(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequ
 
 
 def gradient(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequence[View]:
-    q, k, v, result, peak, total, cotangent, *inputs = map(buffers.view, call.operands)
+    q, k, v, result, peak, total, cotangent, *inputs = buffers.operands_of(call)
     dq, dk, dv, *others = gradients = [buffers.like(result) for result in call.results]
     reads = q, k, v, result, peak, total, cotangent, _like_scores(inputs, q, k)
     writes = dq, dk, dv, _like_scores(others, q, k)

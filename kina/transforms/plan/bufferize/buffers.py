@@ -1,11 +1,11 @@
 """The state of bufferization: the view of each tensor, and where new ops go."""
 
-import math
 from collections.abc import Sequence
 from typing import TypeVar, cast
 
-from xdsl.dialects import arith
+from xdsl.dialects import arith, tensor
 from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
     DenseIntOrFPElementsAttr,
     FloatAttr,
     IntegerAttr,
@@ -14,11 +14,16 @@ from xdsl.dialects.builtin import (
     TensorType,
 )
 from xdsl.dialects.linalg import ops as linalg
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, Operation, OpResult, SSAValue
 from xdsl.rewriter import InsertPoint, Rewriter
+from xdsl.utils.exceptions import DiagnosticException
 
 from kina.dialects import plan
+from kina.dialects.builder import constant_of
+from kina.dialects.kina import Shape
 from kina.dialects.plan import View
+from kina.symbolic import Size, product
+from kina.transforms.to_linalg.marks import filled_in, marked_shapes
 
 OpT = TypeVar("OpT", bound=Operation)
 
@@ -27,8 +32,13 @@ def tensor_type(type: Attribute) -> TensorType[Attribute]:
     return cast(TensorType[Attribute], type)
 
 
-def shape_of(value: SSAValue) -> tuple[int, ...]:
-    return tensor_type(value.type).get_shape()
+def size_in(index: SSAValue) -> Size:
+    """The ops that work out run-time sizes come first, so they have been converted."""
+    if isinstance(index.owner, plan.SizeOp):
+        return index.owner.size.data
+    if (number := constant_of(index)) is None:
+        raise DiagnosticException("cannot bufferize a size that depends on more than the shapes")
+    return int(number)
 
 
 def fill_value(value: SSAValue) -> FloatAttr | IntegerAttr | None:
@@ -54,14 +64,37 @@ class Buffers:
         self.block.add_op(op)
         return op
 
-    def allocate(self, element: Attribute, shape: Sequence[int], space: Attribute) -> View:
-        alloc = self.emit(plan.AllocOp.of(element, math.prod(shape), space))
+    def allocate(self, element: Attribute, shape: Sequence[Size], space: Attribute) -> View:
+        alloc = self.emit(plan.AllocOp.of(element, product(shape), space))
         return View.dense(alloc.buffer, shape)
+
+    def shape_of(self, value: SSAValue) -> Shape:
+        shape = tensor_type(value.type).get_shape()
+        if DYNAMIC_INDEX not in shape:
+            return shape
+        if value in self.views:
+            return self.views[value].shape
+        result = cast(OpResult, value)
+        match op := result.op:
+            case tensor.EmptyOp():
+                return filled_in(shape, map(size_in, op.dynamic_sizes))
+            case tensor.ReshapeOp() if isinstance(op.shape.owner, tensor.FromElementsOp):
+                return tuple(map(size_in, op.shape.owner.elements))
+            case tensor.InsertSliceOp():
+                return self.shape_of(op.dest)
+            case linalg.GenericOp() | linalg.FillOp() | linalg.CopyOp():
+                return self.shape_of(op.operands[-1])
+            case _:
+                return marked_shapes(op, op.result_types)[result.index]
+
+    def operands_of(self, call: Operation) -> list[View]:
+        """Those that are tensors. The definition of a composite may take sizes too."""
+        return [self.view(x) for x in call.operands if isinstance(x.type, TensorType)]
 
     def like(self, value: SSAValue) -> View:
         """A new buffer for a tensor of that type."""
         type = tensor_type(value.type)
-        return self.allocate(type.element_type, type.get_shape(), type.encoding)
+        return self.allocate(type.element_type, self.shape_of(value), type.encoding)
 
     def copy(self, source: View, target: View) -> View:
         if target.size:
@@ -72,7 +105,7 @@ class Buffers:
         element, space = plan.element_of(view.buffer), plan.space_of(view.buffer)
         return self.copy(view, self.allocate(element, view.shape, space))
 
-    def reshaped(self, view: View, shape: Sequence[int]) -> View:
+    def reshaped(self, view: View, shape: Sequence[Size]) -> View:
         return view.reshaped(shape) or View.dense(self.duplicate(view).buffer, shape)
 
     def positions(self) -> SSAValue:
@@ -83,7 +116,7 @@ class Buffers:
     def view(self, value: SSAValue) -> View:
         # Most fills and empties only stand for the outputs of a generic, and never get a buffer.
         if value not in self.views:
-            owner, shape = value.owner, shape_of(value)
+            owner, shape = value.owner, self.shape_of(value)
             if (number := fill_value(value)) is not None:
                 contents = cast(PackableType[float], number.type).pack([number.value.data])
                 splat = View(self._constant(value, 1, contents), shape, (0,) * len(shape))

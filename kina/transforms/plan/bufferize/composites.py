@@ -1,6 +1,5 @@
 """The plan's op for each composite, in place of the function that defines it."""
 
-import math
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import func
@@ -12,6 +11,7 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import DType, SizeAttr
 from kina.dialects.plan import View
+from kina.symbolic import less, product
 from kina.transforms.plan.bufferize import attention
 from kina.transforms.plan.bufferize.buffers import Buffers
 from kina.transforms.to_linalg.marks import Composite
@@ -19,7 +19,7 @@ from kina.transforms.to_linalg.scalars import as_i64
 
 
 def _scatter_add(buffers: Buffers, call: func.CallOp, _: Composite) -> Sequence[View]:
-    table, indices, updates = map(buffers.view, call.operands)
+    table, indices, updates = buffers.operands_of(call)
     result = buffers.duplicate(table)
     if indices.size:
         rows = buffers.reshaped(updates, (indices.size, *table.shape[1:]))
@@ -27,9 +27,13 @@ def _scatter_add(buffers: Buffers, call: func.CallOp, _: Composite) -> Sequence[
     return [result]
 
 
+def _distinct(view: View) -> View:
+    """Without the axes that only repeat its elements. One that may be empty does more than that."""
+    return view.with_axes((n, stride) for n, stride in view.axes if stride or not less(0, n))
+
+
 def _largest_unsigned(buffers: Buffers, indices: View, dtype: DType) -> View:
     """As an unsigned number, a negative index is too large."""
-    indices = indices.with_axes(axis for axis in indices.axes if axis[1])
     largest = buffers.allocate(i64, (), plan.space_of(indices.buffer))
     body = Block(arg_types=[plan.element_of(indices.buffer)])
     body.add_op(plan.YieldOp(as_i64(Builder.at_end(body), body.args[0], dtype)))
@@ -41,9 +45,9 @@ def _largest_unsigned(buffers: Buffers, indices: View, dtype: DType) -> View:
 def _check_index(buffers: Buffers, call: func.CallOp, composite: Composite) -> Sequence[View]:
     indices, (dtype,) = buffers.view(call.operands[0]), composite.dtypes
     if indices.size:
-        is_one = indices.footprint == 1
-        index = indices.with_axes([]) if is_one else _largest_unsigned(buffers, indices, dtype)
-        check = plan.CheckIndexOp.on(index, limit=SizeAttr(composite.number("limit")))
+        distinct = _distinct(indices)
+        index = _largest_unsigned(buffers, distinct, dtype) if distinct.shape else distinct
+        check = plan.CheckIndexOp.on(index, limit=SizeAttr(composite.size("limit")))
         check.unsigned = UnitAttr() if dtype.is_unsigned else None
         buffers.emit(check)
     return [indices]
@@ -57,7 +61,7 @@ def _along_axis(
 
     def folded(view: View) -> View:
         before, length, after = view.shape[:axis], view.shape[axis], view.shape[axis + 1 :]
-        return buffers.reshaped(view, (math.prod(before), length, math.prod(after)))
+        return buffers.reshaped(view, (product(before), length, product(after)))
 
     return folded(buffers.view(call.operands[0])), folded(result), result
 

@@ -5,7 +5,6 @@ from functools import cache
 from typing import NamedTuple, cast
 
 from xdsl.dialects import memref, tensor
-from xdsl.dialects.builtin import MemRefType
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Block, Operation, SSAValue
 from xdsl.ir.affine import (
@@ -20,7 +19,8 @@ from xdsl.utils.exceptions import DiagnosticException
 from kina.dialects import plan
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import REDUCTIONS, identity_of
-from kina.transforms.plan.bufferize.buffers import Buffers, fill_value, shape_of
+from kina.symbolic import Size
+from kina.transforms.plan.bufferize.buffers import Buffers, fill_value
 from kina.transforms.to_linalg.marks import CONTRACTION
 
 
@@ -51,20 +51,20 @@ def _indices(indexing: AffineMap) -> list[_Index]:
     return [read(expression) for expression in indexing.results]
 
 
-def _over_loops(view: View, indexing: AffineMap, sizes: Sequence[int]) -> View:
+def _over_loops(view: View, indexing: AffineMap, sizes: Sequence[Size]) -> View:
     """`view` with an axis for each loop of the generic."""
-    offset, strides = view.offset, [0] * len(sizes)
+    offset, strides = view.offset, list[Size]([0] * len(sizes))
     for (start, factors), stride in zip(_indices(indexing), view.strides, strict=True):
         offset += start * stride
         strides = [old + factor * stride for old, factor in zip(strides, factors, strict=True)]
     return view._replace(offset=offset).with_axes(zip(sizes, strides, strict=True))
 
 
-def _loop_sizes(op: linalg.GenericOp, maps: Sequence[AffineMap]) -> list[int]:
+def _loop_sizes(op: linalg.GenericOp, maps: Sequence[AffineMap], buffers: Buffers) -> list[Size]:
     known = {
         expression.position: size
         for operand, indexing in zip(op.operands, maps, strict=True)
-        for expression, size in zip(indexing.results, shape_of(operand), strict=True)
+        for expression, size in zip(indexing.results, buffers.shape_of(operand), strict=True)
         if isinstance(expression, AffineDimExpr)
     }
     return [known[loop] for loop in range(len(op.iterator_types))]
@@ -81,7 +81,7 @@ def convert(op: linalg.GenericOp, buffers: Buffers) -> View:
         return result
 
     maps = [indexing.data for indexing in op.indexing_maps]
-    sizes, body = _loop_sizes(op, maps), op.body.block
+    sizes, body = _loop_sizes(op, maps, buffers), op.body.block
     reads = [_over_loops(*pair, sizes) for pair in zip(inputs, maps, strict=False)]
     is_in_order = maps[-1] == AffineMap.identity(len(sizes))
     if inputs and is_in_order and cast(Operation, body.last_op).operands[0] is body.args[0]:
@@ -120,19 +120,24 @@ def _nest(
         inputs.append(view.squeezed())
         return body.insert_arg(plan.element_of(view.buffer), len(inputs) - 1)
 
+    def position(strides: Sequence[int], offset: Size = 0) -> SSAValue:
+        axes = zip(write.shape, strides, strict=True)
+        return read(View(buffers.positions(), (), (), offset).with_axes(axes))
+
     combine, value = _combiner(op)
     end = plan.YieldOp(value)
     for argument, view in zip(old.args, reads, strict=False):
         argument.replace_all_uses_with(read(view))
     for inner in list(old.ops)[:-1]:
+        for number, operand in enumerate(inner.operands):
+            if isinstance(size := operand.owner, plan.SizeOp):
+                inner.operands[number] = position([0] * len(write.shape), size.size.data)
         if isinstance(inner, linalg.IndexOp):
-            axes = [(n, int(loop == inner.dim.value.data)) for loop, n in enumerate(write.shape)]
-            inner.result.replace_all_uses_with(
-                read(View(buffers.positions(), (), ()).with_axes(axes))
-            )
+            steps = [int(loop == inner.dim.value.data) for loop in range(len(write.shape))]
+            inner.result.replace_all_uses_with(position(steps))
         elif isinstance(inner, tensor.ExtractOp):
             tables.append(table := buffers.view(inner.tensor))
-            argument = body.insert_arg(MemRefType(inner.result.type, table.shape), len(body.args))
+            argument = body.insert_arg(plan.table_type(table), len(body.args))
             body.add_op(load := memref.LoadOp.get(argument, inner.indices))
             inner.result.replace_all_uses_with(load.res)
         elif inner is not combine:

@@ -8,6 +8,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import evaluate, replace_body
+from kina.dialects.plan.views import placed_in_each
 from kina.transforms.plan.memory.updates import Update, updates_in
 from kina.transforms.plan.rewriting import erase, readers
 
@@ -34,9 +35,11 @@ class AttachEpilogue(RewritePattern):
         if (splits := result.splits_for(views[0].shape)) is None:
             return
         for axis, inner in splits:
+            result = result.split(axis, inner)
+        if (views := placed_in_each(View.dense(result.buffer, result.shape), views)) is None:
+            return
+        for axis, inner in splits:
             op.split_loop(op.loop_of("outputs", axis), inner)
-        (result,) = op.outputs
-        views = [cast(View, view.reshaped(result.shape)) for view in views]
         _take_in(op, nest, views)
         op.merge_loops()
         op.detach()

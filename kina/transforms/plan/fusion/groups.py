@@ -14,8 +14,10 @@ from typing import cast
 from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import plan
+from kina.dialects.kina import Shape
 from kina.dialects.plan import NestOp, View
 from kina.dialects.plan.views import placed_in_each
+from kina.symbolic import Size, at_most, less, product, typical
 from kina.transforms.costs import CostsByPlacement
 from kina.transforms.plan.fusion.stages import merge_stages
 from kina.transforms.plan.memory.updates import updates_in
@@ -25,13 +27,17 @@ _MOST_NESTS, _MOST_REDUCTIONS = 512, 16
 """In one kernel, since LLVM's time grows faster than the length of a function."""
 _SMALL = 1 << 14
 """Storing this many elements and reading them later costs next to nothing."""
+_MARGIN = 8
+"""How many times its typical length a row of a run-time size is expected to have."""
+_FEW_ROWS = 4
+"""A row is one thread's work, so with fewer rows none of a run-time size is fused."""
 
 
 @dataclass(eq=False)
 class _Group:
     nests: list[NestOp]
     position: float
-    shapes: set[tuple[int, ...]]
+    shapes: set[Shape]
     outer: int
     """How many leading axes the nests share, such that each row needs only its own."""
     deadline: float
@@ -49,7 +55,8 @@ def _shared_rows(write: View, read: View) -> int:
     """How many leading axes select, in `read`, only what the same position of `write` made."""
     rows = 0
     for made, used in zip(write.axes, read.axes, strict=False):
-        if made != used or not made[1] or read.offset + read.extent(rows + 1) > made[1]:
+        end = read.offset + read.extent(rows + 1)
+        if made != used or not made[1] or not at_most(end, made[1]):
             break
         rows += 1
     return rows
@@ -113,7 +120,7 @@ class _BlockFusion:
             and self._start_reshaped(nest, first[0].views[first[1]], target)
         ):
             return
-        if math.prod(nest.shape) <= _SMALL:
+        if typical(product(nest.shape)) <= _SMALL:
             # Delay a small nest, so that large nests before it can move down to join their readers.
             limit = min(self._position(first[0]), self._barrier)
             self._groups[nest].position = max(self._positions[nest], math.nextafter(limit, 0))
@@ -142,11 +149,12 @@ class _BlockFusion:
 
     def _join_readers(self, writer: plan.AccessOp) -> None:
         """Tries to have the groups that read one value read it together."""
-        size = plan.size_of(_result(writer))
+        size = typical(plan.size_of(_result(writer)))
         found = {
             self._groups.get(reader)
             for reader, position in readers(_result(writer), writer)
-            if math.prod(reader.layouts.data[position].shape) <= size  # a broadcast is cheap twice
+            # A broadcast is cheap to read twice.
+            if typical(product(reader.layouts.data[position].shape)) <= size
         }
         groups = sorted(filter(None, found), key=lambda group: group.position)
         for earlier, later in pairwise(groups):
@@ -173,17 +181,27 @@ class _BlockFusion:
                     and self._position(reader) <= target.position
                 ):
                     return False
-        row = max(math.prod(shape[outer:]) for shape in shapes)
         # A lone reduction can share out any of its parallel axes, but several only leading ones.
         is_one_loop = pointwise and not any(n.reduces for n in group.nests)
-        costs, rows = self._costs[group.nests[0].placement], group.nests[0].shape[:outer]
-        if not is_one_loop and row > costs.longest_fused_row(math.prod(rows)):
+        costs, rows = self._costs[group.nests[0].placement], product(group.nests[0].shape[:outer])
+        row = max(_expected_length(product(shape[outer:]), rows) for shape in shapes)
+        if not is_one_loop and row > costs.longest_fused_row(typical(rows)):
             return False
         target.nests += group.nests
         target.deadline = min(target.deadline, group.deadline)
         target.shapes, target.outer, target.pointwise = shapes, outer, pointwise
         self._groups.update(dict.fromkeys(group.nests, target))
         return True
+
+
+def _expected_length(row: Size, rows: Size) -> float:
+    """Of one of the rows of a kernel. A run-time one is taken to be longer than is typical.
+
+    To leave a short row unfused costs a launch, but to fuse a long one costs the cache and threads.
+    """
+    if isinstance(row, int):
+        return row
+    return math.inf if less(rows, _FEW_ROWS) else _MARGIN * typical(row)
 
 
 def _is_too_long(group: _Group, target: _Group) -> bool:
@@ -193,7 +211,7 @@ def _is_too_long(group: _Group, target: _Group) -> bool:
     return added > 0 and added + sum(nest.reduces for nest in target.nests) > _MOST_REDUCTIONS
 
 
-def _common_prefix(shapes: Sequence[tuple[int, ...]]) -> int:
+def _common_prefix(shapes: Sequence[Shape]) -> int:
     columns = list(zip(*shapes, strict=False))
     return next((axis for axis, sizes in enumerate(columns) if len(set(sizes)) > 1), len(columns))
 

@@ -15,6 +15,7 @@ from kina.dialects.kina import Placement
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import arithmetic, evaluate, identity_body
 from kina.dialects.plan.views import placed_in_each
+from kina.symbolic import typical
 from kina.transforms.plan.estimates import bytes_of, operations_of
 from kina.transforms.plan.rewriting import erase, insert_before
 
@@ -32,6 +33,16 @@ class _Recipe(NamedTuple):
     fraction: float
     """The bytes that it is made from, over its own."""
     operations: int
+
+
+def _bytes(view: View) -> int:
+    return typical(bytes_of(view))
+
+
+def _is_a_size(view: View) -> bool:
+    """Whether it holds a run-time size, which costs what a constant does."""
+    is_uniform = plan.is_positions(view.buffer) and not any(view.strides)
+    return is_uniform and not isinstance(view.offset, int)
 
 
 def _only_writer(buffer: SSAValue) -> NestOp | plan.CopyOp | None:
@@ -80,9 +91,9 @@ class Rematerialize(RewritePattern):
         inputs, read, operations = writer.reads, 0.0, operations_of(body)
         for view in set(inputs):
             recipe = self._recipes.get(view.buffer)
-            read += bytes_of(view) * (recipe.fraction if recipe else 1)
+            read += _bytes(view) * (recipe.fraction if recipe else 1)
             operations += recipe.operations if recipe else 0
-        fraction = read / bytes_of(writer.writes[0])
+        fraction = read / _bytes(writer.writes[0])
         is_slow = any(op.name in _SLOW for op in arithmetic(body))
         if not inputs or operations > _MOST_OPERATIONS or is_slow:
             return
@@ -106,7 +117,7 @@ class Rematerialize(RewritePattern):
                 pending, operations = pending + placed, operations + recipe.operations
             else:
                 sources.add(view)
-        if operations > _MOST_OPERATIONS or sum(map(bytes_of, sources)) >= bytes_of(nest.writes[0]):
+        if operations > _MOST_OPERATIONS or sum(map(_bytes, sources)) >= _bytes(nest.writes[0]):
             return False
         self._recipes.update({buffer: self._on_bits.pop(buffer) for buffer in bits})
         return True
@@ -144,7 +155,8 @@ def _sources(
         return None  # a launch adds such an offset to an address, and positions have none
     if isinstance(op, NestOp):
         # A broadcast would repeat the arithmetic, and split loops would not line up with others.
-        is_repeated = read.footprint < read.size and len(set(recipe.inputs)) > 1
+        inputs = {view for view in recipe.inputs if not _is_a_size(view)}
+        is_repeated = typical(read.footprint) < typical(read.size) and len(inputs) > 1
         return None if is_repeated else placed_in_each(read, recipe.inputs)
     splits = read.splits_for(plan.coalesced(recipe.inputs)[0].shape) or []
     for axis, inner in splits:

@@ -3,13 +3,16 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import permutations
 from typing import NamedTuple, cast
 
 from xdsl.dialects import arith, func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import plan
-from kina.dialects.plan import View
+from kina.dialects.plan import Span, View
+from kina.dialects.reshaping import row_and_column
+from kina.symbolic import Size, at_most, divides
 from kina.transforms.plan.rewriting import LOOPS
 
 
@@ -42,27 +45,30 @@ def may_overlap(first: View, second: View) -> bool:
     """False if two views of one buffer surely share no element, for equal dynamic offsets."""
     shared = [offset for offset in first.dynamic if offset in second.dynamic]
     one, other = first.span(shared), second.span(shared)
-    if one.stop <= other.start or other.stop <= one.start:
+    if at_most(one.stop, other.start) or at_most(other.stop, one.start):
         return False
     if first.dynamic != second.dynamic:
         return True
 
-    def columns(view: View, width: int) -> range:
+    def columns(view: View, width: Size) -> Span:
         """The columns that `view` touches, if its buffer were a matrix of this width."""
-        reach = sum((size - 1) * stride for size, stride in view.axes if stride % width)
-        return range(view.offset % width, view.offset % width + reach + 1)
+        _, start = row_and_column(view.offset, width)
+        reach = sum((size - 1) * stride for size, stride in view.axes if not divides(width, stride))
+        return Span(start, start + reach + 1)
 
     for width in filter(None, first.strides):
-        left, right = sorted((columns(first, width), columns(second, width)), key=lambda r: r.start)
-        if left.stop <= right.start and right.stop <= width:
-            return False
+        for left, right in permutations((columns(first, width), columns(second, width))):
+            if at_most(left.stop, right.start) and at_most(right.stop, width):
+                return False
     return True
 
 
 def _counts_iterations(index: SSAValue, loop: scf.ForOp) -> bool:
     """Whether `index` differs on each iteration of `loop`."""
     iteration, owner = loop.body.block.args[0], index.owner
-    if isinstance(owner, arith.SubiOp) and isinstance(owner.lhs.owner, arith.ConstantOp):
+    if isinstance(owner, arith.SubiOp) and isinstance(
+        owner.lhs.owner, arith.ConstantOp | plan.SizeOp
+    ):
         return owner.rhs is iteration
     return index is iteration
 
@@ -73,8 +79,8 @@ def _iterations_are_apart(first: View, second: View, loop: Operation) -> bool:
         return False
     for offset in first.dynamic:
         if offset in second.dynamic and _counts_iterations(offset.index_value, loop):
-            one, other = first.span([offset]), second.span([offset])
-            return max(one.stop, other.stop) - min(one.start, other.start) <= offset.stride
+            spans = first.span([offset]), second.span([offset])
+            return all(at_most(a.stop - b.start, offset.stride) for a in spans for b in spans)
     return False
 
 

@@ -15,6 +15,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from kina.dialects import plan
 from kina.dialects.plan import View
+from kina.symbolic import less, typical
 from kina.transforms.plan.memory.hazards import Access, accesses
 from kina.transforms.plan.rewriting import (
     allocate,
@@ -44,11 +45,11 @@ def copies_in(op: Operation) -> list[plan.CopyOp]:
 
 
 def _starts_an_update(op: plan.CopyOp) -> bool:
-    target = op.target
-    if target.size < LEAST_ELEMENTS or target.size != plan.size_of(target.buffer) or op.is_transfer:
+    target, size = op.target, op.target.size
+    if less(size, LEAST_ELEMENTS) or size != plan.size_of(target.buffer) or op.is_transfer:
         return False
-    if target.size < plan.size_of(op.source.buffer):  # a copy of a part cannot replace the whole
-        return False
+    if typical(size) < typical(plan.size_of(op.source.buffer)):
+        return False  # a copy of a part cannot replace the whole
     is_new = (
         isinstance(target.buffer.owner, plan.AllocOp) and target.buffer.owner.parent is op.parent
     )
@@ -153,7 +154,9 @@ def _put_reads_first(update: Update, block: Block) -> None:
     late = _late_reads(update, order := _Order(block))
     indices = (offset.index_value.owner for use in late for offset in use.view.dynamic)
     are_known = all(order.of(maker) < order.of(update.start) for maker in indices)
-    if are_known and 4 * sum(use.view.footprint for use in late) <= update.old.size:
+    if are_known and 4 * sum(typical(use.view.footprint) for use in late) <= typical(
+        update.old.size
+    ):
         for use in late:
             _save(use, update.start)
 
