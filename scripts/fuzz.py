@@ -20,15 +20,15 @@ _TRIES_FROM_A_SEED = 300
 
 def _programs(options, counts):
     target, seed = {"cpu": options.cpu, "placement": options.placement}, options.seed
-    left = options.count
+    left, marks = options.count, options.placement == "host" and not options.fixed
     while left > 0:
-        found = differential.generate(seed, _TRIES_FROM_A_SEED)[:left]
+        found = differential.generate(seed, _TRIES_FROM_A_SEED, marks)[:left]
         for start in range(0, len(found), _PROGRAMS_IN_A_BUILD):
             batch = found[start : start + _PROGRAMS_IN_A_BUILD]
             for failure in differential.check(batch, counts, **target):
                 if options.shrink:
                     origin = seed, _TRIES_FROM_A_SEED
-                    failure = differential.shrink(failure, *origin, options.shrink, **target)
+                    failure = differential.shrink(failure, *origin, options.shrink, marks, **target)
                 yield f"seed {seed}: {failure}"
         seed, left = seed + 1, left - len(found)
 
@@ -47,6 +47,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="the first of the seeds")
     parser.add_argument("--cpu", default="native", help="as for kinac; this machine must run it")
     parser.add_argument("--placement", default="host", help="as for kinac")
+    parser.add_argument("--fixed", action="store_true", help="give no program run-time sizes")
     parser.add_argument("--shrink", type=float, default=0, help="seconds to spend on each failure")
     options = parser.parse_args()
     faulthandler.enable()

@@ -42,7 +42,8 @@ def _split_scattered_axes(op: k.ReduceOp, x: Term) -> Term | None:
     """A long reduction of axes that are not adjacent takes the last adjacent ones first."""
     axes = op.axes.data
     first = [axis for position, axis in enumerate(axes) if axes[-1] - axis >= len(axes) - position]
-    if not first or typical(x.type.size) <= _LONGEST_SCATTERED * typical(op.type.size):
+    length = product(x.type.shape[axis] for axis in axes)
+    if not first or not isinstance(length, int) or length <= _LONGEST_SCATTERED:
         return None
     return _reduced(op, _reduced(op, x, axes[len(first) :]), first)
 

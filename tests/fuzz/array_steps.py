@@ -1,6 +1,7 @@
 """Steps that use subscripts and the functions along an axis."""
 
 from fuzz.scope import FLOATS, LARGEST, bulk
+from fuzz.sizes import is_fixed, maximum, minimum
 from fuzz.steps import NUMBERS, resized, together
 
 
@@ -8,6 +9,20 @@ def _with_axis(s, dtypes=None):
     """A value that has elements along some axis, and that axis."""
     x = s.some(dtypes) if dtypes else s.some()
     return x, s.pick(range(x.rank)[::-1]) if x.rank and x.size else None
+
+
+def _count(size, start, stop, step):
+    """`len(range(size)[start:stop:step])`, for run-time sizes too."""
+    first, last = (0, size) if step > 0 else (size - 1, -1)
+    low, high = (first, last) if step > 0 else (last, first)
+
+    def place(bound, default):
+        if bound is None:
+            return default
+        return minimum(maximum(bound + size if bound < 0 else bound, low), high)
+
+    span = (place(stop, last) - place(start, first)) * (1 if step > 0 else -1)
+    return maximum((span + abs(step) - 1) // abs(step), 0)
 
 
 def subscript(s):
@@ -21,13 +36,15 @@ def subscript(s):
             start, stop = s.pick([None, size // 3, -size]), s.pick([None, size // 2, -size // 4])
             step = s.pick([1, -1, 2, -3])
             written.append(f"{'' if start is None else start}:{stop or ''}:{step}")
-            shape.append(len(range(size)[start : stop or None : step]))
+            shape.append(_count(size, start, stop or None, step))
         else:
             is_widened = kind == "none" and x.rank < 3
             written.append("none, :" if is_widened else ":")
             shape += [1, size] if is_widened else [size]
     if written:
-        s.let(f"{x}[{', '.join(map(str, written))}]", x.but(shape=shape))
+        # The compiler may spell a run-time count in another way.
+        spelling = "" if is_fixed(shape) else f".reshape({shape})"
+        s.let(f"{x}[{', '.join(map(str, written))}]{spelling}", x.but(shape=shape))
 
 
 def gather_along(s):

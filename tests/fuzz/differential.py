@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from xdsl.context import Context
 from xdsl.dialects.func import FuncOp
 from xdsl.parser import Parser
 
@@ -41,16 +42,17 @@ class Failure(NamedTuple):
         return f"{self.reason}\n{self.program}"
 
 
-def _for_each(test, number, count, phases):
+def _for_each(test, number, count, phases, marks):
     options = {"database": None, "deadline": None, "suppress_health_check": list(HealthCheck)}
     limits = settings(max_examples=count, phases=phases, report_multiple_bugs=False, **options)
-    seed(number)(limits(given(programs())(test)))()
+    seed(number)(limits(given(programs(marks))(test)))()
 
 
-def generate(number, count):
+def generate(number, count, marks=False):
     """The programs among `count` tries from the seed `number` that are worth a build.
 
     Hypothesis follows each new example with variants, which mostly repeat its lines.
+    With `marks`, most of the programs have run-time sizes.
     """
     found, seen = [], set()
 
@@ -61,11 +63,11 @@ def generate(number, count):
             found.append(program)
         seen.update(lines)
 
-    _for_each(keep, number, count, [Phase.generate])
+    _for_each(keep, number, count, [Phase.generate], marks)
     return found
 
 
-def shrink(failure, number, count, seconds, **target):
+def shrink(failure, number, count, seconds, marks, **target):
     """The simplest failure that Hypothesis reaches, in the time, from one that `generate` gave."""
     failures, deadline = {}, time.monotonic() + seconds
 
@@ -77,7 +79,7 @@ def shrink(failure, number, count, seconds, **target):
         assert program not in failures
 
     with suppress(AssertionError):
-        _for_each(test, number, count, [Phase.generate, Phase.shrink])
+        _for_each(test, number, count, [Phase.generate, Phase.shrink], marks)
     return min([failure, *failures.values()], key=lambda each: len(each.program.function))
 
 
@@ -96,18 +98,49 @@ def check(batch, counts, **target):
     copies = [kina.Library(NativeLibrary(binary, "fuzz", None), "fuzz") for _ in _THREADS]
     failures = []
     for number, program in enumerate(batch):
-        name = f"p{number}"
+        name, sizes = f"p{number}", dict(program.marked)
+        functions = [copy[name] for copy in copies]
+        counts.update(["programs", *["programs with run-time sizes"] * bool(sizes)])
         try:
-            _compare(program, name, module, [copy[name] for copy in copies], counts)
+            _compare(program.at(sizes), name, module, functions, counts)
+            for sizes in program.other_sizes():
+                _compare_at_other_sizes(program.at(sizes), functions, counts)
         except (AssertionError, kina.KinaError) as error:
-            failures.append(Failure(program, str(error)))
+            failures.append(Failure(program, f"at {sizes}: {error}" if sizes else str(error)))
     return failures
+
+
+def _compare_at_other_sizes(fixed, functions, counts):
+    """The one build must refuse them if `fixed` does not compile, and else give its results."""
+    if any(size < 0 for each in fixed.inputs for size in each.value.shape):
+        return
+    try:
+        module = _reference([fixed])
+    except kina.CompileError as refusal:
+        with suppress(kina.ArgumentError):
+            _call(functions[0], _THREADS[0], fixed.arguments())
+            raise AssertionError(f"a fixed build refuses these sizes: {refusal}") from None
+        counts["other sizes refused"] += 1
+    else:
+        _compare(fixed, "p0", module, functions, counts)
+        counts["other sizes compared"] += 1
+
+
+def _source(batch):
+    return "\n".join(f"let p{n} = {program.function} in" for n, program in enumerate(batch))
+
+
+def _reference(batch, **target):
+    with compiling(Request(_MEANINGS + _source(batch), {}, **target)) as compilation:
+        module = compilation.check().module
+        for kind in InlinePass, DestructurePass, ReverseADPass, InlinePass:
+            kind().apply(Context(), module)
+    return module
 
 
 def build(batch, **target):
     """The reference module, and a library built from the printed IR, with `export_p0` and so on."""
-    source = "\n".join(f"let p{n} = {program.function} in" for n, program in enumerate(batch))
-    with compiling(Request(source, {}, **target)) as compilation:
+    with compiling(Request(_source(batch), {}, **target)) as compilation:
         module, context = compilation.check().module, new_context()
         text = str(module)
         parsed = Parser(context, text).parse_module()
@@ -115,11 +148,7 @@ def build(batch, **target):
         module.body.detach_block(0)
         parsed.body.move_blocks(module.body)
         binary = compilation.build("shared", "export").binary
-    with compiling(Request(_MEANINGS + source, {}, **target)) as compilation:
-        reference = compilation.check().module
-        for kind in InlinePass, DestructurePass, ReverseADPass, InlinePass:
-            kind().apply(context, reference)
-    return reference, binary
+    return _reference([each.at(dict(each.marked)) for each in batch], **target), binary
 
 
 def _call(function, threads, arguments, out=None):
@@ -137,7 +166,6 @@ def _call(function, threads, arguments, out=None):
 
 def _compare(program, name, module, functions, counts):
     arguments = program.arguments()
-    counts["programs"] += 1
     results, threaded = (_call(*each, arguments) for each in zip(functions, _THREADS, strict=True))
     _same_bits(arguments, program.arguments(), "an argument was written")
     assert (results is None) == (threaded is None), "an index check depends on the threads"

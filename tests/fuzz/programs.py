@@ -1,6 +1,7 @@
 """A Hypothesis strategy for well-typed programs, with arguments to call them on."""
 
 import math
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from fuzz import steps
 from fuzz.mixes import MIXES
 from fuzz.scope import DTYPES, FLOATS, Input, Scope, Writer
+from fuzz.sizes import size_at
 from kina.runtime.arrays import numpy_dtype
 
 _SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-40, 6e4, -3e38, 2.0**31]
@@ -23,6 +25,32 @@ class Program(NamedTuple):
     seed: int
     pairs: tuple[tuple[int, int, int], ...] = ()
     """(sign, input, result): the signed dot products add up to 0 if both modes of AD agree."""
+    marked: tuple[tuple[str, int], ...] = ()
+    """The run-time sizes, with their values in the call that the program was written for."""
+
+    def at(self, values):
+        """The program with these values in place of its run-time sizes."""
+        if not self.marked:
+            return self
+        function = re.sub(r"^fn<.*?>", "fn", self.function)
+        function = re.sub(r"\bn\d\b", lambda name: str(values[name[0]]), function)
+        inputs = [
+            Input(
+                x.but(shape=[size_at(n, values) for n in x.shape]), limit and size_at(limit, values)
+            )
+            for x, limit in self.inputs
+        ]
+        return self._replace(function=function, inputs=tuple(inputs), marked=())
+
+    def other_sizes(self):
+        """Values for the run-time sizes: all of them 1, and two mixtures that are not large."""
+        rng, own = np.random.default_rng(self.seed), dict(self.marked)
+        choices = {
+            name: [1, 2, 3, 4, max(n - 1, 1), n, n + 1, n // 2 + 1] for name, n in self.marked
+        }
+        tries = [dict.fromkeys(own, 1)]
+        tries += [{name: int(rng.choice(each)) for name, each in choices.items()} for _ in range(2)]
+        return [each for n, each in enumerate(tries) if each not in [own, *tries[:n]]]
 
     def arguments(self):
         rng = np.random.default_rng(self.seed)
@@ -30,13 +58,14 @@ class Program(NamedTuple):
             return [_values(each, self.data, rng) for each in self.inputs]
 
     def __str__(self):
-        return f"// {self.data} data, seed {self.seed}\nlet f = {self.function} in"
+        sizes = "".join(f", {name} = {value}" for name, value in self.marked)
+        return f"// {self.data} data, seed {self.seed}{sizes}\nlet f = {self.function} in"
 
 
 def _values(input, data, rng):
     dtype, shape = numpy_dtype(input.value.dtype), input.value.shape
     if input.limit is not None:
-        return np.array(rng.integers(0, input.limit, shape), dtype)
+        return np.array(rng.integers(0, max(input.limit, 1), shape), dtype)
     if dtype.kind == "b":
         return np.array(rng.random(shape) < 0.5)
     if dtype.kind in "iu":
@@ -78,15 +107,22 @@ def _both_modes(scope):
 
 
 @st.composite
-def programs(draw):
-    writer = Writer(draw, MIXES)
+def programs(draw, marks=False):
+    """With `marks`, most of them have run-time sizes."""
+    writer = Writer(draw, MIXES, marks)
     scope = Scope(writer)
     result, pairs = scope.pick([_plain] * 5 + [_both_modes])(scope)
+    marked = writer.marked or []
+    for size in marked:
+        if not any(size in each.value.shape for each in writer.inputs):
+            scope.input("Bool", [size])  # a call must be able to read it
+    generics = f"<{', '.join(f'?{size}' for size in marked)}>" if marked else ""
     parameters = ", ".join(f"{each.value}: {each.value.type}" for each in writer.inputs)
     return Program(
-        f"fn({parameters}) {scope.block(result)}",
+        f"fn{generics}({parameters}) {scope.block(result)}",
         tuple(writer.inputs),
         scope.pick(["whole", "normal"] if pairs else ["whole", "whole", "normal", "special"]),
         scope.pick(range(100)),
         pairs,
+        tuple((str(size), int(size)) for size in marked),
     )

@@ -10,6 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
+from fuzz.sizes import Marked, is_fixed
+from kina.symbolic import variable
+
 FLOATS = ("F32", "F32", "F32", "F64", "F16", "BF16")
 INDICES = ("I32", "I64", "U32")
 INTEGERS = (*INDICES, "I8", "U8")
@@ -24,6 +27,7 @@ LARGE_SIZES = tuple(
     for offset in (-1, 0, 1, 7)
 )
 LARGEST = 140_000
+_MOST_MARKED = 3
 
 
 class Value(NamedTuple):
@@ -73,12 +77,14 @@ def bulk(shape):
 class Writer:
     """What all the scopes of one program share."""
 
-    def __init__(self, draw, mixes):
+    def __init__(self, draw, mixes, marks):
         self.draw = draw
         self.mix = mixes[draw(_below(len(mixes)))]
         self.inputs = []
         self.names = (f"v{number}" for number in itertools.count())
         self.is_large = draw(_below(5)) == 4
+        self.marked = [] if marks else None
+        """The run-time sizes, unless the program may have none."""
 
 
 class Scope:
@@ -151,7 +157,18 @@ class Scope:
         if (repeats := [size for size in beside if size <= room]) and self.chance(3):
             return self.pick(repeats)
         sizes = [size for size in (LARGE_SIZES if is_large else ()) if size <= room]
-        return self.pick(sizes or [size for size in SMALL_SIZES if size <= max(room, 1)])
+        sizes = sizes or [size for size in SMALL_SIZES if size <= max(room, 1)]
+        return self.maybe_marked(self.pick(sizes))
+
+    def maybe_marked(self, size):
+        """`size`, or a run-time size that is no larger in the call that the program is for."""
+        marked = self.writer.marked
+        if marked is None or not size or self.chance(3):
+            return size
+        if len(marked) < _MOST_MARKED and not (marked and self.chance(3)):
+            marked.append(Marked(size, variable(f"n{len(marked)}")))
+            return marked[-1]
+        return self.pick([each for each in marked if each <= size] or [size])
 
     def new_shape(self):
         shape = []
@@ -195,12 +212,18 @@ class Scope:
                 return self.let(f"full({dtype}, {sizes}, {self.number(dtype)})", like)
             case "iota" if dtype != "Bool" and like.rank and max(shape) <= 128:
                 return self.let(f"iota({dtype}, {sizes}, {self.pick(range(like.rank))})", like)
-            case "constant" if dtype != "Bool" and like.rank and 0 < like.size <= 24:
+            case "constant" if (
+                dtype != "Bool" and is_fixed(shape) and shape and 0 < like.size <= 24
+            ):
                 numbers = (np.arange(like.size) * 5 % 7).reshape(shape).tolist()
                 return self.let(f"constant({dtype}, {numbers})", like)
         return self.input(dtype, shape)
 
     def number(self, dtype):
+        if self.writer.marked and dtype in ("F32", "F64", *INDICES) and self.chance(4):
+            return self.pick(["{}", "({} + 1)", "(1 / sqrt({}))"][: 2 + (dtype in FLOATS)]).format(
+                self.pick(self.writer.marked)
+            )
         if dtype in FLOATS:
             return self.pick(["2", "1", "0", "0.5", "-1", "3", "-0.0", "0.1", "1e-6", "70000"])
         return self.pick(["2", "1", "0", "3", "33", "7" if dtype.startswith("U") else "-1"])

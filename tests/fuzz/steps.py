@@ -231,7 +231,7 @@ def loop(s):
     if walkable and s.chance(2):
         items = s.pick(walkable[::-1])
     else:
-        iterations = s.pick([2, 3, 1, 4, 2, 3, 5, 0])
+        iterations = s.maybe_marked(s.pick([2, 3, 1, 4, 2, 3, 5, 0]))
         if s.chance(2) and iterations * bulk(first.shape) <= LARGEST:
             items = s.need(first.but(shape=(iterations, *first.shape)))
         else:

@@ -13,7 +13,7 @@ def map_rows(s):
     if walkable and not s.chance(3):
         first = s.pick(walkable[::-1])
     else:
-        row, rows = s.some(), s.pick([2, 3, 4, 1])
+        row, rows = s.some(), s.maybe_marked(s.pick([2, 3, 4, 1]))
         if row.rank > 3 or rows * bulk(row.shape) > LARGEST:
             row = row.but(shape=())
         first = s.need(row.but(shape=(rows, *row.shape)))
