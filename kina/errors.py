@@ -9,6 +9,10 @@ class CompileError(KinaError):
     """A program is wrong or cannot be built. Its text is the whole message."""
 
 
+class DeviceSizesError(CompileError):
+    """A function has `@device` code, which needs fixed sizes, and also a run-time size."""
+
+
 class InternalError(CompileError):
     """The compiler is at fault, and not the program. Its text names a reproducer."""
 

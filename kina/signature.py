@@ -4,14 +4,18 @@ The compiler writes this and the runtime reads it, so it depends on neither.
 """
 
 import json
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeAlias
 
-LIBRARY_FORMAT = 1
-"""The version of the signatures' JSON, and of the way into a library from Python."""
+from kina.symbolic import RunTimeSizes, Size, fixed, is_fixed, parse_size, product, substitute
+
+LIBRARY_FORMAT = 2
+"""The version of the signatures' JSON, and of the way into a library from Python.
+
+Format 1 is the same without run-time sizes.
+"""
 
 SIGNATURES_SYMBOL = "kina_signatures"
 PYTHON_SYMBOL = "kina_python"
@@ -37,6 +41,7 @@ class Status(IntEnum):
     DEVICE_FAILED = 7
     INTERRUPTED = 8
     """A signal handler of Python raised. A caller in C never gets this, and the header omits it."""
+    BAD_SIZE = 9
     STRAY_ACCESS = 100
     """Only a checked build gives this, so the header omits it too."""
 
@@ -50,6 +55,7 @@ STATUS_TEXT = {
     Status.UNSUPPORTED_CPU: "this CPU lacks instructions that the library was built for",
     Status.OVERLAPPING_RESULTS: "two results overlap in memory",
     Status.DEVICE_FAILED: "a call to the GPU driver failed",
+    Status.BAD_SIZE: "a run-time size breaks a requirement of the program",
 }
 
 
@@ -92,13 +98,24 @@ C_DEFINES = {
 class TensorType:
     dtype: str
     """As Kina spells it, such as `F32`."""
-    shape: tuple[int, ...]
+    shape: tuple[Size, ...]
+    """A size that is no `int` is known only at run time."""
     placement: str = "host"
     """Or `device`."""
 
     @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * ELEMENTS[self.dtype].itemsize
+    def nbytes(self) -> Size:
+        return product(self.shape) * ELEMENTS[self.dtype].itemsize
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        return tuple(map(fixed, self.shape))
+
+    def at(self, sizes: Mapping[str, Size]) -> "TensorType":
+        """With these values for the run-time sizes that they name."""
+        if is_fixed(self.shape):
+            return self
+        return replace(self, shape=tuple(substitute(size, sizes) for size in self.shape))
 
     def __repr__(self) -> str:
         placement = "" if self.placement == "host" else f", @{self.placement}"
@@ -123,6 +140,15 @@ def leaves(tree: Type, path: str) -> Iterator[tuple[str, TensorType]]:
         yield from leaves(child, f"{path}.{key}" if path else key)
 
 
+def tree_at(tree: Type, sizes: Mapping[str, Size]) -> Type:
+    """`TensorType.at` of each leaf."""
+    if isinstance(tree, dict):
+        return {name: tree_at(child, sizes) for name, child in tree.items()}
+    if isinstance(tree, tuple):
+        return tuple(tree_at(child, sizes) for child in tree)
+    return tree.at(sizes)
+
+
 def spell(tree: Type) -> str:
     if isinstance(tree, dict):
         return "{" + ", ".join(f"{name}: {spell(child)}" for name, child in tree.items()) + "}"
@@ -135,6 +161,12 @@ class Export(NamedTuple):
     name: str
     parameters: dict[str, Type]
     result: Type
+    sizes: RunTimeSizes = RunTimeSizes({})
+
+    def at(self, sizes: Mapping[str, int]) -> "Export":
+        """With all of its run-time sizes fixed."""
+        parameters = {name: tree_at(tree, sizes) for name, tree in self.parameters.items()}
+        return Export(self.name, parameters, tree_at(self.result, sizes))
 
     @property
     def parameter_leaves(self) -> list[tuple[str, TensorType]]:
@@ -146,7 +178,8 @@ class Export(NamedTuple):
 
     def __str__(self) -> str:
         parameters = ", ".join(f"{name}: {spell(tree)}" for name, tree in self.parameters.items())
-        return f"{self.name}({parameters}) -> {spell(self.result)}"
+        marked = ", ".join(f"?{name}" for name in self.sizes.sources)
+        return f"{self.name}{marked and f'<{marked}>'}({parameters}) -> {spell(self.result)}"
 
 
 def write_signatures(exports: Sequence[Export], symbols: Sequence[str], last_error: str) -> str:
@@ -156,6 +189,7 @@ def write_signatures(exports: Sequence[Export], symbols: Sequence[str], last_err
             "symbol": symbol,
             "parameters": [[name, _to_json(tree)] for name, tree in export.parameters.items()],
             "result": _to_json(export.result),
+            **({"sizes": export.sizes.to_json()} if export.sizes.sources else {}),
         }
         for export, symbol in zip(exports, symbols, strict=True)
     ]
@@ -169,6 +203,7 @@ def read_exports(document: dict[str, Any]) -> list[Export]:
             function["name"],
             {name: _from_json(tree) for name, tree in function["parameters"]},
             _from_json(function["result"]),
+            RunTimeSizes.from_json(function["sizes"]) if "sizes" in function else RunTimeSizes({}),
         )
         for function in document["functions"]
     ]
@@ -180,7 +215,8 @@ def _to_json(tree: Type) -> dict[str, Any]:
     if isinstance(tree, tuple):
         return {"tuple": [_to_json(child) for child in tree]}
     placement = {} if tree.placement == "host" else {"placement": tree.placement}
-    return {"dtype": tree.dtype, "shape": tree.shape, **placement}
+    shape = [size if isinstance(size, int) else str(size) for size in tree.shape]
+    return {"dtype": tree.dtype, "shape": shape, **placement}
 
 
 def _from_json(data: dict[str, Any]) -> Type:
@@ -188,4 +224,5 @@ def _from_json(data: dict[str, Any]) -> Type:
         return {name: _from_json(child) for name, child in data["record"].items()}
     if "tuple" in data:
         return tuple(_from_json(child) for child in data["tuple"])
-    return TensorType(data["dtype"], tuple(data["shape"]), data.get("placement", "host"))
+    shape = tuple(parse_size(size) if isinstance(size, str) else size for size in data["shape"])
+    return TensorType(data["dtype"], shape, data.get("placement", "host"))

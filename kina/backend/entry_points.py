@@ -5,9 +5,23 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from kina.backend.header import CInterface
 from kina.codegen.bodies import CompiledBody
+from kina.codegen.size_program import SizeProgram
 from kina.signature import ELEMENTS, SIGNATURES_SYMBOL, TensorType, write_signatures
+from kina.symbolic import Size, fixed, variables
 
 _DTYPE_NUMBERS = {dtype: number for number, dtype in enumerate(ELEMENTS)}
+_LIBRARY_FUNCTIONS = {
+    "exports": "const kina_export_info *{}(void) {{ return kina_table_list; }}",
+    "last_error": "const char *{}(void) {{ return kina_explanation(); }}",
+    "set_threads": "void {}(int32_t count) {{ kina_set_threads(count); }}",
+    "release": "void {}(void) {{ kina_release_workspaces(); }}",
+    "shapes": """int32_t {}(const kina_export_info *f, int64_t *shapes) {{
+  return kina_complete_shapes(&kina_exports[f - kina_table_list], shapes);
+}}""",
+    "call": """int32_t {}(const kina_export_info *f, const int64_t *shapes, void *const *data) {{
+  return kina_enter_pointers(&kina_exports[f - kina_table_list], shapes, data);
+}}""",
+}
 
 
 def entry_points_source(interface: CInterface, bodies: Sequence[CompiledBody]) -> str:
@@ -26,10 +40,14 @@ def entry_points_source(interface: CInterface, bodies: Sequence[CompiledBody]) -
             "result_count": len(results),
             "leaves": f"kina_table_leaves_{index}",
             "slot_count": body.slot_count,
-            "arena_bytes": body.arena_bytes,
-            "scratch_bytes": body.scratch_bytes,
             "is_parallel": int(body.is_parallel),
         }
+        if body.size_program:
+            lines += _sizing(index, parameters + results, body, body.size_program)
+            fields["sizing"] = f"&kina_table_sizing_{index}"
+        else:
+            fields["arena_bytes"] = fixed(body.arena_bytes)
+            fields["scratch_bytes"] = fixed(body.scratch_bytes)
         if body.device_arena_bytes is not None:
             lines.append("kina_wrapper kina_run_on_device;")
             fields["wrapper"] = "kina_run_on_device"
@@ -40,8 +58,8 @@ def entry_points_source(interface: CInterface, bodies: Sequence[CompiledBody]) -
         rows.append(f"  {_struct(**fields)},")
     lines += ["const kina_export kina_exports[] = {", *rows, "  {0},", "};"]
     lines += _export_list(interface)
-    lines.append(f"const char *{interface.error_symbol}(void) {{ return kina_explanation(); }}")
-    signatures = write_signatures(exports, symbols, interface.error_symbol)
+    lines += [_LIBRARY_FUNCTIONS[w].format(name) for w, name in interface.library_symbols.items()]
+    signatures = write_signatures(exports, symbols, interface.library_symbols["last_error"])
     lines.append(f"const char {SIGNATURES_SYMBOL}[] = {_string(signatures)};")
     return "\n".join(lines) + "\n"
 
@@ -64,6 +82,33 @@ def _leaves(index: int, tensors: Sequence[TensorType], body: CompiledBody) -> It
     yield from ["  {0},", "};"]
 
 
+def _sizing(
+    index: int, tensors: Sequence[TensorType], body: CompiledBody, program: SizeProgram
+) -> Iterator[str]:
+    leaf_words: list[Size] = [size for t in tensors for size in (t.nbytes, *t.shape)]
+    layout = program.array([body.arena_bytes, body.scratch_bytes, *leaf_words])
+    sources = program.sizes.sources
+    requirements: list[str] = []
+    for each in program.sizes.checks:
+        numbers = map(list(sources).index, variables([each.margin]) or sources)
+        named = f"(const int32_t[]){_braces([*numbers, -1])}"
+        requirements.append(_braces([named, _string(each.refusal)]))
+    named_sources = (_braces([_string(name), *source]) for name, source in sources.items())
+    steps = (_braces(map(int, step)) for step in program.steps)
+    fields = _struct(
+        variable_count=len(sources),
+        word_count=len(program.words),
+        step_count=len(program.steps),
+        variables=f"(const kina_variable[]){_braces(named_sources)}",
+        words=f"(const int64_t[]){_braces(program.words)}",
+        steps=f"(const kina_size_step[]){_braces(steps)}",
+        requirements=f"(const kina_requirement[]){_braces(requirements)}",
+        slot=body.words_slot,
+        layout=layout,
+    )
+    yield f"static const kina_sizing kina_table_sizing_{index} = {fields};"
+
+
 def _public_function(index: int, symbol: str, leaf_count: int) -> list[str]:
     names = [f"leaf{leaf}" for leaf in range(leaf_count)]
     parameters = ", ".join(f"const void *{name}" for name in names) or "void"
@@ -80,7 +125,7 @@ def _export_list(interface: CInterface) -> Iterator[str]:
     for index, export in enumerate(interface.exports):
         call, leaves = f"kina_table_call_{index}", f"kina_table_leaf_info_{index}"
         yield f"static int32_t {call}(void *const *data) {{"
-        yield f"  return kina_enter_pointers(&kina_exports[{index}], data);"
+        yield f"  return kina_enter_pointers(&kina_exports[{index}], NULL, data);"
         yield from ["}", f"static const kina_leaf_info {leaves}[] = {{"]
         for name, tensor in export.parameter_leaves + export.result_leaves:
             fields = _struct(name=_string(name), dtype=_string(tensor.dtype), **_extent(tensor))
@@ -95,14 +140,14 @@ def _export_list(interface: CInterface) -> Iterator[str]:
         )
         rows.append(f"  {row},")
     yield from ["static const kina_export_info kina_table_list[] = {", *rows, "  {0},", "};"]
-    yield f"const kina_export_info *{interface.list_symbol}(void) {{ return kina_table_list; }}"
 
 
 def _extent(tensor: TensorType) -> dict[str, object]:
+    sizes = [size if isinstance(size, int) else -1 for size in tensor.shape]
     return {
-        "rank": len(tensor.shape),
-        "sizes": f"(const int64_t[]){_braces(tensor.shape or [0])}",
-        "bytes": tensor.nbytes,
+        "rank": len(sizes),
+        "sizes": f"(const int64_t[]){_braces(sizes or [0])}",
+        "bytes": 0 if -1 in sizes else tensor.nbytes,
         "on_device": int(tensor.placement == "device"),
     }
 

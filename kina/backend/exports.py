@@ -6,7 +6,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from kina.dialects import kina as k
-from kina.dialects.kina.module import Signature, Tree, is_public
+from kina.dialects.kina.module import Signature, Tree, is_public, run_time_sizes
 from kina.signature import (
     Export,
     TensorType,
@@ -25,7 +25,8 @@ def read_exports(module: ModuleOp) -> list[Export]:
             outputs = map(k.Tensor.of, function.function_type.outputs)
             parameters = {name: _typed(tree, inputs) for name, tree in signature.parameters.items()}
             result = _typed(signature.result, outputs)
-            exports.append(Export(function.sym_name.data, parameters, result))
+            sizes = run_time_sizes(function)
+            exports.append(Export(function.sym_name.data, parameters, result, sizes))
     return exports
 
 

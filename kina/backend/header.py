@@ -1,8 +1,9 @@
 """The C header of a library."""
 
 import hashlib
+import itertools
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from string import Template
 from typing import NamedTuple
@@ -17,12 +18,13 @@ from kina.signature import (
     Type,
     children,
     leaves,
-    spell,
 )
+from kina.symbolic import RunTimeSizes, fixed, is_fixed
 
 _TEMPLATES = Path(__file__).with_name("templates")
 _ALIGNMENT = 64
 _HELPER_SUFFIXES = ("_BYTES", "_bind", "_alloc", "_free")
+_SIZED_HELPER_SUFFIXES = ("_lay_out", "_bytes", "_bind", "_alloc", "_free")
 
 
 class _Struct(NamedTuple):
@@ -33,22 +35,43 @@ class _Struct(NamedTuple):
     """The way from a value of it to each leaf, such as `.layers.w`."""
 
 
+class _Sizes(NamedTuple):
+    """How the helpers of one export find the sizes of its leaves, in an array `shapes`."""
+
+    struct: str
+    starts: list[int]
+    """Where the sizes of each leaf start, and last where they all end."""
+    read: str
+    """Statements that put the run-time sizes there."""
+    complete: str
+    """A call that fills in the rest."""
+
+
 class CInterface:
     """The public names of a library, and the header that declares them."""
 
     def __init__(self, exports: Sequence[Export], prefix: str, scope: Scope) -> None:
         self.exports = exports
         self.symbols = [scope.claim(f"{prefix}_{export.name}") for export in exports]
-        self._writer = _Writer(scope)
-        for export, symbol in zip(exports, self.symbols, strict=True):
-            self._writer.declare(export, symbol)
-        # These come last, so that they never take a name from the program.
-        self.list_symbol = scope.claim(f"{prefix}_exports")
-        self.error_symbol = scope.claim(f"{prefix}_last_error")
+        self.library_symbols: dict[str, str] = {}
+        """The functions that belong to no export, by what follows the prefix."""
+
+        def library_symbol(word: str) -> str:
+            if word not in self.library_symbols:
+                self.library_symbols[word] = scope.claim(f"{prefix}_{word}")
+            return self.library_symbols[word]
+
+        self._writer = _Writer(scope, library_symbol)
+        for number, (export, symbol) in enumerate(zip(exports, self.symbols, strict=True)):
+            self._writer.declare(export, symbol, number)
+        # These come as late as they can, so that they take no name from the program.
+        self._has_sizes = any(export.sizes.sources for export in exports)
+        for word in "exports", "last_error", "set_threads", "release", *["call"] * self._has_sizes:
+            library_symbol(word)
 
     @property
     def public(self) -> list[str]:
-        return [*self.symbols, self.list_symbol, self.error_symbol]
+        return [*self.symbols, *self.library_symbols.values()]
 
     def header(self, binary: bytes) -> str:
         """Its guard is that of `binary`, so another library's header is never taken for it."""
@@ -60,10 +83,10 @@ class CInterface:
             codes="\n".join(f"  {name} = {value},  // {text}" for name, value, text in statuses),
             cases="\n".join(f'    case {name}: return "{text}";' for name, _, text in statuses),
             export_info=C_FILES["export_info.h"].read_text("utf-8"),
-            list_symbol=self.list_symbol,
-            error_symbol=self.error_symbol,
+            sizes=_fill("sizes", **self.library_symbols) if self._has_sizes else "",
             memrefs="\n".join(self._writer.memrefs.values()),
             declarations="\n".join(self._writer.parts),
+            **self.library_symbols,
         )
 
 
@@ -73,14 +96,16 @@ def is_generated(header: bytes) -> bool:
 
 
 class _Writer:
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, scope: Scope, library_symbol: Callable[[str], str]) -> None:
         self.memrefs: dict[str, str] = {}
         self.parts: list[str] = []
-        self._scope = scope
+        self._scope, self._library_symbol = scope, library_symbol
         self._structs: dict[str, _Struct] = {}
 
-    def declare(self, export: Export, symbol: str) -> None:
-        self.parts.append(_comment(str(export)))
+    def declare(self, export: Export, symbol: str, number: int) -> None:
+        self.parts.append(_comment(str(export._replace(sizes=RunTimeSizes({})))))
+        for requirement in export.sizes.requirements:
+            self.parts.append(_comment(f"Needs {requirement.margin} >= 0: {requirement.message}"))
         self._flat_function(export, symbol)
         # A tuple of results is passed as its components, so that each can be a parameter's tree.
         trees = list(export.parameters.items())
@@ -88,7 +113,36 @@ class _Writer:
             trees += [(f"result_{key}", tree) for key, tree in children(export.result)]
         else:
             trees.append(("result", export.result))
-        self._tree_function(symbol, [(name, tree) for name, tree in trees if _has_leaves(tree)])
+        sizes = self._sizes(export, symbol, number) if export.sizes.sources else None
+        self._tree_function(symbol, [each for each in trees if _has_leaves(each[1])], sizes)
+
+    def _sizes(self, export: Export, symbol: str, number: int) -> _Sizes:
+        """Declares the struct of an export's run-time sizes, and the function that reads them."""
+        struct, fields = self._scope.claim(f"{symbol}_sizes", ["_of"]), Scope()
+        sources = {fields.claim(name): source for name, source in export.sizes.sources.items()}
+        names = Scope(lambda name: name in (struct, "sizes"))
+        parameters: dict[str, str] = {}
+        leaf_addresses: list[str] = []
+        for name, tree in export.parameters.items():
+            if _has_leaves(tree):
+                tag, members = self._struct(tree, f"{symbol}_{name}")
+                parameter = names.claim(name)
+                parameters[parameter] = f"const struct {tag} *{parameter}"
+                leaf_addresses += [_address(parameter, member) for member in members]
+        values = [f"({leaf_addresses[leaf]})->sizes[{axis}]" for leaf, axis in sources.values()]
+        self.parts += [
+            f"typedef struct {struct} {{\n  int64_t {', '.join(sources)};\n}} {struct};\n",
+            f"{_call(f'static inline {struct} {struct}_of', list(parameters.values()))} {{",
+            f"  {', '.join(f'(void){parameter}' for parameter in parameters)};",
+            f"  const {struct} sizes = {{{', '.join(values)}}};\n  return sizes;\n}}\n",
+        ]
+        ranks = (len(tensor.shape) for _, tensor in export.parameter_leaves + export.result_leaves)
+        starts = [0, *itertools.accumulate(ranks)]
+        read = (f"  shapes[{starts[at] + axis}] = sizes.{f};" for f, (at, axis) in sources.items())
+        complete, exports = map(self._library_symbol, ("shapes", "exports"))
+        return _Sizes(
+            struct, starts, "\n".join(read), f"{complete}({exports}() + {number}, shapes)"
+        )
 
     def _flat_function(self, export: Export, symbol: str) -> None:
         names = Scope()
@@ -98,13 +152,19 @@ class _Writer:
         ]
         self.parts.append(f"{_call(f'int32_t {symbol}', parameters or ['void'])};\n")
 
-    def _tree_function(self, symbol: str, trees: list[tuple[str, Type]]) -> None:
+    def _tree_function(
+        self, symbol: str, trees: list[tuple[str, Type]], sizes: _Sizes | None
+    ) -> None:
         names = Scope(lambda name: name == symbol)
         parameters: list[str] = []
         arguments: list[str] = []
         for name, tree in trees:
             struct = self._struct(tree, f"{symbol}_{name}")
-            self._helpers(self._scope.claim(f"{symbol}_{name}", _HELPER_SUFFIXES), tree, struct)
+            tensors = [tensor for _, tensor in leaves(tree, "")]
+            if sizes and not all(is_fixed(tensor.shape) for tensor in tensors):
+                self._sized_helpers(f"{symbol}_{name}", tensors, struct, sizes, len(arguments))
+            else:
+                self._helpers(f"{symbol}_{name}", tensors, struct)
             parameter = names.claim(name)
             parameters.append(f"const struct {struct.tag} *{parameter}")
             arguments += [_address(parameter, member) for member in struct.members]
@@ -112,34 +172,54 @@ class _Writer:
         body = textwrap.indent(_call(f"return {symbol}", arguments), "  ")
         self.parts.append(f"{_call(head, parameters or ['void'])} {{\n{body};\n}}\n")
 
-    def _helpers(self, name: str, tree: Type, struct: _Struct) -> None:
-        tensors = [tensor for _, tensor in leaves(tree, "")]
+    def _helpers(self, name: str, tensors: list[TensorType], struct: _Struct) -> None:
         statements: list[str] = []
         offset = 0
         for member, tensor in zip(struct.members, tensors, strict=True):
-            data = f"({ELEMENTS[tensor.dtype].c_name} *)(void *)((char *)memory + {offset})"
-            view = self._memref(tensor).replace("memref", "view")
-            place = f"tree->{member[1:]}" if member else "*tree"
-            statements.append(f"  {place} = {view}({', '.join([data, *map(str, tensor.shape)])});")
-            offset += tensor.nbytes + -tensor.nbytes % _ALIGNMENT
+            address = f"(void *)((char *)memory + {offset})"
+            statements.append(self._bind(member, tensor, address, list(map(str, tensor.shape))))
+            offset += fixed(tensor.nbytes + -tensor.nbytes % _ALIGNMENT)
+        name = self._scope.claim(name, _HELPER_SUFFIXES)
+        common = _helper_fields(name, tensors, struct, statements)
+        self.parts.append(_fill("tree", bytes=str(offset), **common))
+
+    def _sized_helpers(
+        self, name: str, tensors: list[TensorType], struct: _Struct, sizes: _Sizes, first_leaf: int
+    ) -> None:
+        statements: list[str] = []
+        for leaf, (member, tensor) in enumerate(zip(struct.members, tensors, strict=True)):
+            shape = [f"shapes[{n}]" for n in range(*sizes.starts[first_leaf + leaf :][:2])]
+            nbytes = " * ".join([*shape, str(ELEMENTS[tensor.dtype].itemsize)])
+            padded = f"({nbytes} + {_ALIGNMENT - 1}) / {_ALIGNMENT} * {_ALIGNMENT}"
+            statements += [
+                self._bind(member, tensor, "at", shape),
+                f"  at += (uintptr_t)({padded});",
+            ]
+        name = self._scope.claim(name, _SIZED_HELPER_SUFFIXES)
         helpers = _fill(
-            "tree",
-            name=name,
-            tag=struct.tag,
-            bytes=str(offset),
-            bind="\n".join(statements),
-            block=f"tree->{f'{struct.members[0]}.allocated'[1:]}",
-            element=ELEMENTS[tensors[0].dtype].c_name,
+            "sized_tree",
+            sizes=sizes.struct,
+            count=str(sizes.starts[-1]),
+            read=sizes.read,
+            complete=sizes.complete,
+            **_helper_fields(name, tensors, struct, statements),
         )
         self.parts.append(helpers)
+
+    def _bind(self, member: str, tensor: TensorType, address: str, shape: list[str]) -> str:
+        """A statement that points one leaf of `tree` at an address."""
+        data = f"({ELEMENTS[tensor.dtype].c_name} *){address}"
+        view = self._memref(tensor).replace("memref", "view")
+        place = f"tree->{member[1:]}" if member else "*tree"
+        return f"  {place} = {view}({', '.join([data, *shape])});"
 
     def _struct(self, tree: Type, name: str) -> _Struct:
         """Equal trees share one struct, so that one function's result is another's argument."""
         if isinstance(tree, TensorType):
             return _Struct(self._memref(tree), [""])
-        if spell(tree) not in self._structs:
-            self._structs[spell(tree)] = self._new_struct(tree, name)
-        return self._structs[spell(tree)]
+        if (key := _spell(tree)) not in self._structs:
+            self._structs[key] = self._new_struct(tree, name)
+        return self._structs[key]
 
     def _new_struct(self, tree: tuple[Type, ...] | dict[str, Type], name: str) -> _Struct:
         fields = Scope()
@@ -150,7 +230,7 @@ class _Writer:
                 continue
             field = fields.claim(key if isinstance(tree, dict) else f"_{key}")
             struct = self._struct(child, f"{name}_{key}")
-            note = f"  // {child}" if isinstance(child, TensorType) else ""
+            note = f"  // {_spell(child)}" if isinstance(child, TensorType) else ""
             lines.append(f"  struct {struct.tag} {field};{note}\n")
             members += [f".{field}{member}" for member in struct.members]
         tag = self._scope.claim(f"{name}_tree")
@@ -173,11 +253,32 @@ class _Writer:
         return f"kina_memref_{suffix}"
 
 
+def _helper_fields(
+    name: str, tensors: list[TensorType], struct: _Struct, statements: list[str]
+) -> dict[str, str]:
+    return {
+        "name": name,
+        "tag": struct.tag,
+        "bind": "\n".join(statements),
+        "block": f"tree->{f'{struct.members[0]}.allocated'[1:]}",
+        "element": ELEMENTS[tensors[0].dtype].c_name,
+    }
+
+
 def _dense_layout(rank: int) -> Iterator[list[str]]:
     if rank:
         sizes = [f"size{axis}" for axis in range(rank)]
         yield sizes
         yield [" * ".join(sizes[axis + 1 :]) or "1" for axis in range(rank)]
+
+
+def _spell(tree: Type) -> str:
+    """With `?` for each run-time size, so that a tree's C type does not depend on their names."""
+    if not isinstance(tree, TensorType):
+        parts = ", ".join(f"{key!r}: {_spell(part)}" for key, part in children(tree))
+        return f"{{{parts}}}" if isinstance(tree, dict) else f"({parts})"
+    sizes = ", ".join(str(size) if isinstance(size, int) else "?" for size in tree.shape)
+    return str(tree).replace(str(list(tree.shape)), f"[{sizes}]")
 
 
 def _has_leaves(tree: Type) -> bool:

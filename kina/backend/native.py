@@ -83,7 +83,10 @@ class MlirObject(NamedTuple):
     """More flags for `llc`, for code that runs only where a check has found those features."""
 
 
-ENTRY_OBJECTS = [CObject.of(name, is_baseline=True) for name in ("entry", "workspace", "python")]
+ENTRY_OBJECTS = [
+    CObject.of(name, is_baseline=True)
+    for name in ("entry", "sizes", "workspace", "memory_limit", "python")
+]
 """The way into every library."""
 
 

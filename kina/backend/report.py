@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from kina.codegen.bodies import CompiledBody
 from kina.signature import Export
+from kina.symbolic import RunTimeSizes, Size, evaluate, typical, variable
+
+_MOST_TRIED = 1025
 
 
 def _amount(count: int) -> str:
@@ -13,18 +16,40 @@ def _amount(count: int) -> str:
     return f"{count} "
 
 
-def _lines(export: Export, body: CompiledBody) -> Iterator[str]:
+def _sizes_to_show(sizes: RunTimeSizes, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+    """Those of a call, or else the equal ones nearest to typical that the program accepts."""
+    if shapes:
+        return {name: shapes[leaf][axis] for name, (leaf, axis) in sizes.sources.items()}
+    usual = typical(variable("n"))
+    nearest = sorted(range(1, _MOST_TRIED), key=lambda size: abs(size - usual))
+    candidates = [dict.fromkeys(sizes.sources, size) for size in nearest]
+    margins = [requirement.margin for requirement in sizes.requirements]
+    accepted = (each for each in candidates if all(evaluate(m, each) >= 0 for m in margins))
+    return next(accepted, candidates[0])
+
+
+def _lines(export: Export, body: CompiledBody, shapes: Sequence[Sequence[int]]) -> Iterator[str]:
+    sizes = _sizes_to_show(export.sizes, shapes) if body.size_program else {}
+    known = body.size_program.with_maxima(sizes) if body.size_program else {}
+
+    def count(size: Size) -> int:
+        return max(evaluate(size, known), 0)
+
+    at = " at " + ", ".join(f"{name} = {size}" for name, size in sizes.items()) if sizes else ""
     yield (
-        f"{export.name}: {len(body.steps)} steps, an arena of {_amount(body.arena_bytes)}B, "
-        f"{_amount(body.scratch_bytes)}B of temporaries for each thread"
+        f"{export.name}{at}: {len(body.steps)} steps, "
+        f"an arena of {_amount(count(body.arena_bytes))}B, "
+        f"{_amount(count(body.scratch_bytes))}B of temporaries for each thread"
     )
+    for requirement in export.sizes.requirements:
+        yield f"needs {requirement.margin} >= 0, at {requirement.where}: {requirement.message}"
     if body.device_arena_bytes is not None:
         launches = sum(step.iterations for step in body.steps if step.summary.startswith("@device"))
         yield f"on the GPU: {launches} launches, an arena of {_amount(body.device_arena_bytes)}B"
     yield f"{'runs':>9} {'operations':>10} {'bytes':>9}  step"
     for step in body.steps:
-        amounts = f"{_amount(step.operations):>10} {_amount(step.traffic):>9}"
-        yield f"{step.iterations:9} {amounts}  {step}"
+        amounts = f"{_amount(count(step.operations)):>10} {_amount(count(step.traffic)):>9}"
+        yield f"{count(step.iterations):9} {amounts}  {step}"
     # Results of one type are interchangeable, so name only the parameters that none may overwrite.
     types = {tensor for _, tensor in export.result_leaves}
     free = {parameter for parameter, _ in body.shareable}
@@ -33,5 +58,8 @@ def _lines(export: Export, body: CompiledBody) -> Iterator[str]:
         yield f"copied first if also passed as a result: {', '.join(kept)}"
 
 
-def report_text(exports: Sequence[Export], bodies: Sequence[CompiledBody]) -> str:
-    return "\n".join("\n".join(_lines(*pair)) + "\n" for pair in zip(exports, bodies, strict=True))
+def report_text(
+    exports: Sequence[Export], bodies: Sequence[CompiledBody], shapes: Sequence[Sequence[int]] = ()
+) -> str:
+    pairs = zip(exports, bodies, strict=True)
+    return "\n".join("\n".join(_lines(*pair, shapes)) + "\n" for pair in pairs)

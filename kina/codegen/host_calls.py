@@ -1,7 +1,8 @@
 """Lowers a planned function to control flow, and calls into the support code of its targets.
 
-Each call gets a constant table of sizes, offsets and strides. A buffer is named there by a slot: a
-place in the array of base addresses that the call is given.
+Each call gets a table of sizes, offsets and strides. A buffer is named there by a slot: a place in
+the array of base addresses that the call is given. A table is constant unless it has run-time
+sizes, and then it is among the words of the function's `SizeProgram`.
 """
 
 import itertools
@@ -11,27 +12,31 @@ from typing import NamedTuple, cast
 
 from xdsl.dialects import func, llvm
 from xdsl.dialects.builtin import FunctionType, IntegerAttr, ModuleOp, StringAttr, i8, i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 from xdsl.utils.exceptions import DiagnosticException
 
+from kina.codegen.arena_offsets import lay_out
 from kina.codegen.bodies import CompiledBody, Step
 from kina.codegen.interrupts import add_polls
 from kina.codegen.print_calls import print_table
+from kina.codegen.size_program import SizeProgram
 from kina.codegen.steps import describe, is_step
 from kina.codegen.symbols import POINTER, Symbols, element_address, load
-from kina.codegen.tables import Place
+from kina.codegen.tables import Place, Table, flatten
 from kina.dialects import plan
-from kina.dialects.builder import Builder
+from kina.dialects.builder import INDEX, Builder
 from kina.dialects.kina import IntsAttr, Placement
+from kina.dialects.kina.module import run_time_sizes
 from kina.dialects.plan import View
 from kina.settings import is_checked_build
+from kina.symbolic import Size, is_fixed
 from kina.transforms.plan.memory.arena import ARENA_ATTRIBUTE
 from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRIBUTE
 from kina.transforms.plan.rewriting import erase, planned_functions, steps_in
 
 
 class CopyTable(NamedTuple):
-    bytes: int
+    bytes: Size
     source: Place
     target: Place
 
@@ -40,14 +45,16 @@ class ProfiledStep(NamedTuple):
     """The table of `backend/support/profile.c`."""
 
     number: int
-    operations: int
-    bytes: int
+    operations: Size
+    bytes: Size
 
 
 class Frame:
     """The slots of one function: its leaves, those that targets reserve, and those of one call."""
 
     def __init__(self, function: func.FuncOp, symbols: Symbols, profile: bool):
+        if ARENA_ATTRIBUTE not in function.attributes:
+            raise DiagnosticException("convert-plan-to-calls needs kina-plan-arena to run first")
         self.function, self.symbols, self.profile = function, symbols, profile
         self.is_checked = False
         """Whether its buffers get guard pages, which the GPU's driver would not respect."""
@@ -56,6 +63,13 @@ class Frame:
         """Where each buffer starts. A target adds those that its ops make."""
         self.call, self.slots = (function.body.block.insert_arg(POINTER, n) for n in range(2))
         self.slot_count = self._reserved = self._next = len(leaves)
+        self.arena_slot = self.reserve_slot()
+        self.program = SizeProgram(run_time_sizes(function))
+        self.words_slot = self.reserve_slot() if self.program.sizes.sources else 0
+        allocs = [op for op in steps_in(function) if isinstance(op, plan.AllocOp)]
+        allocs = [op for op in allocs if _owner(op) is Placement.HOST]
+        planned_bytes = cast(IntegerAttr, function.attributes[ARENA_ATTRIBUTE]).value.data
+        self.arena = lay_out(allocs, planned_bytes, self.program)
 
     def reserve_slot(self) -> int:
         """One that keeps its address: no step borrows it, not even an earlier step of a loop."""
@@ -75,6 +89,24 @@ class Frame:
         self.slot_count = max(self.slot_count, self._next)
         return self.set_slot(e, self._next - 1, address)
 
+    def _word_address(self, e: Builder, place: int) -> SSAValue:
+        words = load(e, element_address(e, self.slots, self.words_slot))
+        return e.add(llvm.GEPOp(words, [place], i64)).result
+
+    def size(self, e: Builder, size: Size, type: Attribute = INDEX) -> SSAValue:
+        """Its value in this call, as an index or an `i64`."""
+        if isinstance(size, int):
+            return e.constant(size, type)
+        word = load(e, self._word_address(e, self.program.place(size)), i64)
+        return word if type == i64 else e.convert("index_cast", word, type)
+
+    def table(self, e: Builder, table: Table) -> SSAValue:
+        """The address of a copy of it, with this call's values for its sizes."""
+        words = flatten(table)
+        if is_fixed(words):
+            return self.symbols.words(e, words)
+        return self._word_address(e, self.program.array(words))
+
     def _static_place(self, view: View) -> Place:
         slot, start = self.places[view.buffer]
         return Place(slot, start + view.offset * plan.itemsize(view.buffer))
@@ -82,9 +114,10 @@ class Frame:
     def address(self, e: Builder, view: View) -> SSAValue:
         """That of the first element of `view`."""
         slot, offset = self._static_place(view)
-        distance = e.constant(offset)
+        distance = self.size(e, offset)
         for index, stride, _ in view.dynamic:
-            distance = e("addi", distance, e("muli", index, stride * plan.itemsize(view.buffer)))
+            step = self.size(e, stride * plan.itemsize(view.buffer))
+            distance = e("addi", distance, e("muli", index, step))
         base = load(e, element_address(e, self.slots, slot))
         moved = [e.convert("index_cast", distance, i64)]
         return e.add(llvm.GEPOp(base, [llvm.GEP_USE_SSA_VAL], i8, moved)).result
@@ -100,20 +133,21 @@ class Frame:
         self.symbols.call(e, name, self.call, self.slots, *operands)
 
     def print(self, e: Builder, op: plan.PrintOp) -> None:
-        table = self.symbols.table(e, print_table(op, self.place(e, op.source)))
+        table = self.table(e, print_table(op, self.place(e, op.source)))
         self.run(e, "kina_print", table, self.symbols.text(e, op.label.data))
 
     def check_index(self, e: Builder, op: plan.CheckIndexOp, index: SSAValue) -> None:
         if index.type != i64:
             index = e.convert("extui" if op.unsigned else "extsi", index, i64)
 
+        limit = self.size(e, op.limit.data, i64)
+
         def fail(e: Builder) -> list[SSAValue]:
-            limit = e.constant(op.limit.data, i64)
             where = self.symbols.text(e, op.explanation)
             self.symbols.call(e, "kina_fail_on_index", self.call, index, limit, where)
             return []
 
-        e.when(e.compare("uge", index, op.limit.data), fail)
+        e.when(e.compare("uge", index, limit), fail)
 
 
 class Calls(ABC):
@@ -150,7 +184,7 @@ def _owner(op: Operation) -> Placement:
 
 def _record(frame: Frame, e: Builder, step: Step, number: int) -> None:
     """Has a profiled library count the time since `kina_profile_start`."""
-    table = frame.symbols.table(e, ProfiledStep(number, step.operations, step.traffic))
+    table = frame.table(e, ProfiledStep(number, step.operations, step.traffic))
     text = frame.symbols.text(e, f"{frame.function.sym_name.data}  {step}")
     frame.symbols.call(e, "kina_profile_stop", table, text)
 
@@ -179,16 +213,18 @@ def _lower_function(
 ) -> CompiledBody:
     """Rewrites it in place, to take the call and the slots."""
     function, entry = frame.function, frame.function.body.block
-    if ARENA_ATTRIBUTE not in function.attributes:
-        raise DiagnosticException("convert-plan-to-calls needs kina-plan-arena to run first")
+    sizes = [op for op in function.walk() if isinstance(op, plan.SizeOp)]
     ops = [op for op in steps_in(function) if op.dialect_name() == "plan"]
+    ops = [op for op in ops if not isinstance(op, plan.SizeOp)]
     # A function that never touches a device stays one that runs without it.
     used = {Placement.HOST, *map(_owner, ops), *map(plan.placement_of, frame.places)}
     frame.is_checked = is_checked_build() and used == {Placement.HOST}
     calls = {place: targets[place](frame) for place in Placement if place in used}
     steps = dict(_lower_ops(frame, ops, calls, numbers))
-    add_polls(function, frame.call, frame.symbols, steps)
-    for op in reversed(ops):
+    add_polls(function, frame.call, frame.symbols, steps, frame.size)
+    for op in sizes:
+        op.result.replace_all_uses_with(frame.size(Builder.before(op), op.size.data))
+    for op in *sizes, *reversed(ops):
         erase(op)
     for leaf in reversed(entry.args[2:]):
         entry.erase_arg(leaf)
@@ -198,10 +234,12 @@ def _lower_function(
         export=function.sym_name.data,
         symbol=symbol,
         slot_count=frame.slot_count,
-        arena_bytes=cast(IntegerAttr, function.attributes[ARENA_ATTRIBUTE]).value.data,
+        arena_bytes=frame.arena.bytes,
         steps=tuple(steps.values()),
         shareable=frozenset(zip(pairs[::2], pairs[1::2], strict=True)),
         leaf_times=cast(IntsAttr, function.attributes[TIMES_ATTRIBUTE]).data,
+        size_program=frame.program if frame.words_slot else None,
+        words_slot=frame.words_slot,
     )
     for each in calls.values():
         body = each.add_needs(body)

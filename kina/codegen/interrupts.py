@@ -4,16 +4,17 @@ A call on every iteration would slow a small loop. So each iteration takes its e
 counter, which LLVM keeps in a register, and polls only when that runs out.
 """
 
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 
 from xdsl.dialects import func, llvm, scf
 from xdsl.dialects.builtin import i64
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Attribute, Operation, SSAValue
 
 from kina.codegen.bodies import Step
 from kina.codegen.symbols import Symbols, load
 from kina.dialects.builder import Builder
+from kina.symbolic import Size, at_most
 from kina.transforms.plan.rewriting import LOOPS, enclosing_loops, steps_in
 
 _WORK_BETWEEN_POLLS = 1 << 22
@@ -23,16 +24,22 @@ _WORK_WORTH_STOPPING = 1 << 24
 
 
 def add_polls(
-    function: func.FuncOp, call: SSAValue, symbols: Symbols, steps: Mapping[Operation, Step]
+    function: func.FuncOp,
+    call: SSAValue,
+    symbols: Symbols,
+    steps: Mapping[Operation, Step],
+    value_of: Callable[[Builder, Size, Attribute], SSAValue],
 ) -> None:
     loops = [op for op in steps_in(function) if isinstance(op, LOOPS)]
-    own_work, total = Counter[Operation](), 0
+    own_work = defaultdict[Operation, Size](int)
+    total: Size = 0
     for op, step in steps.items():
         if loop := next(enclosing_loops(op), None):
             work = _WORK_OF_A_STEP + step.operations + step.traffic
             own_work[loop] += work
             total += work * step.iterations
-    if total < _WORK_WORTH_STOPPING and not any(isinstance(op, scf.WhileOp) for op in loops):
+    is_short = isinstance(total, int) and total < _WORK_WORTH_STOPPING
+    if is_short and not any(isinstance(op, scf.WhileOp) for op in loops):
         return
 
     e = Builder.before(next(iter(function.body.ops)))
@@ -45,7 +52,8 @@ def add_polls(
 
     for loop in loops:
         e = Builder.before(next(iter(loop.regions[0].ops)))
-        work = min(_WORK_OF_A_STEP + own_work[loop], _WORK_BETWEEN_POLLS)
-        left = e("subi", load(e, counter, i64), work)
+        work = _WORK_OF_A_STEP + own_work[loop]
+        work = _WORK_BETWEEN_POLLS if at_most(_WORK_BETWEEN_POLLS, work) else work
+        left = e("subi", load(e, counter, i64), value_of(e, work, i64))
         (left,) = e.when(e.compare("sle", left, 0), poll, [left])
         e.add(llvm.StoreOp(left, counter))

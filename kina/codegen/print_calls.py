@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.kina import DType
+from kina.symbolic import Size
 
 
 class Kind(IntEnum):
@@ -17,8 +18,8 @@ class PrintTable(NamedTuple):
     start: Place
     kind: Kind
     itemsize: int
-    sizes: Sequence[int]
-    strides: Sequence[int]
+    sizes: Sequence[Size]
+    strides: Sequence[Size]
 
 
 def _kind(dtype: DType) -> Kind:

@@ -1,6 +1,5 @@
 """Describes each step of a planned function, for `kinac --report` and `--profile`."""
 
-import math
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast
 
@@ -11,6 +10,7 @@ from xdsl.ir import Block, Operation
 from kina.codegen.bodies import Step
 from kina.dialects import plan
 from kina.dialects.plan import NestOp
+from kina.symbolic import Size, product, typical
 from kina.transforms.plan.estimates import bytes_of, operations
 from kina.transforms.plan.memory.hazards import accesses
 from kina.transforms.plan.memory.updates import LEAST_ELEMENTS
@@ -24,12 +24,17 @@ _PLUMBING = ("constant", "yield", "index_cast", "extsi", "extui", "trunci", "bit
 
 class Work(NamedTuple):
     summary: str
-    operations: int
-    traffic: int
+    operations: Size
+    traffic: Size
 
 
-def _sizes(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "scalar"
+def _size(size: Size) -> str:
+    """One word, in which a run-time size stands apart."""
+    return str(size) if isinstance(size, int) else f"({size})".replace(" ", "")
+
+
+def _sizes(shape: Sequence[Size]) -> str:
+    return "x".join(map(_size, shape)) or "scalar"
 
 
 def _names(bodies: Iterable[Block], first: Sequence[str] = ()) -> str:
@@ -45,14 +50,14 @@ def describe_nests(kernel: plan.KernelOp) -> Work:
     views = {view for nest in nests for view in nest.loop_views}
     stored = (view for view in views if view.buffer.owner.parent_op() is not kernel)
     reductions = [f"reduce-{c}" for n in nests for c in n.combiner_names if c != plan.STORE]
-    shape = max((nest.shape for nest in nests), key=math.prod)
+    shape = max((nest.shape for nest in nests), key=lambda each: typical(product(each)))
     summary = f"{_sizes(shape)} {_names((nest.body.block for nest in nests), reductions)}"
     return Work(summary, sum(map(operations, nests)), sum(map(bytes_of, stored)))
 
 
 def _of_contraction(op: plan.ContractOp) -> Work:
     batch, m, n, k = op.loops.sizes
-    summary = f"matmul {_sizes((m, k, n))}" + (f" in {batch}" if op.loops.batch else "")
+    summary = f"matmul {_sizes((m, k, n))}" + (f" in {_size(batch)}" if op.loops.batch else "")
     views = op.lhs + op.rhs
     stored = (plan.element_of(view.buffer) for view in views if not plan.is_positions(view.buffer))
     if (types := sorted(set(map(str, stored)))) not in ([], [str(op.accumulator)]):
@@ -68,8 +73,8 @@ def _of_attention(op: plan.ScoredOp) -> Work:
     products = d + e if isinstance(op, plan.AttentionOp) else 3 * d + 2 * e
     if isinstance(op, plan.QueryGradientOp | plan.KeyGradientOp):  # each makes the scores again
         products = 2 * d + (2 * e if isinstance(op, plan.KeyGradientOp) else e)
-    summary = f"{op.name.removeprefix('plan.')} {_sizes((t, d, n))} in {math.prod(heads)}"
-    return Work(summary, 2 * math.prod(op.score_shape) * products, sum(map(bytes_of, op.views)))
+    summary = f"{op.name.removeprefix('plan.')} {_sizes((t, d, n))} in {_size(product(heads))}"
+    return Work(summary, 2 * product(op.score_shape) * products, sum(map(bytes_of, op.views)))
 
 
 def _of_kernel(kernel: plan.KernelOp) -> Work:
@@ -89,7 +94,8 @@ def _of_kernel(kernel: plan.KernelOp) -> Work:
 def _copies_a_carry(op: plan.CopyOp) -> bool:
     """Whether it moves all of a large buffer that its loop changes and keeps."""
     loop = next(enclosing_loops(op), None)
-    if loop is None or op.target.size < LEAST_ELEMENTS or any(view.dynamic for view in op.views):
+    is_small = typical(op.target.size) < LEAST_ELEMENTS
+    if loop is None or is_small or any(view.dynamic for view in op.views):
         return False
     whole = (view.buffer for view in op.views if view.size == plan.size_of(view.buffer))
     outer = (buffer for buffer in whole if not loop.is_ancestor(buffer.owner))
@@ -111,7 +117,7 @@ def _work(op: Operation) -> Work:
             source, result, *_ = op.views
             summary = f"{_sizes(source.squeezed().shape)} {op.name.removeprefix('plan.')}"
             if result.shape != source.shape:
-                summary += f", first {result.shape[1]}"
+                summary += f", first {_size(result.shape[1])}"
             return Work(summary, source.size, bytes_of(source) + bytes_of(result))
         case plan.ScatterAddOp():
             updates = op.updates
@@ -125,10 +131,12 @@ def _work(op: Operation) -> Work:
             return Work(summary, 0, sum(map(bytes_of, views)))
 
 
-def _iterations(loop: Operation) -> int:
+def _iterations(loop: Operation) -> Size:
     """A `while` counts as one."""
     if not isinstance(loop, scf.ForOp):
         return 1
+    if isinstance(loop.ub.owner, plan.SizeOp):
+        return loop.ub.owner.size.data
     return cast(IntegerAttr, cast(arith.ConstantOp, loop.ub.owner).value).value.data
 
 
@@ -141,4 +149,4 @@ def is_step(op: Operation) -> bool:
 def describe(op: Operation) -> Step:
     at = op.location
     line = f"{at.filename.data}:{at.line.data}" if isinstance(at, FileLineColLoc) else ""
-    return Step(line, *_work(op), math.prod(map(_iterations, enclosing_loops(op))))
+    return Step(line, *_work(op), product(map(_iterations, enclosing_loops(op))))

@@ -17,6 +17,7 @@ from xdsl.ir import Attribute, SSAValue
 
 from kina.codegen.tables import Table, flatten
 from kina.dialects.builder import Builder
+from kina.symbolic import fixed
 
 POINTER = llvm.LLVMPointerType()
 
@@ -68,6 +69,8 @@ class Symbols:
         return self.data(e, text.encode(errors="replace") + b"\0")
 
     def table(self, e: Builder, table: Table) -> SSAValue:
-        """The address of a constant copy of it."""
-        words = flatten(table)
+        """The address of a constant copy of it. `Frame.table` also takes run-time sizes."""
+        return self.words(e, list(map(fixed, flatten(table))))
+
+    def words(self, e: Builder, words: Sequence[int]) -> SSAValue:
         return self.data(e, struct.pack(f"<{len(words)}q", *words), i64)

@@ -1,7 +1,8 @@
 """The tables that generated code hands to the support C.
 
-A table is declared once, as a `NamedTuple`. Each field is an `int`, a `bool`, an `IntEnum`, another
-table, or a `Sequence` of one of those. `c_header` declares the same tables in C, as `tables.h`:
+A table is declared once, as a `NamedTuple`. Each field is an `int`, a `Size`, a `bool`, an
+`IntEnum`, another table, or a `Sequence` of one of those. `c_header` declares the same tables in C,
+as `tables.h`:
 
     class Operand(NamedTuple):          typedef struct {
         dtype: Dtype                      int64_t dtype;  // such as DTYPE_F32
@@ -16,6 +17,8 @@ import re
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, get_args, get_type_hints
+
+from kina.symbolic import Size
 
 Table = Sequence[Any]
 
@@ -34,17 +37,17 @@ class Place(NamedTuple):
     """`offset` bytes from the address in a slot."""
 
     slot: int
-    offset: int = 0
+    offset: Size = 0
 
 
-def flatten(table: Table) -> list[int]:
+def flatten(table: Table) -> list[Size]:
     """Its words. They hold no address, so they mean the same wherever they are put."""
-    words: list[int] = []
+    words: list[Size] = []
     lists: list[tuple[int, Table]] = []
 
     def add(fields: Table) -> None:
         for field in fields:
-            if isinstance(field, int):
+            if isinstance(field, Size):
                 words.append(field)
             elif hasattr(field, "_fields"):
                 add(field)
@@ -64,6 +67,8 @@ def c_header(types: Iterable[type]) -> str:
     declarations: dict[type, str] = {}
 
     def declare(kind: type[object]) -> str:
+        if kind == Size:
+            return "int64_t"
         if arguments := get_args(kind):
             return f"LIST({declare(*arguments)})"
         name = re.sub(r"(?<=.)([A-Z])", r"_\1", kind.__name__).lower()

@@ -1,5 +1,6 @@
 """From a module of the `kina` dialect to a library with its header, or to a stage on the way."""
 
+from collections.abc import Sequence
 from concurrent.futures import Executor
 from functools import partial
 from pathlib import Path
@@ -78,8 +79,8 @@ class Build:
             )
         return device.ptx(self._toolchain, self._folder)
 
-    def report(self) -> str:
-        return report_text(read_exports(self._module), self._lower(stop_at_linalg=True))
+    def report(self, shapes: Sequence[Sequence[int]] = ()) -> str:
+        return report_text(read_exports(self._module), self._lower(stop_at_linalg=True), shapes)
 
     def library(self, kind: LibraryKind, prefix: str) -> BuiltLibrary:
         module, native, profile = self._module, self._native, self._request.profile

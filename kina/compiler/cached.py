@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, cast
 
 from kina.backend import cache
 from kina.backend.toolchain import find_c_compiler, find_toolchain, identity_of
@@ -17,7 +17,7 @@ from kina.runtime.library import Library
 from kina.runtime.native import NativeLibrary
 from kina.settings import is_checked_build
 from kina.signature import DEVICE_SYMBOLS
-from kina.specialisation import Declaration, Outline, Parameter
+from kina.specialisation import Declaration, MarkedAxes, Outline, Parameter
 from kina.targets.cpu.processors import host_identity
 from kina.targets.cuda.description import find_gpu, triton_release
 
@@ -136,10 +136,15 @@ def load_outline(request: Request) -> tuple[Outline, Files]:
         request._replace(exports=()), "outline", lambda c: json.dumps(c.outline()).encode()
     )
     outline = {
-        name: Declaration([Parameter(*each) for each in parameters], is_fully_annotated)
+        name: Declaration([_parameter(*each) for each in parameters], is_fully_annotated)
         for name, (parameters, is_fully_annotated) in json.loads(text).items()
     }
     return outline, files
+
+
+def _parameter(name: str, has_type: bool, has_default: bool, marked: list[Any]) -> Parameter:
+    axes = tuple(MarkedAxes(tuple(path), start, stop) for path, start, stop in marked)
+    return Parameter(name, has_type, has_default, axes)
 
 
 def _remembered(

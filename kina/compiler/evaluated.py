@@ -17,6 +17,7 @@ from kina.runtime.arguments import is_ready
 from kina.runtime.arrays import Array
 from kina.runtime.function import Function
 from kina.runtime.library import Library
+from kina.runtime.sizes import CallSizes, check_sizes
 from kina.runtime.trees import map_leaves
 from kina.signature import ARGUMENT_FLAGS, RESULT_FLAGS, Export, Status
 from kina.transforms.ad import ReverseADPass
@@ -55,14 +56,17 @@ class EvaluatedLibrary(Library):
 
 def _on_host(export: Export) -> Export:
     trees = export.parameters, export.result
-    return Export(export.name, *map_leaves(lambda x, _: replace(x, placement="host"), trees))
+    parameters, result = map_leaves(lambda x, _: replace(x, placement="host"), trees)
+    return export._replace(parameters=parameters, result=result)
 
 
 def _call(export: Export, run: _Evaluate, *leaves: Any) -> int:
     """Answers as compiled code does, so that `Function` converts or refuses the same arguments."""
     count = len(export.parameter_leaves)
     inputs, outs = leaves[:count], leaves[count:]
-    types = [tensor for _, tensor in export.parameter_leaves + export.result_leaves]
+    sizes = CallSizes(export).read(inputs)
+    check_sizes(export, sizes)
+    types = [tensor.at(sizes) for _, tensor in export.parameter_leaves + export.result_leaves]
     flags = [ARGUMENT_FLAGS] * len(inputs) + [RESULT_FLAGS] * len(outs)
     if not all(map(is_ready, leaves, types, flags)):
         return Status.BAD_DESCRIPTOR

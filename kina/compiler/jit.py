@@ -4,15 +4,26 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 from kina.compiler.cached import Files, load_outline, load_with_files, new_request, path_of
 from kina.compiler.request import Request
-from kina.errors import ArgumentError, CompileError
-from kina.runtime.argument_keys import OMITTED, TOO_DEEP, Key, KeyOf, argument_of, key_of
+from kina.errors import ArgumentError, CompileError, DeviceSizesError
+from kina.runtime.argument_keys import (
+    OMITTED,
+    TOO_DEEP,
+    Key,
+    KeyOf,
+    argument_of,
+    key_of,
+    with_any_size,
+)
 from kina.runtime.arguments import bind
 from kina.runtime.function import Function, LoadedCode
 from kina.runtime.library import Exports, Library, profile
+from kina.runtime.trees import Structure
+from kina.signature import TensorType
 from kina.specialisation import Call, Parameter
 
 Built = TypeVar("Built")
@@ -33,8 +44,8 @@ def jit(
 ) -> "JitLibrary":
     """Each top-level function of a file, generic or unannotated too.
 
-    A call builds the function for the types of its arguments, once. The options are those of
-    `compile`.
+    A call builds the function for the types of its arguments, once, whatever the sizes that it
+    marks with `?`. The options are those of `compile`.
     """
     file = path_of(path, "jit").absolute()
     return JitLibrary(new_request(file, defines, None, placement, profile, trap_nan))
@@ -44,11 +55,19 @@ class Specialiser(Generic[Built]):
     """The builds of one function, by the keys of their arguments."""
 
     def __init__(
-        self, name: str, parameters: Sequence[Parameter], build: Callable[[Call], Built]
+        self,
+        name: str,
+        parameters: Sequence[Parameter],
+        build: Callable[[Call], Built],
+        placement: str = "host",
     ) -> None:
         self.name, self.parameters = name, parameters
         self.builds: dict[tuple[Key, ...], Built] = {}
         self._build = build
+        marks = ((n, axes) for n, p in enumerate(parameters) for axes in p.marked)
+        self._marks = list(marks) if placement == "host" else []
+        self._on_device: set[tuple[Key, ...]] = set()
+        """The general keys whose calls have `@device` code, and so need a build for each size."""
         self._lock = threading.Lock()
 
     def keys_of(
@@ -73,18 +92,37 @@ class Specialiser(Generic[Built]):
         except RecursionError:
             raise ArgumentError(TOO_DEEP) from None
 
+    def general(self, keys: tuple[Key, ...]) -> tuple[Key, ...]:
+        """Without the sizes that are marked."""
+        if not self._marks:
+            return keys
+        general = list(keys)
+        for n, (path, start, stop) in self._marks:
+            general[n] = with_any_size(general[n], path, start, stop)
+        return tuple(general)
+
     def call_of(self, keys: tuple[Key, ...]) -> Call:
         given = [
             (p.name, key) for p, key in zip(self.parameters, keys, strict=True) if key != OMITTED
         ]
         return Call(self.name, {name: argument_of(key, name) for name, key in given})
 
-    def build(self, keys: tuple[Key, ...]) -> Built:
+    def build_general(self, keys: tuple[Key, ...]) -> Built | None:
+        """The build for keys that `general` gave, unless each size needs its own."""
+        if not self._marks or keys in self._on_device:
+            return None
+        if not has_device_arguments(self.call_of(keys)):
+            with suppress(DeviceSizesError):
+                return self.build(keys, stacklevel=4)
+        self._on_device.add(keys)
+        return None
+
+    def build(self, keys: tuple[Key, ...], stacklevel: int = 3) -> Built:
         with self._lock:
             if keys not in self.builds:
                 self.builds[keys] = self._build(self.call_of(keys))
                 if len(self.builds) == _MANY_BUILDS:
-                    warnings.warn(self._why_so_many(), RuntimeWarning, stacklevel=3)
+                    warnings.warn(self._why_so_many(), RuntimeWarning, stacklevel=stacklevel)
             return self.builds[keys]
 
     def _why_so_many(self) -> str:
@@ -94,7 +132,8 @@ class Specialiser(Generic[Built]):
         advice = (
             "give that parameter a type such as `tensor<F32, []>`, so that it is a run-time value"
             if is_number
-            else "pad it to a few fixed sizes, or pass its changing numbers as NumPy scalars"
+            else "mark the sizes that change, as in `fn<?n>(x: tensor<F32, [n]>)`, or pass its "
+            "changing numbers as NumPy scalars; on the GPU, pad it to a few fixed sizes"
         )
         return (
             f"`{self.name}` has been built {len(self.builds)} times, because its argument "
@@ -118,7 +157,13 @@ class JitFunction(LoadedCode):
         specialiser, leaves = self._specialiser, list[Any]()
         try:
             keys = specialiser.keys_of(arguments, named, key_of, leaves)
-            function = specialiser.builds.get(keys) or specialiser.build(keys)
+            general = specialiser.general(keys)
+            function = (
+                specialiser.builds.get(general)
+                or specialiser.build_general(general)
+                or specialiser.builds.get(keys)
+                or specialiser.build(keys)
+            )
         except ArgumentError as error:
             raise ArgumentError(f"{self.__name__}: {error}") from None
         return function(*leaves, out=out)
@@ -127,9 +172,18 @@ class JitFunction(LoadedCode):
         """The kernels and the planned memory of this call, as `kinac --report` prints them."""
         from kina.compiler.stages import compiling
 
-        call = self._specialiser.call_of(self._specialiser.keys_of(arguments, named, key_of, []))
-        with compiling(self._request._replace(call=call)) as compilation:
-            return compilation.report()
+        specialiser, leaves = self._specialiser, list[Any]()
+        keys = specialiser.keys_of(arguments, named, key_of, leaves)
+
+        def report_for(call: Call) -> str:
+            with compiling(self._request._replace(call=call)) as compilation:
+                return compilation.report([getattr(leaf, "shape", ()) for leaf in leaves])
+
+        call = specialiser.call_of(keys)
+        if not has_device_arguments(call):
+            with suppress(DeviceSizesError):
+                return report_for(specialiser.call_of(specialiser.general(keys)))
+        return report_for(call)
 
     def __repr__(self) -> str:
         return f"<kina.jit function {self._specialiser}>"
@@ -143,7 +197,7 @@ class JitLibrary(Exports[JitFunction]):
         self._request = request
         self._built: list[Library] = []
         self._specialisers = {
-            name: Specialiser(name, declared.parameters, self._build)
+            name: Specialiser(name, declared.parameters, self._build, request.placement)
             for name, declared in outline.items()
         }
         super().__init__(request.name, {name: str(s) for name, s in self._specialisers.items()})
@@ -161,6 +215,11 @@ class JitLibrary(Exports[JitFunction]):
         require_unchanged(self._request, self._files, files, "kina.jit")
         self._built.append(library)
         return library[call.function]
+
+
+def has_device_arguments(call: Call) -> bool:
+    leaves = Structure(call.arguments).leaves
+    return any(isinstance(leaf, TensorType) and leaf.placement == "device" for leaf in leaves)
 
 
 def require_unchanged(request: Request, before: Files, now: Files, maker: str) -> None:

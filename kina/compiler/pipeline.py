@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
+from xdsl.ir import Operation
 from xdsl.passes import ModulePass
 
 from kina.codegen.bodies import CompiledBody
@@ -64,9 +65,9 @@ def lower(
     after_ad: Callable[[], object] = lambda: None,
 ) -> list[CompiledBody]:
     """Takes the frontend's module, in place, to one that holds only upstream dialects."""
-    _run(module, _differentiation_passes(_targets(processor, gpu_arch, _uses_device(module))))
+    _run(module, _differentiation_passes(_targets(processor, gpu_arch, uses_device(module))))
     after_ad()
-    targets = _targets(processor, gpu_arch, _uses_device(module))
+    targets = _targets(processor, gpu_arch, uses_device(module))
     _run(module, plan_passes(targets))
     bodies = lower_to_calls(module, {place: t.calls for place, t in targets.items()}, profile)
     if not stop_at_linalg:  # from here on, `mlir-opt` verifies
@@ -116,10 +117,8 @@ def _run(module: ModuleOp, passes: Iterable[ModulePass]) -> None:
             module.verify()
 
 
-def _uses_device(module: ModuleOp) -> bool:
-    values = (
-        v for op in module.walk() for v in (op.args if isinstance(op, FuncOp) else op.results)
-    )
+def uses_device(root: Operation) -> bool:
+    values = (v for op in root.walk() for v in (op.args if isinstance(op, FuncOp) else op.results))
     return any(Tensor.of(value).placement is Placement.DEVICE for value in values)
 
 

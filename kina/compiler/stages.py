@@ -3,7 +3,7 @@
 import gc
 import os
 import tempfile
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -12,6 +12,7 @@ from kina import frontend
 from kina.backend.exports import read_exports
 from kina.backend.native import LibraryKind
 from kina.compiler.build import Build, BuiltLibrary
+from kina.compiler.device_sizes import require_fixed_sizes_on_device
 from kina.compiler.explain import with_source
 from kina.compiler.reproducer import internal_error
 from kina.compiler.request import Request
@@ -70,6 +71,7 @@ class Compilation:
             for order, (wrt, seeded) in enumerate(self._request.pullbacks):
                 replace_by_pullback(self._emitted.module, wrt, seeded, order)
             self._emitted.module.verify()
+            require_fixed_sizes_on_device(self._emitted.module)
         return self._emitted
 
     def outline(self) -> Outline:
@@ -106,9 +108,10 @@ class Compilation:
         self._require_exports()
         return self._back_end().library(kind, prefix)
 
-    def report(self) -> str:
+    def report(self, shapes: Sequence[Sequence[int]] = ()) -> str:
+        """`shapes` are those of a call's leaves, which give the run-time sizes to report on."""
         self._require_exports()
-        return self._back_end().report()
+        return self._back_end().report(shapes)
 
     def evaluated(self) -> Library:
         """The exports, on the reference evaluator."""

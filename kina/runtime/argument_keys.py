@@ -10,7 +10,7 @@ from kina.errors import ArgumentError
 from kina.runtime.arrays import KINA_NAMES, as_array, describe
 from kina.runtime.cuda.arrays import memory_of
 from kina.signature import TensorType
-from kina.specialisation import Argument, DTypeName, Scalar
+from kina.specialisation import ANY_SIZE, Argument, DTypeName, Scalar
 
 Key: TypeAlias = tuple[Any, ...]
 """A tag for the kind of value, and then its details. For a NumPy array, its dtype and shape."""
@@ -80,6 +80,25 @@ def _other_key(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
         f"`{name}` holds {describe(value)}, and Kina takes arrays, numbers, strings and dtypes, "
         "in tuples, lists and dicts"
     )
+
+
+def with_any_size(key: Key, path: tuple[str, ...], start: int, stop: int | None) -> Key:
+    """`key`, whatever the sizes `shape[start:stop]` of its tensor at `path`, if it has one."""
+    kind = key[0] if isinstance(key[0], str) else "array"
+    if not path and kind in ("array", "tensor"):
+        at = 1 if kind == "array" else 2
+        shape = list(key[at])
+        shape[start:stop] = [ANY_SIZE] * len(shape[start:stop])
+        part = tuple(shape)
+    elif path and kind == "dict" and path[0] in key[1]:
+        at = 2 + key[1].index(path[0])
+        part = with_any_size(key[at], path[1:], start, stop)
+    elif path and kind == "tuple" and path[0].isdigit() and int(path[0]) < len(key) - 1:
+        at = 1 + int(path[0])
+        part = with_any_size(key[at], path[1:], start, stop)
+    else:
+        return key
+    return *key[:at], part, *key[at + 1 :]
 
 
 def _is_dtype(value: object) -> bool:

@@ -14,5 +14,7 @@ def failure(code: int, cause: str = "") -> KinaError:
     status = Status(code)
     if status is Status.OVERLAPPING_RESULTS:
         return ArgumentError("two leaves of `out` overlap in memory")
+    if status is Status.BAD_SIZE:
+        return ArgumentError(cause)
     fix = f"; {_FIXES[status]}" if status in _FIXES else ""
     return RunError(f"{_TEXT[status]}{': ' if cause else ''}{cause}{fix}", int(code))

@@ -3,6 +3,7 @@
 import inspect
 import keyword
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -11,6 +12,7 @@ from kina.errors import ArgumentError, RunError
 from kina.runtime.arguments import as_argument, as_results, bind
 from kina.runtime.arrays import numpy_dtype
 from kina.runtime.failures import failure
+from kina.runtime.sizes import CallSizes, naming_sizes
 from kina.runtime.trees import Structure
 from kina.signature import Export, Status, TensorType, Type
 
@@ -44,6 +46,7 @@ class Function(LoadedCode):
         self._outputs = Structure(export.result, "out")
         self._is_flat = len(self._inputs.branches) == 1
         self._new_results = [(t.shape, numpy_dtype(t.dtype)) for t in self._outputs.leaves]
+        self._sizes = CallSizes(export) if export.sizes.sources else None
         self._scalars = [i for i, tensor in enumerate(self._inputs.leaves) if not tensor.shape]
         self.__name__ = export.name
         self.__doc__ = f"{export}\n\nWith `out=`, the results go into the given arrays."
@@ -52,6 +55,11 @@ class Function(LoadedCode):
     def parameters(self) -> dict[str, Type]:
         """The type of each parameter: a `TensorType`, or a tuple or dict of types."""
         return dict(self._export.parameters)
+
+    @property
+    def signature(self) -> Export:
+        """Its name and types, and what it requires of its run-time sizes."""
+        return self._export
 
     @property
     def result(self) -> Type:
@@ -65,12 +73,14 @@ class Function(LoadedCode):
             leaves = arguments if self._is_flat else self._inputs.flatten_children(arguments)
             if self._scalars:
                 leaves = self._with_numbers_as_arrays(list(leaves))
-            if out is None:
+            if out is not None:
+                results = self._outputs.flatten(out)
+            elif self._sizes is None:
                 results: list[Any] = []
                 for shape, dtype in self._new_results:
                     results.append(np.empty(shape, dtype))
             else:
-                results = self._outputs.flatten(out)
+                results = self._sizes.new_results(leaves)
             if status := self._call(*leaves, *results):
                 self._convert_and_call(status, leaves, results)
         except (ArgumentError, RunError, MemoryError) as error:
@@ -111,8 +121,16 @@ class Function(LoadedCode):
         """Follows a call that failed: tries again with ready arrays, or says what is wrong."""
         if status not in (Status.BAD_DESCRIPTOR, Status.OVERLAPPING_RESULTS):
             raise failure(status, self._explain(status))
-        inputs = list(map(as_argument, leaves, self._inputs.leaves, self._inputs.paths))
-        with as_results(zip(outs, self._outputs.leaves, self._outputs.paths, strict=True)) as ready:
+        sizes = self._sizes.read(leaves) if self._sizes else {}
+        needed, given = self._inputs.leaves, self._outputs.leaves
+        if sizes:
+            needed, given = ([tensor.at(sizes) for tensor in each] for each in (needed, given))
+        with ExitStack() as stack:
+            with naming_sizes(self._export, sizes):
+                inputs = list(map(as_argument, leaves, needed, self._inputs.paths))
+                ready = stack.enter_context(
+                    as_results(zip(outs, given, self._outputs.paths, strict=True))
+                )
             if status := self._call(*inputs, *ready.values()):
                 raise failure(status, self._explain(status))
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from kina.symbolic.parsing import parse_size
-from kina.symbolic.polynomial import Size
+from kina.symbolic.polynomial import Size, variable
 
 
 class Requirement(NamedTuple):
@@ -14,12 +14,27 @@ class Requirement(NamedTuple):
     where: str
     """As `file:line:column`."""
 
+    @property
+    def refusal(self) -> str:
+        """What follows the values of the sizes in its error."""
+        broken = f"which breaks a requirement at {self.where}:" if self.where else "but"
+        return f", {broken} {self.message}"
+
 
 class RunTimeSizes(NamedTuple):
     sources: dict[str, tuple[int, int]]
     """For each variable, the parameter leaf and its axis that give the value."""
     requirements: tuple[Requirement, ...] = ()
     """In order: one may divide by what an earlier one found to be positive."""
+
+    @property
+    def checks(self) -> list[Requirement]:
+        """All that a call checks of the variables, in order."""
+        least = "a run-time size is at least 1"
+        return [
+            *(Requirement(variable(v) - 1, least, "") for v in self.sources),
+            *self.requirements,
+        ]
 
     def to_json(self) -> dict[str, Any]:
         requirements = [(str(margin), *texts) for margin, *texts in self.requirements]

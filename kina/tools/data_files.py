@@ -10,20 +10,27 @@ import numpy as np
 
 from kina.errors import ArgumentError, LoadError
 from kina.files import replacing
-from kina.runtime.arguments import as_argument, from_number
-from kina.runtime.arrays import Array, numpy_dtype
+from kina.runtime.arguments import as_argument, from_number, mismatch
+from kina.runtime.arrays import Array, describe, numpy_dtype
 from kina.runtime.saving import LONE_LEAF, read_safetensors, save_tree
+from kina.runtime.sizes import check_sizes, naming_sizes
 from kina.runtime.trees import Structure
 from kina.signature import Export, TensorType
+from kina.symbolic import variable
 from kina.tools.command import parse_number
 
 RESULT_SUFFIXES = (".npy", ".npz", ".safetensors")
 
+_Input = Array | bool | int | float
 
-def read_inputs(export: Export, inputs: Sequence[str]) -> list[Array]:
-    """An array for each parameter leaf, from `NAME=VALUE` and `FILE` arguments. Later ones win."""
+
+def read_inputs(export: Export, inputs: Sequence[str]) -> tuple[list[Array], dict[str, int]]:
+    """An array for each parameter leaf, and the run-time sizes that the arrays have.
+
+    They come from `NAME=VALUE` and `FILE` arguments, of which later ones win.
+    """
     wanted = dict(export.parameter_leaves)
-    found: dict[str, Array] = {}
+    found: dict[str, _Input] = {}
     for argument in inputs:
         name, equals, value = argument.partition("=")
         if not equals or (not _under(name, wanted) and Path(argument).is_file()):
@@ -36,7 +43,32 @@ def read_inputs(export: Export, inputs: Sequence[str]) -> list[Array]:
             raise ArgumentError(
                 f"`{name}` needs {tensor}: give it as --input {name}=FILE or --input {name}=NUMBER"
             )
-    return [found[name] for name in wanted]
+    sizes = {name: _run_time_size(export, name, found) for name in export.sizes.sources}
+    check_sizes(export, sizes)
+    with naming_sizes(export, sizes):
+        return [_as_input(found[path], t.at(sizes), path) for path, t in wanted.items()], sizes
+
+
+def _run_time_size(export: Export, name: str, found: dict[str, _Input]) -> int:
+    """A number fills any shape, so it takes its sizes from the other inputs."""
+    leaves = export.parameter_leaves
+    source, _ = first = export.sizes.sources[name]
+    axes = ((n, axis) for n, (_, t) in enumerate(leaves) for axis in range(len(t.shape)))
+    for leaf, axis in first, *((n, a) for n, a in axes if leaves[n][1].shape[a] == variable(name)):
+        path, tensor = leaves[leaf]
+        if isinstance(array := found[path], np.ndarray):
+            if array.ndim != len(tensor.shape):
+                raise mismatch(path, tensor, describe(array))
+            return array.shape[axis]
+    path = leaves[source][0]
+    raise ArgumentError(f"a number does not give the size `{name}`: write --input {path}=FILE")
+
+
+def _as_input(value: _Input, tensor: TensorType, path: str) -> Array:
+    if isinstance(value, np.ndarray):
+        return as_argument(value, tensor, path)
+    is_bit = tensor.dtype == "Bool" and value in (0, 1)
+    return np.full(tensor.fixed_shape, from_number(bool(value) if is_bit else value, tensor, path))
 
 
 def _under(name: str, wanted: dict[str, TensorType]) -> dict[str, TensorType]:
@@ -45,17 +77,10 @@ def _under(name: str, wanted: dict[str, TensorType]) -> dict[str, TensorType]:
 
 def _read_input(
     name: str, value: str, wanted: dict[str, TensorType]
-) -> Iterator[tuple[str, Array]]:
+) -> Iterator[tuple[str, _Input]]:
     number = {"true": True, "false": False}.get(value, parse_number(value))
     if number is not None and name:
-        for path, tensor in wanted.items():
-            is_bit = tensor.dtype == "Bool" and number in (0, 1)
-            yield (
-                path,
-                np.full(
-                    tensor.shape, from_number(bool(number) if is_bit else number, tensor, path)
-                ),
-            )
+        yield from ((path, number) for path in wanted)
         return
     if name and re.fullmatch(r"\W?[\d.,\s]+", value) and not Path(value).exists():
         raise ArgumentError(f"`{value}` is neither a file nor a number; write one as in -1000.5")
@@ -75,7 +100,7 @@ def _read_input(
         array, tensor = arrays[path], wanted[path]
         if tensor.dtype == "BF16" and array.dtype == np.dtype("V2"):  # As NumPy saves bfloat16.
             array = array.view(numpy_dtype("BF16"))
-        yield path, as_argument(array, tensor, path)
+        yield path, array
 
 
 def _read_arrays(path: Path) -> dict[str, Array]:

@@ -300,7 +300,7 @@ def _run(request: Request, options: argparse.Namespace) -> None:
             )
             raise KinaError(f"{request.name} has no final expression to run, {choices}")
         export = exports.get("main") or next(iter(exports.values()))
-        inputs = data_files.read_inputs(export, options.input)
+        inputs, sizes = data_files.read_inputs(export, options.input)
         only = request._replace(exports=tuple(_naming(export.name, request.exports or ())))
         function = (compilation.evaluated() if options.interpret else load_cached(only))[
             export.name
@@ -312,7 +312,7 @@ def _run(request: Request, options: argparse.Namespace) -> None:
     if options.output:
         data_files.write_results(options.output, export, results)
     else:
-        sys.stdout.write(data_files.format_results(export, results))
+        sys.stdout.write(data_files.format_results(export.at(sizes), results))
 
 
 if __name__ == "__main__":

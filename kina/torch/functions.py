@@ -11,18 +11,19 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 from kina.compiler.cached import Files, load_outline, load_with_files, new_request, path_of
-from kina.compiler.jit import Specialiser, require_unchanged
+from kina.compiler.jit import Specialiser, has_device_arguments, require_unchanged
 from kina.compiler.request import Pullback, Request
 from kina.errors import ArgumentError, LoadError
 from kina.runtime.argument_keys import Key, dtype_key, plain_key, tensor_key
 from kina.runtime.arguments import bind, is_number, mismatch, require_kind, require_type
 from kina.runtime.arrays import describe, numpy_dtype
 from kina.runtime.trees import Structure
-from kina.signature import ELEMENTS, Export, TensorType
-from kina.specialisation import Call, Parameter
+from kina.signature import ELEMENTS, TensorType
+from kina.specialisation import Call, Declaration, Parameter
+from kina.symbolic import Maximum, Quotient, Size, Variable
 
 # By name, so that the types here do not depend on whether PyTorch is installed.
 torch: Any = importlib.import_module("torch")
@@ -50,13 +51,15 @@ def function(
 ) -> "TorchFunction":
     """The function `name` of a file, as a callable on tensors that autograd can follow.
 
-    One that is generic or lacks types is built for the arguments of each call, as by `kina.jit`.
+    One that is generic or lacks types is built for the arguments of each call, as by `kina.jit`:
+    on the CPU, once for all the sizes that it marks with `?`.
     Given CUDA tensors, it is built with `@device` as the placement of types that name none.
     """
     request = new_request(path_of(path, "function").absolute(), defines, [name])
     outline, files = load_outline(request)
-    if name in outline and not outline[name].is_fully_annotated:
-        return _SpecialisingFunction(request, files, name, outline[name].parameters)
+    parameters, is_fully_annotated = outline.get(name, Declaration([], True))
+    if not is_fully_annotated or any(parameter.marked for parameter in parameters):
+        return _SpecialisingFunction(request, files, name, parameters)
     return _ExportedFunction(request, files)
 
 
@@ -76,7 +79,10 @@ class TorchFunction(ABC):
         leaves: list[Any] = []
         try:
             program = self._select(arguments, named, leaves)
-            tensors = list(map(_as_tensor, leaves, program.inputs.leaves, program.inputs.paths))
+            inputs = program.inputs
+            tensors = list(
+                map(_as_tensor, leaves, inputs.leaves, inputs.paths, program.marked_axes)
+            )
         except ArgumentError as error:
             raise ArgumentError(f"{self._name}: {error}") from None
         return program.outputs.unflatten(_call(tensors, program.key))
@@ -126,9 +132,8 @@ class _SpecialisingFunction(TorchFunction):
         self, request: Request, files: Files, name: str, parameters: Sequence[Parameter]
     ) -> None:
         def build(call: Call) -> str:
-            found = Structure(call.arguments).leaves
-            on_gpu = any(isinstance(x, TensorType) and x.placement == "device" for x in found)
-            placed = request._replace(call=call, placement="device" if on_gpu else "host")
+            placement = "device" if has_device_arguments(call) else "host"
+            placed = request._replace(call=call, placement=placement)
             return _registered(_Program(placed, files)).key
 
         super().__init__(request, name)
@@ -141,7 +146,11 @@ class _SpecialisingFunction(TorchFunction):
         self, arguments: tuple[Any, ...], named: dict[str, Any], leaves: list[Any]
     ) -> "_Program":
         keys = self._specialiser.keys_of(arguments, named, _key_of, leaves)
-        return getattr(_PROGRAMS, _specialise(self._key, keys))
+        general = _concrete_sizes(self._specialiser.general(keys))
+        key = _specialise(self._key, general, True) or _specialise(
+            self._key, _concrete_sizes(keys), False
+        )
+        return getattr(_PROGRAMS, key)
 
     def __repr__(self) -> str:
         return f"<kina.torch function {self._specialiser}>"
@@ -151,10 +160,28 @@ _SPECIALISERS: dict[str, Specialiser[str]] = {}
 
 
 @torch.compiler.assume_constant_result
-def _specialise(function_key: str, keys: tuple[Key, ...]) -> str:
-    """The key of a call's program. `torch.compile` runs this, and does not trace the build."""
+def _specialise(function_key: str, keys: tuple[Key, ...], is_general: bool) -> str:
+    """The key of a call's program, or "" if each size needs its own.
+
+    `torch.compile` runs this, and does not trace the build.
+    """
     specialiser = _SPECIALISERS[function_key]
-    return specialiser.builds.get(keys) or specialiser.build(keys)
+    build = specialiser.build_general if is_general else specialiser.build
+    return specialiser.builds.get(keys) or build(keys) or ""
+
+
+def _concrete_sizes(key: Key) -> Key:
+    """A traced size that is still in a key is one that the build depends on."""
+    if not torch.compiler.is_compiling():
+        return key
+    return tuple(
+        [
+            _concrete_sizes(cast(Key, part))
+            if isinstance(part, tuple)
+            else (_concrete(part) if isinstance(part, int | torch.SymInt) else part)
+            for part in key
+        ]
+    )
 
 
 def _key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
@@ -165,8 +192,7 @@ def _key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
         if dtype is value:
             return dtype_key(_NAMES[dtype])
         leaves.append(value)
-        shape = tuple([_concrete(size) for size in value.shape])
-        return tensor_key(_NAMES[dtype], shape, "device" if value.is_cuda else "host")
+        return tensor_key(_NAMES[dtype], tuple(value.shape), "device" if value.is_cuda else "host")
     if isinstance(value, _TorchStructure.records):
         value = dict(value.items())
     elif isinstance(value, _TorchStructure.tuples):
@@ -192,14 +218,18 @@ def restore(version: int, *given: Any) -> TorchFunction:
     return function(path, name, defines=defines)
 
 
-def _as_tensor(value: Any, needed: TensorType, name: str) -> Any:
+def _as_tensor(value: Any, needed: TensorType, name: str, marked_axes: tuple[int, ...]) -> Any:
+    """The sizes of the marked axes are checked as the program runs."""
     if not needed.shape and is_number(value):
         require_kind(value, needed, name)
         return _number_as_tensor(value, _DTYPES[needed.dtype])
     if not isinstance(value, torch.Tensor):
         raise mismatch(name, needed, f"{describe(value)}, which is not a torch.Tensor")
     placement = _PLACEMENTS.get(value.device.type, "") if value.layout == torch.strided else ""
-    found = placement, _NUMPY_NAMES.get(value.dtype, ""), tuple(value.shape)
+    shape = list(value.shape)
+    for axis in marked_axes if len(shape) == len(needed.shape) else ():
+        shape[axis] = needed.shape[axis]
+    found = placement, _NUMPY_NAMES.get(value.dtype, ""), tuple(shape)
     require_type(value, found, needed, name, (_MOVE_TO[needed.placement], ""))
     return value
 
@@ -227,16 +257,28 @@ class _Program:
         (name,) = library
         self.request, self.files, self.function = request, files, library[name]
         self.key = key or _key_of_request(request, files)
-        self.export = Export(name, self.function.parameters, self.function.result)
+        self.export = self.function.signature
         self.inputs = _TorchStructure(self.export.parameters)
         self.outputs = Structure(self.export.result)
+        self.marked_axes = [
+            tuple(axis for axis, size in enumerate(tensor.shape) if not isinstance(size, int))
+            for tensor in self.inputs.leaves
+        ]
 
     def new_results(self, tensors: Sequence[Any]) -> list[Any]:
         gpu = next((tensor.device for tensor in tensors if tensor.is_cuda), "cuda")
         devices = {"host": "cpu", "device": gpu}
+        sources = self.export.sizes.sources.items()
+        sizes = {name: tensors[leaf].shape[axis] for name, (leaf, axis) in sources}
+        # A negative size breaks a requirement, which the call then names.
+        shapes = ([_evaluate(size, sizes) for size in each.shape] for each in self.outputs.leaves)
         return [
-            torch.empty(result.shape, dtype=_DTYPES[result.dtype], device=devices[result.placement])
-            for result in self.outputs.leaves
+            torch.empty(
+                [max(size, 0) if isinstance(size, int) else size for size in shape],
+                dtype=_DTYPES[result.dtype],
+                device=devices[result.placement],
+            )
+            for shape, result in zip(shapes, self.outputs.leaves, strict=True)
         ]
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
@@ -248,6 +290,25 @@ class _Program:
         arguments = self.inputs.unflatten(values).values()
         self.function(*arguments, out=self.outputs.unflatten(map(_view, results)))
         return results
+
+
+def _evaluate(size: Size, values: Mapping[str, Any]) -> Any:
+    """As `kina.symbolic.evaluate`, but a value may be a size that PyTorch is tracing."""
+    if isinstance(size, int):
+        return size
+    total: Any = 0
+    for monomial, term in size.terms:
+        for atom in monomial:
+            if isinstance(atom, Variable):
+                term *= values[atom.name]
+                continue
+            left, right = _evaluate(atom.left, values), _evaluate(atom.right, values)
+            if isinstance(atom, Quotient):
+                term *= left // right if right else 0
+            else:
+                term *= (torch.sym_max if isinstance(atom, Maximum) else torch.sym_min)(left, right)
+        total += term
+    return total
 
 
 _PROGRAMS = SimpleNamespace()

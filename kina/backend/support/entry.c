@@ -19,6 +19,14 @@ typedef struct {
   int64_t sizes_then_strides[];
 } memref;
 
+// The arguments of `kina_enter_pointers`.
+typedef struct {
+  const kina_leaf *leaves;
+  const int64_t *shapes;
+  void *const *data;
+  int64_t sizes_checked;  // leaves are located in order
+} pointers;
+
 // The memory of a result that is not empty.
 typedef struct {
   uintptr_t start, end;
@@ -44,6 +52,14 @@ void kina_explain(const char *format, ...) {
   va_end(arguments);
 }
 
+void kina_explain_more(const char *format, ...) {
+  const size_t length = strlen(explanation);
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(explanation + length, sizeof explanation - length, format, arguments);
+  va_end(arguments);
+}
+
 void kina_explain_index(int64_t index, int64_t limit, const char *where) {
   kina_explain("%lld is not in [0, %lld), at %s", (long long)index, (long long)limit, where);
 }
@@ -51,6 +67,12 @@ void kina_explain_index(int64_t index, int64_t limit, const char *where) {
 const char *kina_explanation(void) { return explanation; }
 
 static size_t whole_lines(size_t bytes) { return bytes + -bytes % SIZE_OF_CACHE_LINE; }
+
+static const int64_t *shape_of_memref(const void *arguments, int32_t index, const kina_leaf *leaf) {
+  (void)leaf;
+  const memref *descriptor = ((const memref *const *)arguments)[index];
+  return descriptor ? descriptor->sizes_then_strides : NULL;
+}
 
 static int locate_memref(const void *arguments, int32_t index, const kina_leaf *leaf, char **data) {
   const memref *descriptor = ((const memref *const *)arguments)[index];
@@ -67,8 +89,19 @@ static int locate_memref(const void *arguments, int32_t index, const kina_leaf *
   return !leaf->bytes || (descriptor->aligned && !(address & (leaf->itemsize - 1)));
 }
 
+static const int64_t *shape_in_list(const void *arguments, int32_t index, const kina_leaf *leaf) {
+  (void)leaf;
+  const pointers *given = arguments;
+  const int64_t *shape = given->shapes;
+  for (int32_t before = 0; shape && before < index; before++) shape += given->leaves[before].rank;
+  return shape;
+}
+
 static int locate_pointer(const void *arguments, int32_t index, const kina_leaf *leaf, char **data) {
-  *data = arguments ? ((void *const *)arguments)[index] : NULL;
+  pointers *given = (pointers *)arguments;
+  for (int axis = 0; given->shapes && axis < leaf->rank; axis++)
+    if (given->shapes[given->sizes_checked++] != leaf->sizes[axis]) return 0;
+  *data = given->data ? given->data[index] : NULL;
   return !leaf->bytes || (*data && !((uintptr_t)*data & (leaf->itemsize - 1)));
 }
 
@@ -152,7 +185,7 @@ static int lay_out(const kina_export *function, kina_block *work, frame *parts) 
   size_t spans = slots + function->slot_count * sizeof(char *);
   size_t copied = spans + function->result_count * sizeof(span);
   size_t end = copied + function->parameter_count * sizeof(int32_t);
-  if (end > work->bytes && !kina_reserve(work, end)) return 0;
+  if (!kina_reserve(work, end)) return 0;
   char *data = work->data;
   *parts = (frame){(char **)(data + slots), (span *)(data + spans), (int32_t *)(data + copied),
                    data, 0};
@@ -189,11 +222,13 @@ static int32_t run_in_default_float_mode(kina_body *body, kina_call *call, char 
   return status;
 }
 
-static int32_t enter_with(kina_workspace *workspace, const kina_export *function,
-                          kina_locate *locate, void (*located)(void *), void *arguments) {
+// For an instance of an export with run-time sizes, `words` are those that follow from them.
+static int32_t enter_with(kina_workspace *workspace, const kina_export *function, int64_t *words,
+                          const kina_caller *caller, void *arguments) {
   kina_call call;
   call.threads = function->is_parallel ? kina_thread_count() : 1;
   frame parts;
+  if (words && !kina_fits_in_memory(function, NULL)) return KINA_OUT_OF_MEMORY;
   if (!lay_out(function, &workspace->work, &parts)) return KINA_OUT_OF_MEMORY;
   call.scratch_block = &workspace->scratch;
   call.divide_scratch = kina_divide_block;
@@ -201,11 +236,17 @@ static int32_t enter_with(kina_workspace *workspace, const kina_export *function
   if (!kina_reserve(call.scratch_block, call.threads * scratch)) return KINA_OUT_OF_MEMORY;
 
   int32_t leaf_count = function->parameter_count + function->result_count;
-  for (int32_t index = 0; index < leaf_count; index++)
-    if (!locate(arguments, index, &function->leaves[index], &parts.slots[index]))
-      return KINA_BAD_DESCRIPTOR;
+  for (int32_t index = 0; index < leaf_count; index++) {
+    if (caller->locate(arguments, index, &function->leaves[index], &parts.slots[index])) continue;
+    if (words) kina_explain("leaf %d, counted from 0, does not fit", index);
+    return KINA_BAD_DESCRIPTOR;
+  }
   parts.slots[leaf_count] = parts.arena;
-  if (located) located(arguments);
+  if (words) {
+    if (!kina_fits_in_memory(function, parts.slots)) return KINA_OUT_OF_MEMORY;
+    parts.slots[function->sizing->slot] = (char *)words;
+  }
+  if (caller->located) caller->located(arguments);
 
   int32_t status = separate(function, &parts, &workspace->copies);
   if (!status && function->wrapper)
@@ -214,8 +255,7 @@ static int32_t enter_with(kina_workspace *workspace, const kina_export *function
   return status ? status : run_in_default_float_mode(function->body, &call, parts.slots);
 }
 
-int32_t kina_enter(const kina_export *function, kina_locate *locate, void (*located)(void *),
-                   void *arguments) {
+int32_t kina_enter(const kina_export *function, const kina_caller *caller, void *arguments) {
   static atomic_int is_cpu_checked;
   explanation[0] = 0;
   if (!atomic_load_explicit(&is_cpu_checked, memory_order_relaxed)) {
@@ -224,17 +264,46 @@ int32_t kina_enter(const kina_export *function, kina_locate *locate, void (*loca
   }
   kina_workspace *workspace = kina_take_workspace();
   if (!workspace) return KINA_OUT_OF_MEMORY;
-  int32_t status = enter_with(workspace, function, locate, located, arguments);
-  kina_return_workspace(workspace);
+  int64_t *words = NULL;
+  int32_t status = KINA_OK;
+  if (function->sizing)
+    status = kina_apply_sizes(workspace, &function, caller->shape_of, arguments, &words);
+  if (!status) status = enter_with(workspace, function, words, caller, arguments);
+  if (status && words && explanation[0] && status != KINA_INDEX_OUT_OF_RANGE)
+    kina_explain_sizes(function);
+  kina_return_workspace(workspace, function->sizing != NULL);
   return status;
 }
 
-int32_t kina_enter_pointers(const kina_export *function, void *const *data) {
-  return kina_enter(function, locate_pointer, NULL, (void *)data);
+int32_t kina_enter_pointers(const kina_export *function, const int64_t *shapes, void *const *data) {
+  if (function->sizing && !shapes) {
+    kina_explain("the export has run-time sizes, so a call must give the shapes of its leaves");
+    return KINA_BAD_DESCRIPTOR;
+  }
+  static const kina_caller caller = {locate_pointer, shape_in_list, NULL};
+  return kina_enter(function, &caller, &(pointers){function->leaves, shapes, data, 0});
 }
 
 // Flattened, so that finding a leaf is no call.
 __attribute__((flatten)) int32_t kina_enter_memrefs(const kina_export *function,
                                                     const void **descriptors) {
-  return kina_enter(function, locate_memref, NULL, descriptors);
+  static const kina_caller caller = {locate_memref, shape_of_memref, NULL};
+  return kina_enter(function, &caller, descriptors);
+}
+
+int32_t kina_complete_shapes(const kina_export *function, int64_t *shapes) {
+  explanation[0] = 0;
+  if (!shapes) return KINA_BAD_DESCRIPTOR;
+  kina_workspace *workspace = kina_take_workspace();
+  if (!workspace) return KINA_OUT_OF_MEMORY;
+  const pointers given = {function->leaves, shapes, NULL, 0};
+  int64_t *words;
+  const int32_t status = function->sizing
+                             ? kina_apply_sizes(workspace, &function, shape_in_list, &given, &words)
+                             : KINA_OK;
+  const kina_leaf *end = function->leaves + function->parameter_count + function->result_count;
+  for (const kina_leaf *leaf = function->leaves; leaf < end && !status; leaf++)
+    for (int axis = 0; axis < leaf->rank; axis++) *shapes++ = leaf->sizes[axis];
+  kina_return_workspace(workspace, 0);
+  return status;
 }

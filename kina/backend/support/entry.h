@@ -18,6 +18,34 @@ typedef struct {
   int32_t time;
 } kina_leaf;
 
+// A run-time size, and where it is read.
+typedef struct {
+  const char *name;
+  int32_t leaf, axis;
+} kina_variable;
+
+// The three numbers are places among the words, but a requirement's `target` is its number.
+typedef struct {
+  int32_t operation, target, left, right;
+} kina_size_step;
+
+// Its error has the value of each of the variables, which end with -1, and then the text.
+typedef struct {
+  const int32_t *variables;
+  const char *text;
+} kina_requirement;
+
+// How the words of an export follow from its run-time sizes: see `kina/codegen/size_program.py`.
+typedef struct {
+  int32_t variable_count, word_count, step_count;
+  const kina_variable *variables;
+  const int64_t *words;  // the variables' come first
+  const kina_size_step *steps;
+  const kina_requirement *requirements;
+  int32_t slot;    // where the body finds the words
+  int32_t layout;  // the words of the arena's and the scratch's bytes, then each leaf's and its sizes
+} kina_sizing;
+
 typedef struct kina_export kina_export;
 typedef int32_t kina_runner(kina_body *body, kina_call *call, char **slots);
 
@@ -34,6 +62,7 @@ struct kina_export {
   int32_t is_parallel;
   kina_wrapper *wrapper;  // may be NULL
   int64_t device_arena_bytes;
+  const kina_sizing *sizing;  // NULL if its sizes are fixed
 };
 
 extern const kina_export kina_exports[];
@@ -41,18 +70,32 @@ extern const kina_export kina_exports[];
 // Finds the data of leaf `index` among a caller's arguments, or gives 0 if it is not as `leaf` says.
 typedef int kina_locate(const void *arguments, int32_t index, const kina_leaf *leaf, char **data);
 
-// Runs an export. `located`, unless NULL, is called once the arguments are accepted.
-int32_t kina_enter(const kina_export *function, kina_locate *locate, void (*located)(void *),
-                   void *arguments);
+// The sizes of leaf `index` among a caller's arguments, or NULL if it is no tensor of that rank.
+typedef const int64_t *kina_shape_of(const void *arguments, int32_t index, const kina_leaf *leaf);
+
+// How one kind of caller passes its arguments.
+typedef struct {
+  kina_locate *locate;
+  kina_shape_of *shape_of;  // needed only for an export with run-time sizes
+  void (*located)(void *);  // unless NULL, it is called once the arguments are accepted
+} kina_caller;
+
+// Runs an export.
+int32_t kina_enter(const kina_export *function, const kina_caller *caller, void *arguments);
 
 // Runs an export on a memref descriptor for each leaf.
 int32_t kina_enter_memrefs(const kina_export *function, const void **descriptors);
 
-// Runs an export on the address of each leaf's dense data.
-int32_t kina_enter_pointers(const kina_export *function, void *const *data);
+// Runs an export on the address of each leaf's dense data. `shapes` has the sizes of each leaf in
+// turn, and may be NULL if they are all fixed.
+int32_t kina_enter_pointers(const kina_export *function, const int64_t *shapes, void *const *data);
+
+// Reads the run-time sizes from `shapes`, and fills in all the others.
+int32_t kina_complete_shapes(const kina_export *function, int64_t *shapes);
 
 // Notes why this thread's call is about to fail, for `kina_explanation` to give until its next one.
 __attribute__((format(printf, 1, 2))) void kina_explain(const char *format, ...);
+__attribute__((format(printf, 1, 2))) void kina_explain_more(const char *format, ...);
 void kina_explain_index(int64_t index, int64_t limit, const char *where);
 const char *kina_explanation(void);
 
@@ -64,12 +107,15 @@ void kina_poll(kina_call *call);
 extern int (*kina_is_interrupted)(void);
 
 // workspace.c: memory that one caller at a time uses, and that later calls use again.
+typedef struct kina_instance kina_instance;
 typedef struct {
   kina_block work, scratch, copies;
+  kina_instance *instances;
 } kina_workspace;
 
 kina_workspace *kina_take_workspace(void);  // NULL if there is no memory
-void kina_return_workspace(kina_workspace *workspace);
+void kina_return_workspace(kina_workspace *workspace, int has_run_time_sizes);
+void kina_release_workspaces(void);  // all but those that calls are using
 
 // Makes `block` hold at least `bytes`, aligned to a page. Its contents are lost. If it cannot, it
 // explains that and gives 0.
@@ -77,3 +123,14 @@ int kina_reserve(kina_block *block, size_t bytes);
 
 // The `divide_scratch` of an ordinary build.
 void kina_divide_block(kina_call *call, int count, const int64_t *bytes, kina_part *parts);
+
+// sizes.c: checks the run-time sizes of a call, and replaces `*function` by an instance whose sizes
+// are all fixed at those. The instance and its words last until the workspace's next call.
+int32_t kina_apply_sizes(kina_workspace *workspace, const kina_export **function,
+                         kina_shape_of *shape_of, const void *arguments, int64_t **words);
+void kina_explain_sizes(const kina_export *instance);  // adds them to the explanation
+void kina_free_instances(kina_instance *first);
+
+// memory_limit.c: whether the process could hold what a call writes, or else it explains why not.
+// The results count only if `slots` is not NULL.
+int kina_fits_in_memory(const kina_export *function, char *const *slots);

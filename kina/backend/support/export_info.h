@@ -4,8 +4,8 @@ typedef struct kina_leaf_info {
   const char *name;   // such as "p.layers.w" or "result.0"
   const char *dtype;  // such as "F32"
   int32_t rank, on_device;
-  const int64_t *sizes;
-  size_t bytes;
+  const int64_t *sizes;  // -1 for one that is known only at run time
+  size_t bytes;          // 0 if there is such a size
 } kina_leaf_info;
 
 typedef struct kina_export_info {

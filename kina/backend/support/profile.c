@@ -10,10 +10,9 @@
 #include "tables.h"
 
 typedef struct {
-  const profiled_step *step;
   const char *text;
   int64_t runs;
-  double seconds;
+  double seconds, operations, bytes;
 } tally;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -46,7 +45,8 @@ void kina_profile_stop(const profiled_step *finished, const char *text) {
   pthread_mutex_lock(&lock);
   if (make_room(finished->number)) {
     tally *entry = &tallies[finished->number];
-    *entry = (tally){finished, text, entry->runs + 1, entry->seconds + seconds};
+    *entry = (tally){text, entry->runs + 1, entry->seconds + seconds,
+                     entry->operations + finished->operations, entry->bytes + finished->bytes};
   }
   pthread_mutex_unlock(&lock);
 }
@@ -64,10 +64,10 @@ static void write_report(FILE *out) {
           "step");
   for (const tally *t = tallies; t < tallies + capacity; t++) {
     if (!t->runs) continue;
-    const double rate = t->runs / t->seconds / 1e9;
+    const double rate = 1e-9 / t->seconds;
     fprintf(out, "%5.1f%% %10.3f %9lld %10.1f %8.1f %7.1f  %s\n", 100 * t->seconds / total,
             1e3 * t->seconds, (long long)t->runs, 1e6 * t->seconds / t->runs,
-            t->step->operations * rate, t->step->bytes * rate, t->text);
+            t->operations * rate, t->bytes * rate, t->text);
   }
   fprintf(out, "%6s %10.3f\n", "total", 1e3 * total);
 }

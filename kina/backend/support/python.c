@@ -42,13 +42,23 @@ struct {
   const void *dtypes[KINA_DTYPE_COUNT];
 } kina_python = {.call = call_export};
 
+static const array *array_at(const arguments *given, int32_t index, const kina_leaf *leaf) {
+  const array *fields = (const array *)(given->objects[index] + kina_python.header_bytes);
+  const int is_array = ((const void *const *)fields)[-1] == kina_python.array_type;
+  return is_array && fields->rank == leaf->rank ? fields : NULL;
+}
+
+static const int64_t *shape_of_array(const void *context, int32_t index, const kina_leaf *leaf) {
+  const array *fields = array_at(context, index, leaf);
+  return fields ? fields->sizes : NULL;
+}
+
 // `is_ready` of `kina/runtime/arguments.py`. The compiler wrote `leaf` from the parameter's type.
 static int locate_array(const void *context, int32_t index, const kina_leaf *leaf, char **data) {
   const arguments *given = context;
-  const array *fields = (const array *)(given->objects[index] + kina_python.header_bytes);
-  if (((const void *const *)fields)[-1] != kina_python.array_type) return 0;
+  const array *fields = array_at(given, index, leaf);
   int wanted = index < given->function->parameter_count ? KINA_ARGUMENT_FLAGS : KINA_RESULT_FLAGS;
-  if (fields->dtype != kina_python.dtypes[leaf->dtype] || fields->rank != leaf->rank ||
+  if (!fields || fields->dtype != kina_python.dtypes[leaf->dtype] ||
       (fields->flags & wanted) != wanted)
     return 0;
   for (int axis = 0; axis < leaf->rank; axis++)
@@ -91,10 +101,11 @@ static void *call_export(const char *self, const char *const *objects, ptrdiff_t
     PyErr_Restore(interruption[0], interruption[1], interruption[2]);
     return NULL;
   }
+  static const kina_caller python = {locate_array, shape_of_array, release_gil};
   arguments given = {&kina_exports[index], objects, NULL};
   int32_t status = KINA_BAD_DESCRIPTOR;
   if (count == given.function->parameter_count + given.function->result_count)
-    status = kina_enter(given.function, locate_array, release_gil, &given);
+    status = kina_enter(given.function, &python, &given);
   if (given.thread) kina_python.acquire_gil(given.thread);
   return kina_python.new_int(status);
 }

@@ -9,6 +9,10 @@
 typedef struct {
   char *data;
   size_t bytes;
+  size_t asked;        // the most that the current call has asked for
+  size_t most_asked;   // of any call since it was mapped: no more of it has been touched
+  size_t always_kept;  // the most that a call with fixed sizes has asked for
+  uint64_t needed_at;  // when a call last needed a good part of it
 } kina_block;
 
 // A part of the scratch, of which each thread has its own.
@@ -50,5 +54,7 @@ typedef void kina_body(kina_call *call, char **slots);
 typedef void kina_task(void *context, int64_t index, int thread);
 void kina_parallel(const kina_call *call, kina_task *task, void *context, int64_t count);
 
-// pool.c: `KINA_NUM_THREADS`, or else the cores that the process may use. It never changes.
+// pool.c: the last count that was set if it is positive, or else `KINA_NUM_THREADS`, or else the
+// cores that the process may use. A call reads it once, as it starts.
 int kina_thread_count(void);
+void kina_set_threads(int32_t count);

@@ -29,7 +29,6 @@ class CpuCalls(Calls):
     def __init__(self, frame: Frame, processor: Processor):
         super().__init__(frame)
         self._processor = processor
-        self._arena = frame.reserve_slot()
         self._scratch_bytes = 0
         self._products: set[str] = set()
         self._checked = CheckedArena(frame) if frame.is_checked else None
@@ -49,10 +48,8 @@ class CpuCalls(Calls):
         if self._checked:
             self._checked.note_uses(e, op)
         match op:
-            case plan.AllocOp() if op.offset is not None and self._checked:
-                frame.places[op.buffer] = self._checked.allocate(e, op.buffer, op.offset.data)
             case plan.AllocOp() if op.offset is not None:
-                frame.places[op.buffer] = Place(self._arena, op.offset.data)
+                frame.places[op.buffer] = self._allocate(e, op.buffer)
             case plan.PositionsOp():
                 frame.places[op.buffer] = Place(Slot.NULL)
             case plan.ConstantOp():
@@ -86,20 +83,26 @@ class CpuCalls(Calls):
         self._is_parallel = True
         self.frame.run(e, f"kina_{source}", self.frame.symbols.table(e, table), *functions)
 
+    def _allocate(self, e: Builder, buffer: SSAValue) -> Place:
+        offset = self.frame.arena.offsets[buffer]
+        if self._checked:
+            return self._checked.allocate(e, buffer, offset)
+        return Place(self.frame.arena_slot, offset)
+
     def _element(self, e: Builder, view: View) -> SSAValue:
         return load(e, self.frame.address(e, view), plan.element_of(view.buffer))
 
     def _copy(self, e: Builder, op: plan.CopyOp) -> None:
         frame, (source, target) = self.frame, op.views
         itemsize = plan.itemsize(target.buffer)
-        if (size := target.size * itemsize) <= _INLINE_COPY_BYTES:
+        if isinstance(size := target.size * itemsize, int) and size <= _INLINE_COPY_BYTES:
             bits = llvm.LoadOp(frame.address(e, source), IntegerType(8 * size), alignment=itemsize)
             value = e.add(bits).dereferenced_value
             e.add(llvm.StoreOp(value, frame.address(e, target), alignment=itemsize))
             return
-        self._is_parallel |= size >= SizeOf.LEAST_SHARED_COPY
+        self._is_parallel |= not isinstance(size, int) or size >= SizeOf.LEAST_SHARED_COPY
         table = CopyTable(size, frame.place(e, source), frame.place(e, target))
-        frame.run(e, "kina_copy", frame.symbols.table(e, table))
+        frame.run(e, "kina_copy", frame.table(e, table))
 
     def _product(
         self, e: Builder, op: plan.ContractOp, epilogue: plan.NestOp | None = None

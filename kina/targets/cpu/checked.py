@@ -7,6 +7,7 @@ from kina.codegen.host_calls import Frame
 from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.builder import Builder
+from kina.symbolic import Size
 
 
 class CheckedArena:
@@ -16,10 +17,10 @@ class CheckedArena:
         self._frame = frame
         self._slots: dict[SSAValue, int] = {}
 
-    def allocate(self, e: Builder, buffer: SSAValue, offset: int) -> Place:
+    def allocate(self, e: Builder, buffer: SSAValue, offset: Size) -> Place:
         slot = self._slots[buffer] = self._frame.reserve_slot()
         numbers = slot, offset, plan.size_of(buffer) * plan.itemsize(buffer)
-        self._frame.run(e, "kina_checked_allocate", *(e.constant(n, i64) for n in numbers))
+        self._frame.run(e, "kina_checked_allocate", *(self._frame.size(e, n, i64) for n in numbers))
         return Place(slot)
 
     def note_uses(self, e: Builder, step: Operation) -> None:

@@ -9,6 +9,7 @@ from kina.backend.native import CObject, Machine, MlirObject
 from kina.backend.toolchain import Toolchain
 from kina.codegen.host_calls import CopyTable, ProfiledStep
 from kina.codegen.print_calls import PrintTable
+from kina.codegen.size_program import SizeOperation
 from kina.codegen.tables import c_header
 from kina.dialects import kina as k
 from kina.targets.cpu import gemm, processors
@@ -21,6 +22,7 @@ from kina.targets.cpu.tables import LaunchTable, SizeOf, Slot
 
 TABLES = (
     SizeOf,
+    SizeOperation,
     Slot,
     LaunchTable,
     CopyTable,

@@ -15,10 +15,11 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import Placement
 from kina.dialects.plan import View
+from kina.symbolic import at_most
 from kina.targets.cuda.objects import DeviceLaunch
 from kina.targets.cuda.operands import LINE_ALIGNMENT
 from kina.targets.cuda.outline import KERNEL_PREFIX
-from kina.transforms.plan.memory.arena import DEVICE_ARENA_ATTRIBUTE, padded
+from kina.transforms.plan.memory.arena import DEVICE_ARENA_ATTRIBUTE, room_for
 from kina.transforms.plan.rewriting import steps_in
 
 _COPIES: dict[tuple[Attribute, Attribute], str] = {
@@ -36,7 +37,7 @@ def _is_check(launch: plan.LaunchOp) -> bool:
 def _on_a_line(alloc: plan.AllocOp, offset: int) -> int:
     """The arena pads a large buffer for a CPU's caches, which leaves room to align it."""
     size, gap = plan.size_of(alloc.buffer) * plan.itemsize(alloc.buffer), -offset % LINE_ALIGNMENT
-    return offset + gap if size + gap <= padded(size) else offset
+    return offset + gap if at_most(size + gap, room_for(alloc.buffer)) else offset
 
 
 class CudaCalls(Calls):

@@ -10,11 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-// The tests give these folders of their own.
-#ifndef KINA_CGROUP_LIST
-#define KINA_CGROUP_LIST "/proc/self/cgroup"
-#define KINA_CGROUP_ROOT "/sys/fs/cgroup"
-#endif
+#include "cgroups.h"
 
 // A program that links an archive need not link libdl.
 #pragma weak dlsym
@@ -59,16 +55,6 @@ static core_set cores_of_process(void) {
   return cores;
 }
 
-// Reads at most two numbers, and leaves alone those that are not there.
-static void read_numbers(const char *folder, const char *name, long *first, long *second) {
-  char path[PATH_MAX];
-  if (snprintf(path, sizeof path, "%s/%s", folder, name) >= PATH_MAX) return;
-  FILE *file = fopen(path, "re");
-  if (!file) return;
-  if (fscanf(file, "%ld", first) == 1 && second && fscanf(file, "%ld", second) != 1) *second = 0;
-  fclose(file);
-}
-
 // In cores, rounded up. Versions 2 and 1 of control groups name their files differently.
 static long quota_of_group(const char *folder) {
   long quota = 0, period = 0;
@@ -78,42 +64,5 @@ static long quota_of_group(const char *folder) {
   return quota > 0 && period > 0 ? (quota + period - 1) / period : LONG_MAX;
 }
 
-// The least quota of a group and those above it. In a container, only the top one may exist.
-static long quota_along(const char *root, const char *group) {
-  char folder[PATH_MAX];
-  long least = LONG_MAX;
-  if (snprintf(folder, sizeof folder, "%s%s/", root, group) >= PATH_MAX) return least;
-  for (char *end; (end = strrchr(folder + strlen(root), '/'));) {
-    *end = '\0';
-    long quota = quota_of_group(folder);
-    if (quota < least) least = quota;
-  }
-  return least;
-}
-
-static bool lists_cpu(char *controllers) {
-  for (char *name; (name = strsep(&controllers, ","));)
-    if (strcmp(name, "cpu") == 0) return true;
-  return false;
-}
-
 // How many cores' worth of time the process may take, or `LONG_MAX`.
-static long quota_of_process(void) {
-  long least = LONG_MAX;
-  FILE *list = fopen(KINA_CGROUP_LIST, "re");
-  if (!list) return least;
-  // A line is `number:controllers:group`, and has no controllers in version 2.
-  for (char line[PATH_MAX]; fgets(line, sizeof line, list);) {
-    line[strcspn(line, "\n")] = '\0';
-    char *group = line;
-    strsep(&group, ":");
-    char *controllers = strsep(&group, ":");
-    if (!group) continue;
-    long quota = *controllers == '\0'     ? quota_along(KINA_CGROUP_ROOT, group)
-                 : lists_cpu(controllers) ? quota_along(KINA_CGROUP_ROOT "/cpu", group)
-                                          : LONG_MAX;
-    if (quota < least) least = quota;
-  }
-  fclose(list);
-  return least;
-}
+static long quota_of_process(void) { return limit_of_process("cpu", quota_of_group); }

@@ -228,8 +228,14 @@ static long usable_cores(void) {
   return count < 1 ? 1 : count < quota ? count : quota;
 }
 
+static atomic_int chosen_threads;
+
+void kina_set_threads(int32_t count) { chosen_threads = count < MAX_THREADS ? count : MAX_THREADS; }
+
 int kina_thread_count(void) {
   static atomic_int settled;
+  const int chosen = chosen_threads;
+  if (chosen > 0) return chosen;
   if (settled == 0) {
     long count = requested_threads();
     if (count < 1) count = usable_cores();

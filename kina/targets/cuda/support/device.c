@@ -210,7 +210,8 @@ int32_t kina_device_call_with_numbers(int64_t export_index, void *addresses,
                                       const int64_t *values) {
   failure[0] = 0;
   numbers = values;
-  const int32_t status = kina_enter(&kina_exports[export_index], locate_address, NULL, addresses);
+  static const kina_caller caller = {.locate = locate_address};
+  const int32_t status = kina_enter(&kina_exports[export_index], &caller, addresses);
   numbers = NULL;
   return status;
 }

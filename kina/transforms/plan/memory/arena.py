@@ -1,4 +1,8 @@
-"""Lays a function's temporaries out in one arena, sharing bytes between disjoint lifetimes."""
+"""Lays a function's temporaries out in one arena, sharing bytes between disjoint lifetimes.
+
+With run-time sizes the offsets are those at typical sizes, and serve only as an order: see
+`codegen/arena_offsets.py`.
+"""
 
 import bisect
 from typing import cast
@@ -10,8 +14,9 @@ from xdsl.ir import Block, SSAValue
 from xdsl.passes import ModulePass
 
 from kina.dialects import plan
-from kina.dialects.kina import IntAttr
-from kina.sizes import CACHE_LINE_BYTES, ceil_div
+from kina.dialects.kina import IntAttr, IntsAttr
+from kina.sizes import CACHE_LINE_BYTES
+from kina.symbolic import Size, is_fixed, typical
 from kina.transforms.plan.memory.hazards import ProgramOrder, accesses
 from kina.transforms.plan.memory.sharing import find_sharing
 from kina.transforms.plan.rewriting import planned_functions
@@ -19,13 +24,16 @@ from kina.transforms.size_limits import require_storable
 
 ARENA_ATTRIBUTE = "plan.arena_bytes"
 DEVICE_ARENA_ATTRIBUTE = "plan.device_arena_bytes"
+LIFETIME_ATTRIBUTE = "plan.lifetime"
+"""When a buffer's life starts and stops, if any in its arena has a run-time size."""
 
 _PAGE = 4096
 
 
-def padded(size: int) -> int:
+def room_for(buffer: SSAValue) -> Size:
     """Whole cache lines. Large buffers are staggered, lest they all fall in the same cache sets."""
-    return (ceil_div(size, CACHE_LINE_BYTES) + (5 if size >= _PAGE else 0)) * CACHE_LINE_BYTES
+    size = plan.size_of(buffer) * plan.itemsize(buffer)
+    return (-(-size // CACHE_LINE_BYTES) + 5 * (typical(size) >= _PAGE)) * CACHE_LINE_BYTES
 
 
 def _in_arena(buffer: SSAValue) -> bool:
@@ -85,10 +93,13 @@ class _Arena:
 
 def _lay_out(allocs: list[plan.AllocOp], order: ProgramOrder) -> int:
     events: list[tuple[int, bool, int, int]] = []  # releases sort before the takes at their time
+    has_run_time_sizes = not is_fixed([plan.size_of(alloc.buffer) for alloc in allocs])
     for number, alloc in enumerate(allocs):
         life = order.lifetime(accesses(alloc.buffer), cast(Block, alloc.parent))
-        require_storable(alloc, size := plan.size_of(alloc.buffer) * plan.itemsize(alloc.buffer))
-        size = padded(size)
+        require_storable(alloc, plan.size_of(alloc.buffer) * plan.itemsize(alloc.buffer))
+        size = typical(room_for(alloc.buffer))
+        if has_run_time_sizes:
+            alloc.attributes[LIFETIME_ATTRIBUTE] = IntsAttr((life.start, life.stop))
         events += [(life.start, True, -size, number), (life.stop, False, -size, number)]
     arena, offsets = _Arena(), dict[int, int]()
     for _, takes, negated_size, number in sorted(events):
