@@ -26,7 +26,15 @@ from kina.symbolic.polynomial import (
     variable,
 )
 from kina.symbolic.requirements import Requirement, RunTimeSizes
-from kina.symbolic.values import evaluate, fixed, is_fixed, substitute, typical, variables
+from kina.symbolic.values import (
+    all_fixed,
+    evaluate,
+    fixed,
+    is_fixed,
+    substitute,
+    typical,
+    variables,
+)
 
 __all__ = [
     "Atom",
@@ -38,6 +46,7 @@ __all__ = [
     "RunTimeSizes",
     "Size",
     "Variable",
+    "all_fixed",
     "at_most",
     "divides",
     "evaluate",

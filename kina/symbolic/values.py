@@ -33,6 +33,10 @@ def fixed(size: Size) -> int:
     return size
 
 
+def all_fixed(sizes: Iterable[Size]) -> tuple[int, ...]:
+    return tuple(map(fixed, sizes))
+
+
 def variables(sizes: Iterable[Size]) -> list[str]:
     """The names of those that any of `sizes` depends on, sorted."""
     names: set[str] = set()

@@ -9,6 +9,7 @@ from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import kina as k
+from kina.symbolic import fixed
 from kina.targets.cuda.tile.memory import LONGEST_AXIS
 from kina.transforms.decompose.axes import EXPAND_ARGSORT, EXPAND_CUMSUM, WIDEN_ALONG_AXIS
 from kina.transforms.editing import apply_patterns
@@ -26,7 +27,10 @@ class _ExpandOnDevice(RewritePattern):
         if not isinstance(op, k.CumsumOp | k.ArgsortOp):
             return
         x, is_sort = k.Tensor.of(op.x), isinstance(op, k.ArgsortOp)
-        fits = x.size < LONGEST_AXIS and (is_sort or x.shape[op.axis.data] <= _LONGEST_SCAN)
+        if x.placement is k.Placement.HOST:
+            return
+        size, length = fixed(x.size), fixed(x.shape[op.axis.data])
+        fits = size < LONGEST_AXIS and (is_sort or length <= _LONGEST_SCAN)
         if not (self.has_tiles and fits):
             expand = EXPAND_ARGSORT if is_sort else EXPAND_CUMSUM
             replace(expand, placement=k.Placement.DEVICE).match_and_rewrite(op, rewriter)

@@ -16,8 +16,9 @@ from xdsl.rewriter import InsertPoint, Rewriter
 
 from kina.dialects import plan
 from kina.dialects.builder import Builder
-from kina.dialects.kina import Placement
+from kina.dialects.kina import Placement, Shape
 from kina.dialects.plan import ContractOp, KernelOp, NestOp, View
+from kina.symbolic import Size
 from kina.targets.cuda.code_motion import can_pass, neighbours, overlaps, reads_and_writes
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.tile.rows import Rows
@@ -26,8 +27,6 @@ from kina.transforms.plan.memory.hazards import accesses
 from kina.transforms.plan.rewriting import erase, insert_after, insert_before
 
 _MOST_NESTS = 24
-
-Shape = tuple[int, ...]
 
 
 def _grouping(op: Operation) -> Shape | None:
@@ -60,7 +59,7 @@ def _regrouped_views(nests: Sequence[NestOp], shape: Shape) -> list[list[View]] 
     return found
 
 
-def _shares_a_matrix(first: KernelOp, second: KernelOp, size: int) -> bool:
+def _shares_a_matrix(first: KernelOp, second: KernelOp, size: Size) -> bool:
     one, other = (
         {
             view.buffer

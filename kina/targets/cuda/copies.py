@@ -50,7 +50,7 @@ class ShareOneStack(RewritePattern):
         if any(use.is_write and use.op is not op for use in accesses(target.buffer)):
             return
         old, new = _over_all_iterations(source), _over_all_iterations(target)
-        order = sorted(range(len(old.shape)), key=lambda axis: -old.strides[axis])
+        order = old.memory_order
         old, new = old.permuted(order), new.permuted(order)
         if not old.is_dense or old.size != plan.size_of(source.buffer) or new.strides[-1] != 1:
             return

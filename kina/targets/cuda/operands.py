@@ -9,6 +9,7 @@ from xdsl.ir import BlockArgument, Operation, SSAValue
 from kina.dialects import plan
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import body_key
+from kina.symbolic import all_fixed, fixed
 from kina.transforms.plan.memory.hazards import may_overlap
 
 ON_DEVICE_ATTRIBUTE = "cuda.on_device"
@@ -36,7 +37,7 @@ def source_on_device(index: SSAValue) -> View | None:
 def device_offsets(view: View) -> list[tuple[View, int]]:
     """The dynamic offsets that the kernel adds: where each index lies, and its stride."""
     sources = ((source_on_device(index), stride) for index, stride, _ in view.dynamic)
-    return [(source, stride) for source, stride in sources if source]
+    return [(source, fixed(stride)) for source, stride in sources if source]
 
 
 def start_of(view: View) -> View:
@@ -47,7 +48,7 @@ def start_of(view: View) -> View:
 
 def alignment_of(view: View) -> int:
     """What the address of its first element is sure to be a multiple of."""
-    distances = (view.offset, *(each.stride for each in view.dynamic))
+    distances = all_fixed((view.offset, *(each.stride for each in view.dynamic)))
     return math.gcd(ALIGNMENT, *(each * plan.itemsize(view.buffer) for each in distances))
 
 
@@ -106,7 +107,7 @@ class Operands:
                 assert not view.dynamic, "positions have no address to add an offset to"
             elif not is_temporary(view):
                 start = start_of(view)
-                extent = view.span(ignoring=start.dynamic).stop - view.offset
+                extent = fixed(view.span(ignoring=start.dynamic).stop - view.offset)
                 self.extents[start] = max(self.extents.get(start, 0), extent)
 
     def key(self) -> Hashable:

@@ -12,6 +12,7 @@ from kina.dialects.kina import IntAttr, IntsAttr, Placement
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import evaluate
 from kina.sizes import ceil_div, next_power_of_two
+from kina.symbolic import all_fixed, fixed
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.tile.approximations import HALF_TYPES
 from kina.targets.cuda.tile.memory import LONGEST_AXIS
@@ -53,7 +54,8 @@ class MultiplyVectorAsRows(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, ContractOp) or op.placement is Placement.HOST:
             return
-        if min(op.loops.sizes[1:3]) > 1 or op.loops.sizes[3] == 1:
+        _, m, n, depth = all_fixed(op.loops.sizes)
+        if min(m, n) > 1 or depth == 1:
             return
         operands, outer = op.over_all_loops()[: len(op.lhs + op.rhs)], sum(op.ranks.data[:3])
         body = Block(arg_types=[plan.element_of(view.buffer) for view in operands])
@@ -123,7 +125,7 @@ class SplitAttentionGradient(RewritePattern):
 
 def sort_rows(before: Operation, keys: View) -> tuple[View, View]:
     """Inserts a stable sort of each row. Gives the sorted keys, and where each of them stood."""
-    length, run, order = keys.shape[-1], 1, list[View]()
+    length, run, order = fixed(keys.shape[-1]), 1, list[View]()
     while run < length or not order:
         needed = next_power_of_two(ceil_div(length, run))
         most = _MOST_WAYS if run > 1 else _LONGEST_FIRST_RUN
@@ -175,7 +177,7 @@ class ScatterInOrderOfIndices(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, plan.ScatterAddOp) or op.placement is Placement.HOST:
             return
-        if max(op.updates.size, op.table.shape[0]) < LONGEST_AXIS:
+        if max(fixed(op.updates.size), fixed(op.table.shape[0])) < LONGEST_AXIS:
             indices, order = sort_rows(op, op.indices)
             stored = plan.element_of(op.table.buffer)
             wide = f32 if stored in HALF_TYPES else stored

@@ -11,6 +11,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.kina import IntAttr, Placement
 from kina.dialects.plan import AllocOp, KernelOp, NestOp, View
+from kina.symbolic import all_fixed, fixed, less
 from kina.targets.cuda.code_motion import can_pass, neighbours
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.operands import copied_input, is_temporary
@@ -20,7 +21,7 @@ from kina.transforms.plan.rewriting import erase, insert_before
 
 
 def _step_along_the_row(view: View) -> int:
-    return max(view.squeezed().strides, default=0)
+    return max(all_fixed(view.squeezed().strides), default=0)
 
 
 def _place(view: View) -> Hashable:
@@ -53,7 +54,7 @@ class _Repeated:
         return old.with_axes([(size, 0) for size in self._rows] + [(self._width, step)] * is_wide)
 
     def add(self, nest: NestOp) -> None:
-        is_wide = math.prod(nest.shape) > 1
+        is_wide = math.prod(all_fixed(nest.shape)) > 1
         inputs = [self.view(view, is_wide) for view in nest.inputs]
         for view in nest.outputs:
             shape = (*self._rows, view.footprint)
@@ -119,12 +120,16 @@ class MakeVectorInProduct(RewritePattern):
         if any(len(nest.shape) > op.outer.data for nest in op.nests[1:]):
             return
         for view in op.nests[0].inputs:
-            is_vector = view.footprint == view.shape[-1] < view.size and view.strides[-1]
+            is_vector = (
+                view.footprint == view.shape[-1]
+                and less(view.shape[-1], view.size)
+                and view.strides[-1]
+            )
             if is_vector and isinstance(view.buffer.owner, AllocOp) and self._take_in(op, view):
                 return
 
     def _take_in(self, product: KernelOp, vector: View) -> bool:
-        *rows, width = vector.shape
+        *rows, width = all_fixed(vector.shape)
         uses, earlier = accesses(vector.buffer), neighbours(product, forwards=False)
         writes = [use for use in uses if use.is_write]
         if len(uses) != 2 or len(writes) != 1 or _place(writes[0].view) != _place(vector):
@@ -205,10 +210,10 @@ class StoreSliceInProduct(RewritePattern):
         product, whole = writes[0].step, writes[0].view
         if not isinstance(product, KernelOp) or product not in earlier or not _is_product(product):
             return
-        rows = range(start := source.offset - whole.offset, start + source.size)
+        rows = range(start := fixed(source.offset - whole.offset), start + fixed(source.size))
         if whole.dynamic or whole.squeezed().axes != [(whole.size, 1)]:
             return
-        if start >= 0 and rows.stop <= whole.size and len(whole.shape) == product.outer.data:
+        if start >= 0 and rows.stop <= fixed(whole.size) and len(whole.shape) == product.outer.data:
             self._cut(product, writes[0], rows, op, earlier[: earlier.index(product)])
 
     def _cut(
@@ -222,11 +227,11 @@ class StoreSliceInProduct(RewritePattern):
         (target,), nests = copy.nests[0].outputs, product.nests
         if any(view.buffer is target.buffer for nest in nests for view in nest.views):
             return
-        part = _some_rows(product, rows, target.shape)
+        part = _some_rows(product, rows, all_fixed(target.shape))
         writer = part.nests[nests.index(cast(NestOp, write.op))]
         can_sink = can_pass(part, between)
         _store_too(writer, write.operand - write.op.read_count, target)
-        spans = filter(None, (range(rows.start), range(rows.stop, write.view.size)))
+        spans = filter(None, (range(rows.start), range(rows.stop, fixed(write.view.size))))
         others = [_some_rows(product, span, [len(span)]) for span in spans]
         if not (can_sink and all(map(self._is_one_wave, [part, *others]))):
             for each in part, *others:

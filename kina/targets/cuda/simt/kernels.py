@@ -9,6 +9,7 @@ from xdsl.ir import Block, Operation, Region, SSAValue
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import View
+from kina.symbolic import fixed
 from kina.targets.cuda.operands import Operands, accesses_of, start_of
 from kina.targets.cuda.simt.matmul import emit_product
 from kina.targets.cuda.simt.rows import emit_rows
@@ -38,7 +39,7 @@ def _emit_checks(
                 store(e, word, target.with_axes([]), [])
             return []
 
-        e.when(e.compare("uge", index, op.limit.data), fail)
+        e.when(e.compare("uge", index, fixed(op.limit.data)), fail)
     return Grid(1, 1)
 
 

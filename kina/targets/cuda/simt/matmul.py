@@ -19,6 +19,7 @@ from kina.dialects.builder import Builder
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import evaluate, yielded
 from kina.sizes import ceil_div, next_power_of_two
+from kina.symbolic import all_fixed, fixed
 from kina.targets.cuda.simt.threads import (
     THREADS,
     Carry,
@@ -53,7 +54,7 @@ class _Tile(NamedTuple):
 
 
 def _choose_tile(op: plan.ContractOp) -> _Tile:
-    batch, m, n, terms = op.loops.sizes
+    batch, m, n, terms = all_fixed(op.loops.sizes)
     # Doubles, and the second accumulators of a long sum, each take twice the registers.
     largest = 4 if op.accumulator == f64 or terms > _LONGEST_SUM else 8
 
@@ -111,7 +112,7 @@ class _OperandLoader:
         self._panel = View(buffer, (width, depth), (1, width + _VECTOR))
 
         # Neighbouring threads fetch elements that are neighbours in memory.
-        strides = max(operand.views, key=lambda view: view.footprint).strides
+        strides = all_fixed(max(operand.views, key=lambda view: fixed(view.footprint)).strides)
         line_stride, term_stride = strides[-1 - len(operand.terms)], strides[-1]
         self._places: list[tuple[SSAValue, SSAValue]] = []
         if 0 < line_stride < term_stride or not term_stride:
@@ -171,7 +172,7 @@ def _sums(
     tile: _Tile,
 ) -> Carry:
     """This thread's elements of the product, row by row."""
-    (left, right), terms, count = loaders, op.loops.sizes[-1], tile.rows * tile.columns
+    (left, right), terms, count = loaders, fixed(op.loops.sizes[-1]), tile.rows * tile.columns
     zeros = [kernel.e.constant(0, op.accumulator)] * count
 
     def fetch(e: Builder, done: SSAValue) -> Carry:
@@ -246,10 +247,10 @@ def _swapped(views: Sequence[View], first: int, second: int) -> list[View]:
 def emit_product(kernel: Kernel, work: Work) -> Grid:
     e, op, views = kernel.e, cast(plan.ContractOp, work.op), iter(work.views)
     lhs, rhs, inputs, outputs = ([next(views) for _ in group] for group in op.groups)
-    batch, down, across, terms = op.loops
+    batch, down, across, terms = map(all_fixed, op.loops)
     a = _Operand(lhs, op.lhs_body.block, down, terms)
     b = _Operand(_swapped(rhs, len(batch), len(batch + terms)), op.rhs_body.block, across, terms)
-    tile, strides, split = _choose_tile(op), outputs[0].strides, len(batch + down)
+    tile, strides, split = _choose_tile(op), all_fixed(outputs[0].strides), len(batch + down)
     if strides[-1] > strides[split - 1] > 0:  # threads that are neighbours should write neighbours
         a, b, tile = b, a, _Tile(tile.columns, tile.rows, tile.depth)
         inputs, outputs = (_swapped(each, len(batch), split) for each in (inputs, outputs))

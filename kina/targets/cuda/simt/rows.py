@@ -15,6 +15,7 @@ from kina.dialects.builder import Builder
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import identity_of
 from kina.sizes import ceil_div, next_power_of_two, previous_power_of_two
+from kina.symbolic import all_fixed, fixed
 from kina.targets.cuda.simt.block_reduce import Team, Trees
 from kina.targets.cuda.simt.temporaries import SHARED_BYTES, row_bytes
 from kina.targets.cuda.simt.threads import (
@@ -56,14 +57,16 @@ class _Sweep(NamedTuple):
         first, votes = len(self.stage.shape) - len(self.reduced), 0
         for view in self.stage.inputs:
             if not plan.is_positions(view.buffer) and any(view.strides[first:]):
-                votes += 1 if min(filter(None, view.strides)) in view.strides[first:] else -1
+                votes += (
+                    1 if min(filter(None, all_fixed(view.strides))) in view.strides[first:] else -1
+                )
         return votes >= 0
 
 
 def _sweep(stage: Stage, outer: int, reduced: tuple[int, ...], outputs: list[int]) -> _Sweep:
     kept = [axis for axis in range(len(stage.shape)) if axis not in reduced]
     views = plan.coalesced(plan.moved_to_front(stage.loop_views, kept), len(kept))
-    lengths = views[-1].shape[len(kept) :]
+    lengths = all_fixed(views[-1].shape[len(kept) :])
     merged = stage._replace(loop_views=plan.coalesced(views, outer, len(kept)))
     return _Sweep(merged, outputs, merged.shape[outer : len(merged.shape) - len(lengths)], lengths)
 
@@ -99,7 +102,7 @@ def _with_merged_rows(stages: Sequence[Stage], outer: int) -> tuple[list[Stage],
     fresh = iter(merged)
     return (
         [s._replace(loop_views=[next(fresh) for _ in s.loop_views]) for s in stages],
-        merged[0].shape[1 : 1 + rank],
+        all_fixed(merged[0].shape[1 : 1 + rank]),
     )
 
 
@@ -125,7 +128,7 @@ class _Rows:
         self.trees = Trees(kernel, threads)
         self._shared = {
             each: kernel.shared(
-                plan.element_of(each), plan.size_of(each) // self.count * self.per_block
+                plan.element_of(each), fixed(plan.size_of(each)) // self.count * self.per_block
             )
             for each in temporaries
         }

@@ -11,6 +11,7 @@ from xdsl.ir import SSAValue
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.sizes import ceil_div, next_power_of_two, previous_power_of_two
+from kina.symbolic import all_fixed, fixed
 from kina.targets.cuda.simt.threads import (
     THREADS,
     WARP,
@@ -32,13 +33,14 @@ _MOST_THREADS = 1 << 16
 def emit_scatter_add(kernel: Kernel, work: Work) -> Grid:
     e, (indices, *rows) = kernel.e, work.views
     updates, table = plan.coalesced(rows, 1)
-    count, width = indices.size, math.prod(table.shape[1:])
+    height, *columns = all_fixed(table.shape)
+    count, width = fixed(indices.size), math.prod(columns)
     owners = min(
-        previous_power_of_two(_MOST_THREADS // width), next_power_of_two(min(count, table.shape[0]))
+        previous_power_of_two(_MOST_THREADS // width), next_power_of_two(min(count, height))
     )
     threads = min(max(next_power_of_two(owners * width), WARP), THREADS)
     number = e("addi", e("muli", kernel.block, threads), kernel.thread)
-    owner, *column = unravel(e, number, (owners, *table.shape[1:]))
+    owner, *column = unravel(e, number, (owners, *columns))
 
     def visit(e: Builder, position: SSAValue, _: Carry) -> Carry:
         row = load(e, indices, [position])  # checked already, so it fits any integer

@@ -8,6 +8,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
 from kina.dialects.kina import Placement
+from kina.symbolic import all_fixed, fixed
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.tile.kernels import emitter_of
 
@@ -17,7 +18,7 @@ _ALIGNMENT = 16
 
 
 def row_bytes(buffer: SSAValue, rows: int) -> int:
-    size = plan.size_of(buffer) // rows * plan.itemsize(buffer)
+    size = fixed(plan.size_of(buffer)) // rows * plan.itemsize(buffer)
     return size + -size % _ALIGNMENT
 
 
@@ -32,7 +33,7 @@ class SpillTemporaries(RewritePattern):
             return
         if not op.temporaries or emitter_of(op, self.gpu):
             return
-        rows, used = math.prod(op.nests[0].shape[: op.outer.data]), 0
+        rows, used = math.prod(all_fixed(op.nests[0].shape[: op.outer.data])), 0
         for alloc in sorted(op.temporaries, key=lambda alloc: row_bytes(alloc.buffer, rows)):
             used += row_bytes(alloc.buffer, rows)
             if used > SHARED_BYTES:

@@ -11,6 +11,7 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import NestOp, View
 from kina.dialects.plan.scalars import arithmetic
+from kina.symbolic import all_fixed, fixed
 from kina.targets.cuda.shifts import SHIFTS, within_width
 
 WARP = 32
@@ -64,7 +65,7 @@ class Stage(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.loop_views[-1].shape
+        return all_fixed(self.loop_views[-1].shape)
 
 
 def unravel(e: Builder, position: SSAValue, shape: Sequence[int]) -> list[SSAValue]:
@@ -92,10 +93,11 @@ def guarded(
 
 
 def _position(e: Builder, view: View, at: Point) -> SSAValue:
-    terms = [e("muli", x, stride) for x, stride in zip(at, view.strides, strict=True) if stride]
+    offset, strides = fixed(view.offset), all_fixed(view.strides)
+    terms = [e("muli", x, stride) for x, stride in zip(at, strides, strict=True) if stride]
     if not terms:
-        return e.constant(view.offset)
-    total = e("addi", terms[0], view.offset) if view.offset else terms[0]
+        return e.constant(offset)
+    total = e("addi", terms[0], offset) if offset else terms[0]
     for term in terms[1:]:
         total = e("addi", total, term)
     return as_type(e, total, INDEX)
@@ -147,7 +149,8 @@ class Kernel:
         self.e = e = Builder.at_end(body)
         self.shared_buffers: list[Operation] = []
         self._name = name
-        reach = max(max(v.size, v.offset + v.extent()) for work in works for v in work.views)
+        views = (view for work in works for view in work.views)
+        reach = max(max(fixed(v.size), fixed(v.offset + v.extent())) for v in views)
         self.integer = i32 if reach < _REACH_OF_32_BITS else i64
         x = gpu.DimensionAttr(gpu.DimensionEnum.X)
         self.thread = as_type(e, e.add(gpu.ThreadIdOp(x)).result, self.integer)

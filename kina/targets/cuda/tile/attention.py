@@ -19,6 +19,7 @@ from kina.dialects import plan
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import yielded
 from kina.sizes import ceil_div, clamp, next_power_of_two
+from kina.symbolic import all_fixed, fixed
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.tile.approximations import LOG2_E, float_constant
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, element_of, shape_of, tile_type
@@ -38,10 +39,9 @@ def has_kernel(op: k.ScoredOp, gpu: Gpu) -> bool:
     dtypes = {each.dtype for each in (q, key, v, result)}
     is_half = len(dtypes) == 1 and q.dtype.itemsize == 2
     needs_more = isinstance(op, k.AttentionGradientOp) and bool(op.wrt.data)
-    fits = max(q.shape[-1], v.shape[-1]) <= (256 if is_half else 128)
-    return (
-        fits and not needs_more and k.DType.F64 not in dtypes and max(q.size, v.size) < LONGEST_AXIS
-    )
+    fits = max(fixed(q.shape[-1]), fixed(v.shape[-1])) <= (256 if is_half else 128)
+    fits &= max(fixed(q.size), fixed(v.size)) < LONGEST_AXIS
+    return fits and not needs_more and k.DType.F64 not in dtypes
 
 
 class _Tile(NamedTuple):
@@ -109,8 +109,8 @@ def _zeros(b: TileBuilder, rows: int, columns: int) -> SSAValue:
     return b.constant(0, tile_type(f32, (rows, columns)))
 
 
-def _padded(features: int) -> int:
-    return max(next_power_of_two(features), _SMALLEST_TILE)
+def _padded_features(view: View) -> int:
+    return max(next_power_of_two(fixed(view.shape[-1])), _SMALLEST_TILE)
 
 
 class _Scored(ABC):
@@ -120,14 +120,14 @@ class _Scored(ABC):
 
     def __init__(self, op: plan.ScoredOp, gpu: Gpu):
         self._op, self._mask = op, Mask(op)
-        *heads, queries, keys = op.score_shape
+        *heads, queries, keys = all_fixed(op.score_shape)
         shared = [axis for axis, size in enumerate(heads) if op.k.shape[axis] != size]
         self._order = [*(axis for axis in range(len(heads)) if axis not in shared), *shared]
         self._group = [heads[axis] for axis in shared]
         self._own, self._other = (keys, queries) if self.owns_keys else (queries, keys)
         types = {plan.element_of(view.buffer) for view in (op.q, op.k, op.v, op.result)}
         self._type = types.pop() if len(types) == 1 else f32
-        self._features = _padded(op.q.shape[-1]), _padded(op.v.shape[-1])
+        self._features = _padded_features(op.q), _padded_features(op.v)
 
         tile = self._choose_tile(max(self._features), gpu)
         own, other = (
@@ -136,7 +136,7 @@ class _Scored(ABC):
         )
         self._tile, self.warps, self.stages = tile._replace(own=own, other=other), *tile[2:]
         self._blocks_of_a_head = ceil_div(self._own, own)
-        count = math.prod(op.k.shape[:-2] if self.owns_keys else heads)
+        count = math.prod(all_fixed(op.k.shape[:-2]) if self.owns_keys else heads)
         self.blocks = count * self._blocks_of_a_head
 
     def _choose_tile(self, features: int, gpu: Gpu) -> _Tile:
@@ -180,13 +180,12 @@ class _Scored(ABC):
         return found._replace(mask=None) if step.is_inner else found
 
     def _with_features(self, b: TileBuilder, view: View, rows: Positions) -> list[Positions]:
-        features = view.shape[-1]
-        return [*self._heads, rows, positions(b, [features], 0, _padded(features), 1)]
+        return [*self._heads, rows, positions(b, view.shape[-1:], 0, _padded_features(view), 1)]
 
     def _load_rows(self, b: TileBuilder, view: View, rows: Positions) -> SSAValue:
         """As an operand of a product, with zeros beyond the view."""
         at = self._with_features(b, view, rows)
-        shape = shape_of(rows.numbers)[0], _padded(view.shape[-1])
+        shape = shape_of(rows.numbers)[0], _padded_features(view)
         x = _as(b, self._memory.load(b, self._by_heads(view), at), self._type)
         return x if shape_of(x) == shape else b.broadcast(b.select(at[-1].mask, x, 0), shape)
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from kina.dialects import plan
 from kina.dialects.plan import NestOp, View
+from kina.symbolic import all_fixed, fixed
 from kina.targets.cuda.operands import is_temporary
 from kina.targets.cuda.tile.memory import LONGEST_AXIS, merged_axes
 from kina.transforms.plan.memory.hazards import may_overlap
@@ -48,7 +49,7 @@ class Stage:
     def __init__(self, nest: NestOp, views: Sequence[View], rank: int):
         count = len(nest.inputs)
         self.nest, self.inputs, self.outputs = nest, views[:count], views[count:]
-        self.shape = self.outputs[0].shape
+        self.shape = all_fixed(self.outputs[0].shape)
         self.columns = self.shape[rank:]
         self.is_wide = math.prod(self.columns) > 1
         """Whether it has a value for each column, and not just one for each row."""
@@ -94,9 +95,9 @@ class Matrix(NamedTuple):
         return view.offset, view.dynamic, *moving
 
 
-def _moves(axes: Sequence[tuple[int, int]]) -> set[bool]:
+def _moves(axes: Sequence[plan.Axis]) -> set[bool]:
     """Whether a view moves along each of these axes, ignoring those of size 1."""
-    return {bool(stride) for size, stride in axes if size > 1}
+    return {bool(stride) for size, stride in axes if fixed(size) > 1}
 
 
 def _kind(view: View, combiner: str, outer: int, rank: int) -> Kind | None:
@@ -151,7 +152,8 @@ def _matrix(
 def _along_a_reduction(nests: Sequence[NestOp], leader: NestOp) -> Matrix | None:
     """What `leader` reduces are the columns, wherever those axes are."""
     outputs = leader.outputs
-    axes = sorted(range(len(leader.shape)), key=lambda axis: -max(v.strides[axis] for v in outputs))
+    strides = [all_fixed(view.strides) for view in outputs]
+    axes = sorted(range(len(leader.shape)), key=lambda axis: -max(each[axis] for each in strides))
     parallel = [axis for axis in axes if all(view.strides[axis] for view in outputs)]
     order = [*parallel, *(axis for axis in axes if axis not in parallel)]
 
@@ -170,8 +172,7 @@ def _along_a_reduction(nests: Sequence[NestOp], leader: NestOp) -> Matrix | None
 
 def _elementwise(nest: NestOp) -> Matrix | None:
     """The columns are the axis along which it writes neighbours."""
-    strides = nest.outputs[0].strides
-    order = sorted(range(len(strides)), key=lambda axis: -strides[axis])
+    order = nest.outputs[0].memory_order
     views = plan.coalesced([view.permuted(order) for view in nest.loop_views])
     rank = max(len(views[0].shape) - 1, 0)
     return _matrix([nest], [views], rank, rank)

@@ -9,6 +9,7 @@ from xdsl.ir import SSAValue
 
 from kina.dialects import plan
 from kina.dialects.plan import View
+from kina.symbolic import Size, all_fixed, fixed
 from kina.targets.cuda.operands import device_offsets, start_of
 from kina.targets.cuda.tile.builder import TileBuilder, element_of
 
@@ -28,21 +29,21 @@ class Positions(NamedTuple):
 
 def positions(
     b: TileBuilder,
-    shape: Sequence[int],
+    shape: Sequence[Size],
     first: SSAValue | int,
     count: int,
     axis: int,
     rank: int = 2,
 ) -> Positions:
     """`count` of them from `first`, a multiple of that, along `axis` of a tile of that rank."""
-    index, size = b("addi", b.range(count, axis, rank), first), math.prod(shape)
+    index, size = b("addi", b.range(count, axis, rank), first), math.prod(all_fixed(shape))
     return Positions(len(shape), index, b.compare("slt", index, size) if size % count else None)
 
 
 def merged_axes(view: View, first: int, last: int) -> list[tuple[int, int]]:
     """The sizes and strides of as few axes as will do for those in `[first, last)`."""
     (merged,) = plan.coalesced([view.with_axes(view.axes[first:last])])
-    return merged.axes
+    return [(fixed(size), fixed(stride)) for size, stride in merged.axes]
 
 
 def _offset(
@@ -64,7 +65,7 @@ def _offsets(
 ) -> list[tuple[SSAValue, SSAValue | None]]:
     """An offset and a mask for each of `at` along which the view moves."""
     found: list[tuple[SSAValue, SSAValue | None]] = []
-    first, is_wide = 0, view.offset * plan.is_positions(view.buffer) + view.extent() >= 2**31
+    first, is_wide = 0, fixed(view.offset * plan.is_positions(view.buffer) + view.extent()) >= 2**31
     for rank, index, mask in at:
         if offset := _offset(b, merged_axes(view, first, first + rank), index, is_wide):
             found.append((offset, mask))
@@ -97,7 +98,7 @@ class Memory:
         """It has size 1 along what `view` repeats, and may hold anything where no position is."""
         if not plan.is_positions(view.buffer):
             return b.load(*self._pointers(b, view, at))
-        total = b.constant(view.offset, i64)
+        total = b.constant(fixed(view.offset), i64)
         for term, _ in _offsets(b, view, at):
             total = b("addi", total, b.resize(term, i64))
         return total
@@ -118,7 +119,7 @@ class Memory:
         self, b: TileBuilder, table: View, indices: Sequence[SSAValue], mask: SSAValue | None
     ) -> SSAValue:
         pointer = self.start(b, table)
-        for index, stride in zip(indices, table.strides, strict=True):
+        for index, stride in zip(indices, all_fixed(table.strides), strict=True):
             pointer = b.advance(pointer, b("muli", index, stride)) if stride else pointer
         return b.load(pointer, mask)
 

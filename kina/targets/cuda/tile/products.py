@@ -11,6 +11,7 @@ from kina.dialects import plan
 from kina.dialects.plan import ContractOp, View
 from kina.dialects.plan.scalars import yielded
 from kina.sizes import ceil_div, clamp, next_power_of_two
+from kina.symbolic import all_fixed
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.operands import alignment_of, may_be_one
 from kina.targets.cuda.tile import dialect as tt
@@ -50,7 +51,7 @@ _WIDENINGS_OF_BYTES = {("arith.extsi", i32), ("arith.sitofp", f32), ("arith.uito
 def operand_type(op: ContractOp) -> Attribute | None:
     """A type of tensor cores that holds both operands exactly. Either half type holds any byte."""
     left, right = _widening(op.lhs_body.block), _widening(op.rhs_body.block)
-    if left is None or right is None or max(op.loops.sizes) >= LONGEST_AXIS:
+    if left is None or right is None or max(all_fixed(op.loops.sizes)) >= LONGEST_AXIS:
         return None
     if op.accumulator == i32:
         return i8
@@ -105,7 +106,7 @@ def _operands(op: ContractOp) -> tuple[_Operand, _Operand]:
 
 
 def problem_of(op: ContractOp, has_epilogue: bool = True) -> Problem:
-    type, operands, (batch, m, n, k) = operand_type(op), _operands(op), op.loops.sizes
+    type, operands, (batch, m, n, k) = operand_type(op), _operands(op), all_fixed(op.loops.sizes)
     assert type is not None
     are_stored = all(operand.is_stored_as(type) for operand in operands)
     batch //= parts_of(op)
@@ -151,7 +152,7 @@ class Product:
         depth = clamp(next_power_of_two(k), 16 * scale, tile.k * scale)
         self._type, self._tile = type, tile._replace(k=depth)
         self._grid = ceil_div(m, tile.m), ceil_div(n, tile.n)
-        self._tiles = math.prod(self._loops.batch) * math.prod(self._grid)
+        self._tiles = math.prod(all_fixed(self._loops.batch)) * math.prod(self._grid)
         self._steps = ceil_div(k, depth * self._parts)
         self.blocks = min(self._tiles, gpu.multiprocessors) if tile.uses_tma else self._tiles
         self.warps, self.stages, self.uses_tma = tile.warps, tile.stages, tile.uses_tma

@@ -16,6 +16,7 @@ from kina.dialects import plan
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import arithmetic, identity_of
 from kina.sizes import ceil_div, clamp, next_power_of_two, previous_power_of_two
+from kina.symbolic import fixed
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.operands import copied_input, is_temporary, may_be_one
 from kina.targets.cuda.tile.approximations import STRICT, AllowedError, only_rounded
@@ -59,7 +60,7 @@ def _bytes_along_rows(matrix: Matrix) -> tuple[int, int]:
     for view in (view for stage in matrix.stages for view in (*stage.inputs, *stage.outputs)):
         down, across = _closest(view, 0, rank), _closest(view, rank, len(view.shape))
         if max(down, across) < math.inf and not is_temporary(view):
-            totals[down > across] += bytes_of(view)
+            totals[down > across] += fixed(bytes_of(view))
     return totals[0], totals[1]
 
 

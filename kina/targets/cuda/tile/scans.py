@@ -5,6 +5,7 @@ from xdsl.ir import SSAValue
 
 from kina.dialects import plan
 from kina.sizes import ceil_div, clamp, next_power_of_two
+from kina.symbolic import all_fixed
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, tile_type
 from kina.targets.cuda.tile.memory import Memory, positions
 
@@ -16,7 +17,7 @@ class Cumsum:
 
     def __init__(self, op: plan.CumsumOp):
         self._source, self._sums = (view.permuted((0, 2, 1)) for view in op.views)
-        outer, inner, self._length = self._source.shape
+        outer, inner, self._length = all_fixed(self._source.shape)
         self._is_reversed = op.reverse is not None
         widest = _ELEMENTS_OF_A_TILE // min(next_power_of_two(inner), 64)
         self._columns = min(next_power_of_two(self._length), widest)

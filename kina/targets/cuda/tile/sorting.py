@@ -10,6 +10,7 @@ from xdsl.ir import SSAValue
 
 from kina.dialects import plan
 from kina.sizes import ceil_div, clamp, next_power_of_two
+from kina.symbolic import all_fixed, fixed
 from kina.targets.cuda.tile.builder import Carry, TileBuilder, element_of, tile_type
 from kina.targets.cuda.tile.memory import Memory, Positions, as_unsigned, positions
 
@@ -22,10 +23,11 @@ class MergeRuns:
     warps, stages = 4, 1
 
     def __init__(self, op: plan.MergeRunsOp):
-        self._op, self._length = op, op.keys.shape[-1]
+        self._op, self._length = op, fixed(op.keys.shape[-1])
+        count = fixed(op.keys.size)
         room = _ELEMENTS_OF_A_BLOCK * (2 if op.run.data == 1 else 1) // 2
-        self._keys = clamp(room // op.ways.data, 1, next_power_of_two(op.keys.size))
-        self.blocks = ceil_div(op.keys.size, self._keys)
+        self._keys = clamp(room // op.ways.data, 1, next_power_of_two(count))
+        self.blocks = ceil_div(count, self._keys)
 
     def emit(self, b: TileBuilder, memory: Memory, block: SSAValue) -> None:
         op, run, ways = self._op, self._op.run.data, self._op.ways.data
@@ -61,16 +63,17 @@ class AddRuns:
     warps, stages = 4, 1
 
     def __init__(self, op: plan.AddRunsOp):
-        self._op, (count,) = op, op.indices.shape
-        self._width = min(next_power_of_two(math.prod(op.table.shape[1:])), 256)
-        usual_run = next_power_of_two(count // op.table.shape[0])
+        self._op, (count,) = op, all_fixed(op.indices.shape)
+        height, *columns = all_fixed(op.table.shape)
+        self._width = min(next_power_of_two(math.prod(columns)), 256)
+        usual_run = next_power_of_two(count // height)
         self._depth = clamp(usual_run, 8, 2 * _ELEMENTS_OF_A_BLOCK // self._width)
         self._runs = max(_ELEMENTS_OF_A_BLOCK // 2 // (self._depth * self._width), 1)
-        self._column_blocks = ceil_div(math.prod(op.table.shape[1:]), self._width)
+        self._column_blocks = ceil_div(math.prod(columns), self._width)
         self.blocks = ceil_div(count, self._runs) * self._column_blocks
 
     def emit(self, b: TileBuilder, memory: Memory, block: SSAValue) -> None:
-        op, (count,) = self._op, self._op.indices.shape
+        op, (count,) = self._op, all_fixed(self._op.indices.shape)
         first = b("muli", b("divsi", block, self._column_blocks), self._runs)
         own = positions(b, [count], first, self._runs, 0, 3)
         column = b("muli", b("remsi", block, self._column_blocks), self._width)
