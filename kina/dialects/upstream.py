@@ -19,7 +19,9 @@ class _ReshapeOp(tensor.ReshapeOp):
             super().verify_()
 
 
-_TENSOR_OPS = [_ReshapeOp if op is tensor.ReshapeOp else op for op in tensor.Tensor.operations]
+TENSOR = Dialect(
+    "tensor", [_ReshapeOp if op is tensor.ReshapeOp else op for op in tensor.Tensor.operations]
+)
 
 DIALECTS = (
     Builtin,
@@ -31,7 +33,7 @@ DIALECTS = (
     math.Math,
     memref.MemRef,
     scf.Scf,
-    Dialect("tensor", _TENSOR_OPS),
+    TENSOR,
     vector.Vector,
 )
 

@@ -51,6 +51,11 @@ class KinaOpt(xDSLOptMain):
             self.ctx.load_op(upstream.stand_in(name))
         self._text, self._output, self._errors = "", _Output(), list[CompileError]()
 
+    def register_all_dialects(self) -> None:
+        dialects = Universe.get_multiverse().all_dialects | {"tensor": lambda: upstream.TENSOR}
+        for name, load in dialects.items():
+            self.ctx.register_dialect(name, load)
+
     def register_all_arguments(self, arg_parser: argparse.ArgumentParser) -> None:
         super().register_all_arguments(arg_parser)
         add = arg_parser.add_argument

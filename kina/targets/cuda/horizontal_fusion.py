@@ -16,6 +16,7 @@ from kina.codegen.steps import describe
 from kina.dialects import plan
 from kina.dialects.kina import IntsAttr, Placement
 from kina.dialects.plan import View
+from kina.symbolic import at_most
 from kina.targets.cuda.code_motion import checks_an_index, reads_and_writes
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.tile.kernels import emitter_of
@@ -74,7 +75,7 @@ class _Dependences:
 def _is_small(op: Operation, gpu: Gpu) -> bool:
     if not isinstance(op, plan.KernelOp | plan.ContractOp) or op.placement is Placement.HOST:
         return False
-    match emitter_of(op, gpu) if describe(op).traffic <= _MOST_BYTES else None:
+    match emitter_of(op, gpu) if at_most(describe(op).traffic, _MOST_BYTES) else None:
         case Rows() as rows:
             return rows.warps == _USUAL_WARPS or (rows.is_one_wave and rows.warps <= _MOST_WARPS)
         case Product() as product:
