@@ -20,7 +20,7 @@ class KinaLexer(RegexLexer):
             (r"(?:reverseMode|forwardMode)\b", token.Name.Builtin),
             (r"[A-Za-z_]\w*(?=\()", token.Name.Function),
             (r"[A-Za-z_]\w*", token.Name),
-            (r"->|\.\.\.?|&&|\|\||[=!<>]=?|[-+*/%]", token.Operator),
+            (r"->|\.\.\.?|&&|\|\||[=!<>]=?|[-+*/%?]", token.Operator),
             (r"[.,:()\[\]{}]", token.Punctuation),
         ]
     }

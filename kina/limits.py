@@ -27,6 +27,9 @@ VALUE_PARTS = 250_000
 VALUE_DEPTH = 64
 """Lists, tuples and records inside each other."""
 
+FORMULA_CHARACTERS = 2_000
+"""One number or condition that depends on run-time sizes, written out in full."""
+
 RANK = 16
 """The axes of one tensor."""
 

@@ -9,7 +9,7 @@ from xdsl.dialects.builtin import FileLineColLoc, ModuleOp
 from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import kina as k
-from kina.dialects.kina.module import new_module, source_location
+from kina.dialects.kina.module import attach_run_time_sizes, new_module, source_location
 from kina.frontend import typed
 from kina.frontend.source import Span
 from kina.frontend.stack import recursive
@@ -34,7 +34,10 @@ class _ModuleWriter:
         self.locations: dict[Span, FileLineColLoc] = {}
         self.name_uses = Counter(export.name for export in exports)
         for export in exports:
-            export.signature.attach(self.declare(export.function, export.name, None))
+            function = self.declare(export.function, export.name, None)
+            export.signature.attach(function)
+            if export.sizes:
+                attach_run_time_sizes(function, export.sizes)
 
     def module(self) -> ModuleOp:
         while self.unfilled:

@@ -12,6 +12,7 @@ from xdsl.ir import Operation
 from kina.dialects.kina import HandleOp, RegionOp, Tensor
 from kina.dialects.kina.module import Signature
 from kina.frontend.source import Span
+from kina.symbolic import RunTimeSizes
 
 
 @dataclass(eq=False, slots=True)
@@ -118,3 +119,4 @@ class Export:
     name: str
     signature: Signature
     function: Function
+    sizes: RunTimeSizes | None = None

@@ -5,7 +5,7 @@ from kina.dialects.kina.types import NUMERIC
 from kina.frontend.builtins import compose
 from kina.frontend.builtins.reductions import axes_of, require_positions_fit
 from kina.frontend.builtins.site import Site
-from kina.frontend.diagnostics import Code
+from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate.describe import blame
 from kina.frontend.elaborate.values import Arg, Value
@@ -57,9 +57,12 @@ def windows(
     step = at_least(1, stride, "stride") if stride else 1
     spacing = at_least(1, dilation, "dilation") if dilation else 1
     length, extent = var.type.shape[along], (taps - 1) * spacing + 1
-    if extent > length:
+
+    def too_long() -> Failure:
         message = f"a window that spans {extent} does not fit axis {along}, which has size {length}"
-        raise blame(size, Code.OUT_OF_RANGE, message, "`pad` the axis first", x)
+        return blame(size, Code.OUT_OF_RANGE, message, "`pad` the axis first", x)
+
+    site.require(too_long, length - extent)
     return compose.windowed(site, var, along, (length - extent) // step + 1, taps, (step, spacing))
 
 

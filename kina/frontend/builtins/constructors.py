@@ -4,24 +4,31 @@ from collections.abc import Callable
 
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Tensor
+from kina.frontend.builtins.compose import concatenated, reshaped
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.describe import require_run_time
-from kina.frontend.elaborate.values import Arg, Value
+from kina.frontend.elaborate.values import Arg, Formula, Operand, Value
+from kina.symbolic import Polynomial
 
 
-def element(arg: Arg, dtype: DType) -> float:
+def element(site: Site, arg: Arg, dtype: DType) -> Operand:
     """Where the dtype is written out, 0 and 1 also spell a Bool."""
     if dtype is DType.Bool and type(arg.value) is int and arg.value in (0, 1):
         return arg.value
-    return expect.element(arg, dtype)
+    if dtype is DType.Bool and isinstance(size := arg.value, Polynomial):
+        message = f"the run-time size `{size}` is not a value of Bool"
+        failure = Failure.at(arg.span, Code.NUMBER_DOES_NOT_FIT, message, "compare it")
+        site.require(lambda: failure, size, 1 - size)
+        return Formula(k.GtOp, (size, 0), f"{size} > 0")
+    return expect.element(site.ctx, arg, dtype)
 
 
 def full(site: Site, T: Arg, shape: Arg, n: Arg, placement: Arg | None = None) -> Value:
     tensor = expect.tensor_type(site.ctx, T, shape, placement)
-    return site.full(tensor, element(n, tensor.dtype))
+    return site.full(tensor, element(site, n, tensor.dtype))
 
 
 def _like(site: Site, tree: Value, number: int, placement: Arg | None) -> Value:
@@ -71,7 +78,10 @@ def constant(site: Site, T: Arg, values: Arg, placement: Arg | None = None) -> V
         shape.append(len(rows[0]))
         level = [item for row in rows for item in row]
     tensor = Tensor(dtype, tuple(shape), expect.placement(site.ctx, placement))
-    elements = [element(Arg(item, values.span), dtype) for item in level]
+    elements = [element(site, Arg(item, values.span), dtype) for item in level]
+    if any(isinstance(each, v.RunTimeNumber) for each in elements):
+        parts = [site.full(tensor.with_shape([1]), each) for each in elements]
+        return reshaped(site, concatenated(site, parts, 0), shape)
     return site.emit(k.ConstantOp, tensor=tensor, numbers=elements)
 
 

@@ -1,6 +1,5 @@
 """`einsum`, as transposes and products of two operands at a time."""
 
-import math
 import re
 import string
 from collections.abc import Sequence
@@ -16,6 +15,7 @@ from kina.frontend.diagnostics import Code, Failure, counted
 from kina.frontend.elaborate.describe import blame, require_same, wrong_kind
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.typed import Var
+from kina.symbolic import Size, product, typical
 
 _TERM = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
 _EXAMPLE = 'write it as in `einsum("bij,bjk->bik", a, b)`'
@@ -29,8 +29,8 @@ class _Factor(NamedTuple):
     var: Var
     letters: str
 
-    def size(self, letters: str) -> int:
-        return math.prod(self.var.type.shape[self.letters.index(letter)] for letter in letters)
+    def size(self, letters: str) -> Size:
+        return product(self.var.type.shape[self.letters.index(letter)] for letter in letters)
 
 
 def _among(letters: str, wanted: str) -> str:
@@ -62,11 +62,11 @@ def einsum(site: Site, spec: Arg, a: Arg, *others: Arg) -> Value:
     for step in _order(factors, result):
         group = [factors[position] for position in sorted(step)]
         factors = [factor for position, factor in enumerate(factors) if position not in step]
-        product = group.pop(0)
+        joined = group.pop(0)
         while group:
             factor = group.pop(0)
-            product = _product(site, product, factor, needed() + "".join(f.letters for f in group))
-        factors.append(product)
+            joined = _product(site, joined, factor, needed() + "".join(f.letters for f in group))
+        factors.append(joined)
     return _arranged(site, factors[0], *result)
 
 
@@ -114,7 +114,7 @@ def _read_spec(site: Site, spec: Arg, operands: Sequence[Arg]) -> tuple[list[_Fa
 
 
 def _require_equal_sizes(factors: Sequence[_Factor], operands: Sequence[Arg], unnamed: str) -> None:
-    seen: dict[str, tuple[int, Arg]] = {}
+    seen: dict[str, tuple[Size, Arg]] = {}
     for factor, operand in zip(factors, operands, strict=True):
         for letter, size in zip(factor.letters, factor.var.type.shape, strict=True):
             expected, where = seen.setdefault(letter, (size, operand))
@@ -129,7 +129,7 @@ def _order(factors: Sequence[_Factor], result: str) -> list[tuple[int, ...]]:
     if len(factors) <= 2:
         return [tuple(range(len(factors)))]
     spec = f"{','.join(factor.letters for factor in factors)}->{result}"
-    shapes = [[max(size, 1) for size in factor.var.type.shape] for factor in factors]
+    shapes = [[max(typical(size), 1) for size in factor.var.type.shape] for factor in factors]
     search = "optimal" if len(factors) <= _MOST_FOR_BEST_ORDER else "greedy"
     stand_ins = [np.broadcast_to(False, shape) for shape in shapes]
     path, _ = np.einsum_path(spec, *stand_ins, optimize=(search, 2**62))
@@ -153,7 +153,7 @@ def _diagonal(site: Site, factor: _Factor) -> _Factor:
     others = [axis for axis in range(len(letters)) if axis not in pair]
     moved = compose.transposed(site, x, [*others, *pair])
     flat = compose.reshaped(site, moved, [*moved.type.shape[:-2], size * size])
-    diagonal = compose.selected(site, flat, len(others), range(0, size * size, size + 1))
+    diagonal = compose.selected(site, flat, len(others), 0, size, size + 1)
     return _diagonal(site, _Factor(diagonal, "".join(letters[axis] for axis in others) + letter))
 
 
@@ -168,7 +168,7 @@ def _product(site: Site, a: _Factor, b: _Factor, needed: str) -> _Factor:
     if rows and columns and needed.index(columns[-1]) < needed.index(rows[-1]):
         a, b, rows, columns = b, a, columns, rows
     # The larger operand keeps its order, so that it is the one that needs no copy.
-    larger = max(a, b, key=lambda factor: factor.var.type.size)
+    larger = max(a, b, key=lambda factor: typical(factor.var.type.size))
     shared = _except(larger.letters, rows + columns)
     batch, inner = _among(shared, needed), _except(shared, needed)
     if not inner or not (rows or columns):

@@ -6,15 +6,17 @@ from collections.abc import Callable, Sequence
 from kina.dialects import kina as k
 from kina.dialects.kina import DType
 from kina.dialects.kina.types import BOOL, NUMERIC
-from kina.frontend.builtins.compose import applied, converted, moved, widened
-from kina.frontend.builtins.folding import Op, fold
+from kina.frontend.builtins.compose import applied, broadcast_to, converted, moved, widened
+from kina.frontend.builtins.folding import fold
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
-from kina.frontend.elaborate import expect
+from kina.frontend.elaborate import expect, scalars
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.describe import require_same
+from kina.frontend.elaborate.formulas import Op
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.typed import Var
+from kina.symbolic import Polynomial
 
 UNARY_OPERATORS: dict[str, Op] = {"-": k.NegOp, "!": k.NotOp}
 BINARY_OPERATORS: dict[str, Op] = {
@@ -53,19 +55,32 @@ def elementwise(site: Site, op: Op, *args: Arg) -> Value:
     for arg in tensors:
         site.tensor(arg, op.DTYPES, beside)
     first = expect.tensor(tensors[0])
-    if any(_needs_f32(arg.value, first.type.dtype) for arg in args):
-        wide = Arg(widened(site, first), tensors[0].span)
-        operands = _agreeing(site, [wide if arg is tensors[0] else arg for arg in args], [wide])
+    if any(_needs_f32(site, arg.value, first.type.dtype) for arg in args):
+        wide = widened(site, first)
+        operands = [wide if arg is tensors[0] else _beside_half(site, arg, first) for arg in args]
         return converted(site, applied(site, op, *operands), op.result_for(first.type).dtype)
     return applied(site, op, *_agreeing(site, args, tensors))
 
 
-def _needs_f32(value: Value, dtype: DType) -> bool:
-    """Whether `value` is a number that would overflow a half type, or lose digits in it."""
-    if not dtype.is_half or not v.is_number(value) or value == 0 or not math.isfinite(value):
+def _needs_f32(site: Site, value: Value, dtype: DType) -> bool:
+    """Whether `value` is a number that may overflow a half type, or lose digits in it."""
+    if not dtype.is_half or not v.is_number(value):
         return False
     least, greatest = dtype.normal_range
-    return not least <= abs(value) <= greatest
+    if isinstance(value, Polynomial):
+        margins = int(greatest) - value, int(greatest) + value
+        return dtype is DType.F16 and not all(map(site.ctx.facts.holds, margins))
+    if isinstance(value, v.Formula):
+        return True
+    return value != 0 and math.isfinite(value) and not least <= abs(value) <= greatest
+
+
+def _beside_half(site: Site, number: Arg, half: Var) -> Var:
+    """A number as the F32 operand of an op on `half`."""
+    if not isinstance(number.value, v.RunTimeNumber):
+        return expect.beside(site.ctx, number, half.type.with_dtype(DType.F32))
+    scalar = scalars.beside_half(site.ctx, number.span, half.type.dtype, number.value)
+    return broadcast_to(site, scalar, half.type.shape)
 
 
 def _agreeing(site: Site, args: Sequence[Arg], tensors: Sequence[Arg]) -> list[Var]:
@@ -96,6 +111,8 @@ def where(site: Site, c: Arg, a: Arg, b: Arg) -> Value:
     mask = choices[0].type.with_dtype(DType.Bool)
     if isinstance(c.value, bool):
         return choices[0 if c.value else 1]
+    if v.is_truth(c.value):
+        return site.emit(k.WhereOp, site.full(mask, c.value), *choices)
     condition = site.tensor(c, BOOL)
     like = Arg(Var(mask, choices[0].origin), tensors[0].span)
     require_same(c, like, "the condition and the choices of `where`")
@@ -104,14 +121,15 @@ def where(site: Site, c: Arg, a: Arg, b: Arg) -> Value:
 
 def isnan(site: Site, x: Arg) -> Value:
     if v.is_number(x.value):
-        return math.isnan(x.value)
+        return fold(site._replace(name="!="), k.NeOp, [x, x])
     var = site.tensor(x, NUMERIC)
     return applied(site, k.NeOp, var, var)
 
 
 def isfinite(site: Site, x: Arg) -> Value:
     if v.is_number(x.value):
-        return math.isfinite(x.value)
+        size = Arg(fold(site._replace(name="abs"), k.AbsOp, [x]), x.span)
+        return fold(site._replace(name="<"), k.LtOp, [size, Arg(math.inf, x.span)])
     var = site.tensor(x, NUMERIC)
     if not var.type.dtype.is_float:
         return site.full(var.type.with_dtype(DType.Bool), True)

@@ -11,14 +11,14 @@ from kina import limits
 from kina.dialects import kina as k
 from kina.dialects.kina.semantics import FUNCTIONS
 from kina.dialects.kina.types import BOOL, INTEGERS
+from kina.frontend.builtins.run_time_folding import both, equal_truths, fold_at_run_time
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
-from kina.frontend.elaborate import expect
+from kina.frontend.elaborate import expect, formulas
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.describe import wrong_kind
-from kina.frontend.elaborate.values import Arg, Value
-
-Op = type[k.UniformOp]
+from kina.frontend.elaborate.formulas import Op
+from kina.frontend.elaborate.values import Arg, Formula, Operand, Value
 
 
 def _too_large() -> v.TooLarge:
@@ -88,12 +88,19 @@ def fold(site: Site, op: Op, args: Sequence[Arg]) -> Value:
         site.ctx.spend(site.span, sum(v.size_of(arg.value) for arg in args))
         for arg in args:
             _require_comparable(arg)
-        return _equal(args[0].value, args[1].value) == (op is k.EqOp)
-    if op.DTYPES == BOOL:
-        return bool(FUNCTIONS[op](*map(expect.boolean, args)))
+        equal = _equal(site._replace(name="=="), args[0].value, args[1].value)
+        if isinstance(equal, bool) or op is k.EqOp:
+            return equal if op is k.EqOp else not equal
+        return fold_at_run_time(site._replace(name="!"), k.NotOp, [equal])
 
-    numbers = [expect.integer(arg) if op.DTYPES == INTEGERS else _number(arg) for arg in args]
-    _require_defined(site, op, numbers[-1])
+    operands = [_operand(site, op, arg) for arg in args]
+    if isinstance(last := operands[-1], v.Number):
+        _require_defined(site, op, last)
+    numbers = [operand for operand in operands if isinstance(operand, v.Number)]
+    if len(numbers) < len(operands):
+        return fold_at_run_time(site, op, operands)
+    if op.DTYPES == BOOL:
+        return bool(FUNCTIONS[op](*numbers))
     with np.errstate(all="ignore"):
         if op in _ON_NUMBERS:
             result = _ON_NUMBERS[op](*numbers)
@@ -106,7 +113,12 @@ def fold(site: Site, op: Op, args: Sequence[Arg]) -> Value:
     return result
 
 
-def _number(arg: Arg) -> v.Number:
+def _operand(site: Site, op: Op, arg: Arg) -> Operand:
+    if op.DTYPES == BOOL:
+        return arg.value if v.is_truth(arg.value) else expect.boolean(arg)
+    if op.DTYPES == INTEGERS:
+        is_whole = isinstance(arg.value, Formula) and formulas.is_integer(arg.value)
+        return arg.value if is_whole and v.is_number(arg.value) else site.size(arg)
     if v.is_number(arg.value):
         return arg.value
     help = (
@@ -133,12 +145,19 @@ def _require_comparable(arg: Arg) -> None:
     if isinstance(arg.value, v.Group):
         for item in arg.value.items:
             _require_comparable(Arg(item, arg.span))
-    elif not isinstance(arg.value, int | float | str | v.Nothing | k.DType | k.Placement):
+    elif not isinstance(arg.value, Operand | str | v.Nothing | k.DType | k.Placement):
         help = "compare trees of tensors with `tree_map`; functions and modules do not compare"
         raise wrong_kind(arg, "a value that `==` can compare", help)
 
 
-def _equal(a: Value, b: Value) -> bool:
+def _equal(site: Site, a: Value, b: Value) -> Operand:
     if isinstance(a, v.Group) and isinstance(b, v.Group):
-        return a.layout == b.layout and all(map(_equal, a.items, b.items))
+        equal: Operand = a.layout == b.layout
+        for pair in zip(a.items, b.items, strict=False):
+            equal = equal and both(site, equal, _equal(site, *pair))
+        return equal
+    if isinstance(a, v.RunTimeNumber) or isinstance(b, v.RunTimeNumber):
+        if v.is_number(a) and v.is_number(b):
+            return fold_at_run_time(site, k.EqOp, [a, b])
+        return v.is_truth(a) and v.is_truth(b) and equal_truths(site, a, b)
     return isinstance(a, bool) == isinstance(b, bool) and a == b

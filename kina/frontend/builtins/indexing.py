@@ -1,31 +1,33 @@
 """Built-ins that read or write at positions. Every position is checked, now or at run time."""
 
-import math
-
 from kina.dialects import kina as k
 from kina.dialects.kina import DType, Tensor
 from kina.dialects.kina.types import INTEGERS, NUMERIC
 from kina.frontend.builtins import compose
 from kina.frontend.builtins.shapes import require_same_off_axis
 from kina.frontend.builtins.site import Site
-from kina.frontend.diagnostics import Code
+from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate.describe import blame, require_same, wrong_kind
 from kina.frontend.elaborate.values import Arg, List, Value
 from kina.frontend.typed import Var
+from kina.symbolic import Size, product
 
 
-def _checked(site: Site, index: Arg, into: Arg, limit: int, what: str) -> Var:
+def _checked(site: Site, index: Arg, into: Arg, limit: Size, what: str) -> Var:
     """`index` as a tensor whose elements are known to be in `[0, limit)`."""
     table = expect.tensor(into)
     if not isinstance(index.value, Var):
         if isinstance(index.value, List):
             help = "make a tensor of a list with `constant(I32, [0, 1])`"
             raise wrong_kind(index, "an integer or an integer tensor", help)
-        number = expect.integer(index)
-        if not 0 <= number < limit:
+        number = site.size(index)
+
+        def outside() -> Failure:
             help = f"it must be from 0 to {limit - 1}" if limit else "the axis is empty"
-            raise blame(index, Code.OUT_OF_RANGE, f"{what} {number} is out of range", help, into)
+            return blame(index, Code.OUT_OF_RANGE, f"{what} {number} is out of range", help, into)
+
+        site.require(outside, number, limit - 1 - number)
         return site.full(Tensor(DType.I64, (), table.type.placement), number)
     var = site.tensor(index, INTEGERS)
     beside = Var(var.type.with_placement(table.type.placement), table.origin)
@@ -34,11 +36,14 @@ def _checked(site: Site, index: Arg, into: Arg, limit: int, what: str) -> Var:
     return compose.converted(site, checked, DType.I32) if var.type.dtype.itemsize == 1 else checked
 
 
-def _start(site: Site, x: Arg, axis: int, start: Arg, length: int, blamed: Arg) -> Var:
+def _start(site: Site, x: Arg, axis: int, start: Arg, length: Size, blamed: Arg) -> Var:
     size = expect.tensor(x).type.shape[axis]
-    if not 0 <= length <= size:
+
+    def too_long() -> Failure:
         message = f"a slice of {length} does not fit axis {axis}, which has size {size}"
-        raise blame(blamed, Code.OUT_OF_RANGE, message, f"its size must be from 0 to {size}", x)
+        return blame(blamed, Code.OUT_OF_RANGE, message, f"its size must be from 0 to {size}", x)
+
+    site.require(too_long, length, size - length)
     if isinstance(start.value, Var) and start.value.type.rank:
         message = f"the start of a slice has rank 0, but this has rank {start.value.type.rank}"
         help = "write `.reshape([])`, or use `gather` for several positions"
@@ -48,7 +53,7 @@ def _start(site: Site, x: Arg, axis: int, start: Arg, length: int, blamed: Arg) 
 
 def slice(site: Site, x: Arg, axis: Arg, start: Arg, size: Arg) -> Value:
     var = expect.tensor(x)
-    along, length = expect.axis(axis, x, var.type.rank), expect.integer(size)
+    along, length = expect.axis(axis, x, var.type.rank), site.size(size)
     first = _start(site, x, along, start, length, size)
     return compose.sliced(site, var, along, first, length)
 
@@ -81,15 +86,11 @@ def gathered(site: Site, table: Arg, i: Arg, axis: int) -> Var:
     if not sizes and size:
         return compose.with_axis_as(site, compose.sliced(site, x, axis, index, 1), axis, [])
     if not after:  # each row is read on its own, so nothing is transposed
-        flat = compose.reshaped(site, index, [math.prod(sizes)])
+        flat = compose.reshaped(site, index, [product(sizes)])
         each = compose.broadcast_to(site, flat, [*before, *flat.type.shape])
         found = site.emit(k.TakeAlongAxisOp, x, each, axis=axis)
         return compose.with_axis_as(site, found, axis, sizes)
-    moved = compose.transposed(site, x, [axis, *range(axis), *range(axis + 1, x.type.rank)])
-    found = site.emit(k.GatherOp, moved, index)
-    first, last = len(sizes), len(sizes) + axis
-    order = [*range(first, last), *range(first), *range(last, found.type.rank)]
-    return compose.transposed(site, found, order)
+    return compose.taken(site, x, index, axis)
 
 
 def gather(site: Site, table: Arg, i: Arg, axis: Arg | None = None) -> Value:

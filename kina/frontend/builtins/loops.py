@@ -15,6 +15,7 @@ from kina.frontend.elaborate.describe import (
 )
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.typed import Var
+from kina.symbolic import Size
 
 
 def carry_and_output(site: Site, f: Arg, result: Value) -> tuple[Value, Value]:
@@ -31,7 +32,7 @@ def unrolled(site: Site, f: Arg, init: Arg, items: list[Arg]) -> Value:
     return carry
 
 
-def _length(site: Site, xs: Arg) -> int:
+def _length(site: Site, xs: Arg) -> Size:
     repeat = "to repeat `n` times, loop over `iota(I32, [n], 0)`"
     if v.is_number(xs.value) or isinstance(xs.value, v.List):
         raise wrong_kind(xs, "a tensor or a tree of tensors to loop over", repeat)

@@ -3,9 +3,9 @@
 from kina import limits
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
-from kina.frontend.elaborate import expect
+from kina.frontend.elaborate import expect, formulas
 from kina.frontend.elaborate import values as v
-from kina.frontend.elaborate.describe import wrong_kind
+from kina.frontend.elaborate.describe import known_too_late, wrong_kind
 from kina.frontend.elaborate.values import Arg, Value
 
 
@@ -46,15 +46,23 @@ def length(site: Site, list: Arg) -> Value:
 
 
 def integers_below(site: Site, n: Arg) -> Value:
-    return v.List(range(min(expect.integer(n), limits.VALUE_PARTS)))
+    count = expect.integer(n, "the length of a list", "loop over a tensor: `iota(I32, [n], 0)`")
+    return v.List(range(min(count, limits.VALUE_PARTS)))
 
 
 def static_assert(site: Site, condition: Arg, message: Arg) -> Value:
     if not isinstance(message.value, str):
         raise wrong_kind(message, "a string")
-    if not expect.boolean(condition):
-        help = "change the call so that the condition holds"
-        raise Failure.at(condition.span, Code.ASSERTION, message.value, help)
+    facts, text = site.ctx.facts, message.value
+    holds = condition.value if v.is_truth(condition.value) else expect.boolean(condition)
+    if (margin := formulas.margin_of(facts, holds)) is None:
+        raise known_too_late(condition, "a `static_assert`", "compare integers or their ratios")
+    help = "change the call so that the condition holds"
+    site.ctx.require(
+        lambda: Failure.at(condition.span, Code.ASSERTION, text, help),
+        margin,
+        zeros=list(formulas.zeros_of(facts, holds)),
+    )
     return True
 
 

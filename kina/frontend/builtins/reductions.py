@@ -1,13 +1,15 @@
 """Built-ins that combine many elements into one."""
 
-import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from kina import limits
 from kina.dialects import kina as k
 from kina.dialects.kina import DType
 from kina.dialects.kina.types import BOOL, FLOATS, MULTIPLIABLE, NUMERIC
 from kina.frontend.builtins.compose import (
     applied,
+    concatenated,
     converted,
     promoted,
     reduced,
@@ -21,9 +23,13 @@ from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
+from kina.frontend.elaborate.block import Region
 from kina.frontend.elaborate.describe import blame, quoted, require_same, show
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.typed import Var
+from kina.symbolic import Size, minimum, product
+
+_UNROLLED_LEVELS = 4
 
 
 def axes_of(x: Arg, axis: Arg | None) -> list[int]:
@@ -38,10 +44,12 @@ def axes_of(x: Arg, axis: Arg | None) -> list[int]:
 
 
 def _require_elements(site: Site, x: Arg, axes: Sequence[int]) -> None:
+    def empty(axis: int) -> Failure:
+        message = f"`{site.name}` has no value over axis {axis}, which is empty"
+        return blame(x, Code.EMPTY_REDUCTION, message, "guard it with `if size(x) > 0`")
+
     for axis in axes:
-        if expect.tensor(x).type.shape[axis] == 0:
-            message = f"`{site.name}` has no value over axis {axis}, which is empty"
-            raise blame(x, Code.EMPTY_REDUCTION, message, "guard it with `if size(x) > 0`")
+        site.require(partial(empty, axis), expect.tensor(x).type.shape[axis] - 1)
 
 
 def _kept(site: Site, result: Var, of: Var, axes: Sequence[int], keepdims: Arg | None) -> Var:
@@ -72,7 +80,7 @@ def mean(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = Non
     dtype = var.type.dtype
     # A half type could overflow in the sum, and holds few counts exactly.
     total = reduced(site, k.SumOp, widened(site, var), axes)
-    count = math.prod(var.type.shape[axis] for axis in axes)
+    count = product(var.type.shape[axis] for axis in axes)
     result = converted(site, applied(site, k.DivOp, total, count), dtype)
     return _kept(site, result, var, axes, keepdims)
 
@@ -83,24 +91,59 @@ def prod(site: Site, x: Arg, axis: Arg | None = None, keepdims: Arg | None = Non
     Neighbours are paired, so each partial product is that of a run of the factors.
     """
     var, axes = promoted(site, site.tensor(x, NUMERIC)), axes_of(x, axis)
-    shape, count = var.type.without(axes).shape, math.prod(var.type.shape[i] for i in axes)
+    shape, count = var.type.without(axes).shape, product(var.type.shape[i] for i in axes)
     if count == 0:
         return _kept(site, site.full(var.type.with_shape(shape), 1), var, axes, keepdims)
     along, others = min(axes, default=0), [i for i in range(var.type.rank) if i not in axes]
     grouped = transposed(site, widened(site, var), [*others[:along], *axes, *others[along:]])
-    factors = reshaped(site, grouped, [math.prod(shape[:along]), count, math.prod(shape[along:])])
+    factors = reshaped(site, grouped, [product(shape[:along]), count, product(shape[along:])])
+    if isinstance(count, int):
+        total = _unrolled_tree(site, factors, count)
+    else:
+        total = _looped_tree(site, factors, count)
+    result = converted(site, reshaped(site, total, shape), var.type.dtype)
+    return _kept(site, result, var, axes, keepdims)
+
+
+def _paired(site: Site, factors: Var, count: Size) -> Var:
+    """The products of the first `count` pairs along axis 1."""
+    pairs = with_axis_as(site, sliced(site, factors, 1, 0, 2 * count), 1, [count, 2])
+    left, right = (with_axis_as(site, sliced(site, pairs, 2, n, 1), 2, []) for n in (0, 1))
+    return applied(site, k.MulOp, left, right)
+
+
+def _unrolled_tree(site: Site, factors: Var, count: int) -> Var:
     unpaired: list[Var] = []
     while count > 1:
         if count % 2:
             unpaired.append(sliced(site, factors, 1, count - 1, 1))
         count //= 2
-        pairs = with_axis_as(site, sliced(site, factors, 1, 0, 2 * count), 1, [count, 2])
-        left, right = (with_axis_as(site, sliced(site, pairs, 2, n, 1), 2, []) for n in (0, 1))
-        factors = applied(site, k.MulOp, left, right)
+        factors = _paired(site, factors, count)
     for factor in reversed(unpaired):
         factors = applied(site, k.MulOp, factors, factor)
-    result = converted(site, reshaped(site, factors, shape), var.type.dtype)
-    return _kept(site, result, var, axes, keepdims)
+    return factors
+
+
+def _looped_tree(site: Site, factors: Var, count: Size) -> Var:
+    """For a run-time count. A loop's carry cannot shrink, so the widest levels are unrolled."""
+
+    def padded(x: Var, length: Size) -> Var:
+        ones = site.full(x.type.with_size(1, length - x.type.shape[1]), 1)
+        return concatenated(site, [x, ones], 1)
+
+    pairs = count // (2 << _UNROLLED_LEVELS) + 1
+    factors = padded(factors, pairs * (2 << _UNROLLED_LEVELS))
+    for level in range(_UNROLLED_LEVELS, 0, -1):
+        factors = _paired(site, factors, pairs * (1 << level))
+    carry = Var(factors.type, site.span)
+    with site.ctx.new_block() as body:
+        following = padded(_paired(site, carry, pairs), 2 * pairs)
+    levels = minimum(pairs, limits.TENSOR_BYTES.bit_length() - _UNROLLED_LEVELS)
+    region = Region([carry], body, [following])
+    (last,) = site.ctx.emit_regions(
+        site.span, k.ScanOp, [factors], region, length=levels, carried=1
+    )
+    return sliced(site, last, 1, 0, 1)
 
 
 def _logical(op: type[k.ReduceOp], of_nothing: bool) -> Callable[..., Value]:
@@ -108,6 +151,11 @@ def _logical(op: type[k.ReduceOp], of_nothing: bool) -> Callable[..., Value]:
         var, axes = site.tensor(x, BOOL), axes_of(x, axis)
         if var.type.size == 0:
             result = site.full(var.type.without(axes), of_nothing)
+        elif not all(site.ctx.facts.holds(var.type.shape[axis] - 1) for axis in axes):
+            # An axis may be empty, so count the elements that would decide it.
+            deciding = applied(site, k.NotOp, var) if of_nothing else var
+            count = reduced(site, k.SumOp, converted(site, deciding, DType.I64), axes)
+            result = applied(site, k.EqOp if of_nothing else k.NeOp, count, 0)
         else:
             extreme = reduced(site, op, converted(site, var, DType.I32), axes)
             result = converted(site, extreme, DType.Bool)
@@ -117,9 +165,11 @@ def _logical(op: type[k.ReduceOp], of_nothing: bool) -> Callable[..., Value]:
 
 
 def require_positions_fit(site: Site, x: Arg, axis: int) -> None:
-    if expect.tensor(x).type.shape[axis] - 1 not in DType.I32.integers:
+    def too_long() -> Failure:
         message = f"the positions along axis {axis} do not fit the I32 that `{site.name}` uses"
-        raise blame(x, Code.TENSOR_SIZE, message, "split the axis with `reshape`")
+        return blame(x, Code.TENSOR_SIZE, message, "split the axis with `reshape`")
+
+    site.require(too_long, DType.I32.integers.stop - expect.tensor(x).type.shape[axis])
 
 
 def argmax(site: Site, x: Arg, axis: Arg, keepdims: Arg | None = None) -> Value:
@@ -146,7 +196,7 @@ def matmul(site: Site, a: Arg, b: Arg) -> Value:
     if right.type.rank > 2:
         return site.emit(k.MatmulOp, left, right)
     *rows, inner = left.type.shape
-    matrix = reshaped(site, left, [math.prod(rows), inner])
+    matrix = reshaped(site, left, [product(rows), inner])
     return with_axis_as(site, site.emit(k.MatmulOp, matrix, right), 0, rows)
 
 

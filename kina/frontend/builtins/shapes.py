@@ -1,7 +1,5 @@
 """Built-ins that rearrange elements."""
 
-import math
-
 from kina.dialects import kina as k
 from kina.frontend.builtins.compose import (
     broadcast_to,
@@ -11,17 +9,18 @@ from kina.frontend.builtins.compose import (
     with_new_axis,
 )
 from kina.frontend.builtins.site import Site
-from kina.frontend.diagnostics import Code
+from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.describe import blame, lacks_an_axis, require_same, show, wrong_kind
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.typed import Var
+from kina.symbolic import Polynomial, Quotient, Size, product, variables
 
 
 def broadcast(site: Site, x: Arg, shape: Arg) -> Value:
-    target = expect.shape(shape)
-    if isinstance(x.value, int | float):
+    target = expect.shape(site.ctx, shape)
+    if isinstance(x.value, v.Operand):
         return x.value
     var = expect.tensor(x)
     source = var.type.shape
@@ -40,17 +39,33 @@ def broadcast(site: Site, x: Arg, shape: Arg) -> Value:
 
 
 def reshape(site: Site, x: Arg, shape: Arg) -> Value:
-    var, sizes = expect.tensor(x), expect.shape(shape, least=-1)
-    count, known = var.type.size, math.prod(size for size in sizes if size != -1)
-    if sizes.count(-1) > 1 or (-1 in sizes and known == 0):
+    ctx, var, sizes = site.ctx, expect.tensor(x), expect.shape(site.ctx, shape, least=-1)
+    count, known = var.type.size, product(size for size in sizes if size != -1)
+
+    def failure(help: str) -> Failure:
+        message = f"cannot reshape {list(var.type.shape)} to {list(sizes)}"
+        return blame(x, Code.RESHAPE, message, help)
+
+    if -1 in sizes:
         help = "only one size may be -1, and then no other may be 0"
-    elif -1 in sizes and count % known:
+        ctx.require(lambda: failure(help), 1 - sizes.count(-1), known - 1)
         help = f"its {count} elements are no multiple of {known}"
-    elif -1 not in sizes and count != known:
-        help = f"it has {count} elements, and that shape holds {known}"
-    else:
+        ctx.require_zero(lambda: failure(help), count % known)
         return reshaped(site, var, [count // known if size == -1 else size for size in sizes])
-    raise blame(x, Code.RESHAPE, f"cannot reshape {list(var.type.shape)} to {list(sizes)}", help)
+    help = f"it has {count} elements, and that shape holds {known}"
+    is_equal = ctx.facts.holds(count - known) and ctx.facts.holds(known - count)
+    if not is_equal and not _differ_by_rounding(count, known):
+        raise failure(help)
+    ctx.require_zero(lambda: failure(help), count - known)
+    return reshaped(site, var, sizes)
+
+
+def _differ_by_rounding(a: Size, b: Size) -> bool:
+    """Whether a division being exact may make them equal, as it does `n` and `2 * floor(n / 2)`."""
+    difference = a - b
+    terms = difference.terms if isinstance(difference, Polynomial) else ()
+    has_quotient = any(isinstance(atom, Quotient) for monomial, _ in terms for atom in monomial)
+    return has_quotient and variables([a]) == variables([b])
 
 
 def transpose(site: Site, x: Arg, perm: Arg | None = None) -> Value:

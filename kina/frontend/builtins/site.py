@@ -6,13 +6,14 @@ from typing import NamedTuple
 
 from kina.dialects.kina import DType, Tensor
 from kina.dialects.kina.types import BOOL, FLOATS, INTEGERS, MULTIPLIABLE, NUMERIC
-from kina.frontend.diagnostics import Code
-from kina.frontend.elaborate import expect
+from kina.frontend.diagnostics import Code, Failure
+from kina.frontend.elaborate import expect, scalars
 from kina.frontend.elaborate.context import Context, Invocation, Primitive
 from kina.frontend.elaborate.describe import blame, quoted
-from kina.frontend.elaborate.values import Arg, Builtin, Tuple, Value
+from kina.frontend.elaborate.values import Arg, Builtin, Operand, Tuple, Value
 from kina.frontend.source import Span
 from kina.frontend.typed import Var
+from kina.symbolic import Size
 
 _FAMILIES = {
     FLOATS: ("a floating tensor", "convert it first: `{}.cast({})`", DType.F32),
@@ -40,8 +41,15 @@ class Site(NamedTuple):
             convention += ": a tuple is one argument, which the pattern `(a, b)` takes apart"
         return self.ctx.invoke(Invocation(f, arguments, (), self.span, convention))
 
-    def full(self, result: Tensor, number: float) -> Var:
-        return expect.full(self.ctx, self.span, result, number)
+    def full(self, result: Tensor, number: Operand) -> Var:
+        return scalars.full(self.ctx, self.span, result, number)
+
+    def size(self, arg: Arg) -> Size:
+        return expect.size(self.ctx, arg)
+
+    def require(self, failure: Callable[[], Failure], *margins: Size) -> None:
+        """Each margin must be 0 or more. A call checks those that depend on its sizes."""
+        self.ctx.require(failure, *margins)
 
     def tensor(self, arg: Arg, dtypes: frozenset[DType], beside: DType | None = None) -> Var:
         """`arg` as a tensor of one of `dtypes`. The fix casts to `beside`, if there is one."""

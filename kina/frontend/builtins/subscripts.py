@@ -1,19 +1,21 @@
 """What `x[...]` means, for a tensor and for a list."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from kina.dialects.kina import DType
-from kina.frontend.builtins.compose import selected, with_axis_as, with_new_axis
+from kina.frontend.builtins.compose import extent, flipped, selected, with_axis_as, with_new_axis
 from kina.frontend.builtins.indexing import gathered
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure, counted
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate import values as v
-from kina.frontend.elaborate.describe import blame, wrong_kind
+from kina.frontend.elaborate.describe import blame, known_too_late, wrong_kind
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.source import Span
 from kina.frontend.typed import Var
+from kina.symbolic import Size, fixed
 
 
 class Slice(NamedTuple):
@@ -51,12 +53,18 @@ def _index_list(
     site: Site, of: Arg, items: Sequence[Value], subscripts: Sequence[Subscript]
 ) -> Value:
     what = f"a list of {counted(len(items), 'item')}"
+    for subscript in subscripts:
+        for arg in subscript[:3] if isinstance(subscript, Slice) else [subscript]:
+            if isinstance(arg, Arg) and isinstance(arg.value, v.RunTimeNumber):
+                raise known_too_late(arg, "a part of a list", "index a tensor: `constant(T, list)`")
     match subscripts:
         case [Slice() as part]:
             site.ctx.spend(site.span, v.size_of(of.value))
-            return v.List(items[i] for i in _positions(part, of, len(items), what))
+            first, count, step, descend = _positions(site, part, of, len(items), what)
+            chosen = items[fixed(first) :: fixed(step)][: fixed(count)]
+            return v.List(chosen[::-1] if descend else chosen)
         case [Arg() as position]:
-            return items[_position(position, of, len(items), what)]
+            return items[fixed(_position(site, position, of, len(items), what))]
         case _:
             message, help = "a list takes one index or one slice", "write `rows[i][j]`"
             raise Failure.at(subscripts[-1].span, Code.SUBSCRIPTS, message, help)
@@ -77,13 +85,15 @@ def _index_tensor(site: Site, of: Arg, subscripts: Sequence[Subscript]) -> Var:
         size = x.type.shape[axis]
         what, source_axis = f"axis {source_axis}, which has size {size}", source_axis + 1
         if isinstance(subscript, Slice):
-            x, axis = selected(site, x, axis, _positions(subscript, of, size, what)), axis + 1
+            first, count, step, descend = _positions(site, subscript, of, size, what)
+            x = selected(site, x, axis, first, count, step)
+            x, axis = flipped(site, x, axis) if descend else x, axis + 1
         elif isinstance(subscript.value, Var):
             _require_one_integer_tensor(subscript, lookup is None)
             lookup, axis = (subscript, axis), axis + 1
         else:
-            at = _position(subscript, of, size, what)
-            x = with_axis_as(site, selected(site, x, axis, range(at, at + 1)), axis, [])
+            at = _position(site, subscript, of, size, what)
+            x = with_axis_as(site, selected(site, x, axis, at, 1), axis, [])
     # The lookup copies, so it goes after the views have narrowed what it reads.
     return gathered(site, Arg(x, of.span), *lookup) if lookup else x
 
@@ -108,42 +118,83 @@ def _unnamed_axes(of: Arg, subscripts: Sequence[Subscript]) -> int:
 
 def _require_one_integer_tensor(subscript: Arg, is_first: bool) -> None:
     if expect.tensor(subscript).type.dtype is DType.Bool:
-        message = "a mask cannot be a subscript, since every size is fixed at compile time"
+        message = (
+            "a mask cannot be a subscript, since no size may depend on the elements of a tensor"
+        )
         raise blame(subscript, Code.SUBSCRIPTS, message, "keep the shape: `where(mask, x, 0)`")
     if not is_first:
         help = "for one element of each row, use `take_along_axis`; for a grid, write `x[i][:, j]`"
         raise blame(subscript, Code.SUBSCRIPTS, "only one subscript may be a tensor", help)
 
 
-def _position(subscript: Arg, of: Arg, size: int, what: str) -> int:
+def _from_the_start(site: Site, position: Size, size: Size) -> Size:
+    """A negative position counts from the end."""
+    facts = site.ctx.facts
+    if facts.holds(-position - 1):
+        return position + size
+    return position + size * facts.minimum(facts.maximum(-position, 0), 1)
+
+
+def _position(site: Site, subscript: Arg, of: Arg, size: Size, what: str) -> Size:
     if isinstance(subscript.value, v.List) and isinstance(of.value, Var):
         help = "make a tensor of a list with `constant(I32, [0, 1])`"
         raise wrong_kind(subscript, "an integer, a slice or an integer tensor", help)
-    position = expect.integer(subscript)
-    if not -size <= position < size:
+    position = site.size(subscript)
+
+    def outside() -> Failure:
         help = f"it must be from {-size} to {size - 1}" if size else "there is nothing to index"
         message = f"index {position} is out of range for {what}"
-        raise blame(subscript, Code.OUT_OF_RANGE, message, help, of)
-    return position % size
+        return blame(subscript, Code.OUT_OF_RANGE, message, help, of)
+
+    site.require(outside, size + position, size - 1 - position)
+    return _from_the_start(site, position, size)
 
 
-def _positions(part: Slice, of: Arg, size: int, what: str) -> range:
-    start, stop, step = map(_optional_integer, part[:3])
+class _Positions(NamedTuple):
+    first: Size
+    """The least of them."""
+    length: Size
+    step: Size
+    """Positive."""
+    descend: bool
+
+
+def _positions(site: Site, part: Slice, of: Arg, size: Size, what: str) -> _Positions:
+    def outside(arg: Arg, bound: Size) -> Failure:
+        help = f"it must be from {-size} to {size}, and is never clamped"
+        message = f"the bound {bound} is out of range for {what}"
+        return blame(arg, Code.OUT_OF_RANGE, message, help, of)
+
+    facts = site.ctx.facts
+    start, stop, step = (_optional_size(site, arg) for arg in part[:3])
     for bound, arg in (start, part.start), (stop, part.stop):
-        if arg and bound is not None and not -size <= bound <= size:
-            help = f"it must be from {-size} to {size}, and is never clamped"
-            message = f"the bound {bound} is out of range for {what}"
-            raise blame(arg, Code.OUT_OF_RANGE, message, help, of)
-    if step == 0:
-        help = "leave it out for a step of 1"
-        raise Failure.at(part.span, Code.SUBSCRIPTS, "the step of a slice cannot be 0", help)
-    return range(size)[start:stop:step]
+        if arg and bound is not None:
+            site.require(partial(outside, arg, bound), size + bound, size - bound)
+    step, descend = _direction(site, part, 1 if step is None else step)
+    start, stop = (n if n is None else _from_the_start(site, n, size) for n in (start, stop))
+    if descend:  # the same run of positions, from its other end
+        start, stop = (n if n is None else facts.minimum(n + 1, size) for n in (stop, start))
+    low, high = start or 0, size if stop is None else stop
+    count = (facts.maximum(high - low, 0) + step - 1) // step
+    return _Positions(high - extent(site, count, step) if descend else low, count, step, descend)
 
 
-def _optional_integer(arg: Arg | None) -> int | None:
+def _direction(site: Site, part: Slice, step: Size) -> tuple[Size, bool]:
+    """The magnitude of a step, and whether it is negative."""
+    facts = site.ctx.facts
+    descend = facts.simplifies(-step)
+    if part.step and not descend and not facts.simplifies(step):
+        raise known_too_late(part.step, "the direction of a slice", "use `abs` and `flip`")
+    message, help = "the step of a slice cannot be 0", "leave it out for a step of 1"
+    step = -step if descend else step
+    site.require(lambda: Failure.at(part.span, Code.SUBSCRIPTS, message, help), step - 1)
+    return step, descend
+
+
+def _optional_size(site: Site, arg: Arg | None) -> Size | None:
     if arg is None or arg.value is v.NONE:
         return None
     if isinstance(arg.value, Var):
         help = "for a start that is known only at run time, write `x.slice(axis, start, size)`"
         raise wrong_kind(arg, "a compile-time integer", help)
-    return expect.integer(arg)
+    return site.size(arg)

@@ -54,6 +54,8 @@ class Code(Enum):
     LOOP = "K410"
     SUBSCRIPTS = "K411"
     EINSUM = "K412"
+    RUN_TIME_SIZE = "K413"
+    RUN_TIME_SIZE_ON_DEVICE = "K414"
 
     UNKNOWN_HANDLER = "K501"
     HANDLED_CALL = "K502"

@@ -14,6 +14,7 @@ _FUNCTION = "a function is written `let f = fn(x) { ... } in`"
 _LOOP = "loop with `fold` or `scan`"
 _IF = "write `if condition then a else b`"
 _IMPORT = 'write `import nn in` or `import "model.kina" as model in`'
+_MARK = f"`?` marks a generic, as in `fn<?n>(x: tensor<F32, [n]>)`; for a choice, {_IF}"
 _RETURN = "there is no `return`: a function's value is that of its body"
 
 _PREFIX_WORDS = {
@@ -57,6 +58,8 @@ def syntax_fix(tokens: Sequence[Token], position: int, wanted: str) -> str:
     if position == 0:
         return ""
     previous, token = tokens[position - 1], tokens[position]
+    if token.kind == "?":
+        return _MARK
     text = token.span.source.text
     ends_operand = previous.kind in ("name", "literal", ")", "]")
     if ends_operand and _FLOOR_DIVISION.match(text, previous.span.end):

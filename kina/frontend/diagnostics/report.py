@@ -5,7 +5,8 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 
 from kina.errors import CompileError
-from kina.frontend.diagnostics import Diagnostic, Failure, Label
+from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
+from kina.specialisation import NeedsFixedSizes
 
 _WIDTH = 160  # of a longer source line, only a window is shown
 _CALLS = 6  # of a longer trace, only the two ends are shown
@@ -17,13 +18,19 @@ class ProgramError(CompileError):
     diagnostics: tuple[Diagnostic, ...] = ()
 
 
+class _DeviceError(ProgramError, NeedsFixedSizes):
+    pass
+
+
 @contextmanager
 def reporting() -> Generator[None]:
     """Turn the frontend's own `Failure` into a `ProgramError`."""
     try:
         yield
     except Failure as failure:
-        error = ProgramError("\n\n".join(map(render, failure.diagnostics)))
+        codes = {diagnostic.code for diagnostic in failure.diagnostics}
+        kind = _DeviceError if codes == {Code.RUN_TIME_SIZE_ON_DEVICE} else ProgramError
+        error = kind("\n\n".join(map(render, failure.diagnostics)))
         error.diagnostics = failure.diagnostics
         raise error from None
 

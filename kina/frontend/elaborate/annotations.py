@@ -44,7 +44,7 @@ def alias_value(ctx: Context, node: s.Alias, scope: Scope) -> Value:
     return v.GenericAlias(node.name.text, key, held, tensors, tensors, node, scope)
 
 
-def _alias(ctx: Context, node: s.NamedType, scope: Scope) -> v.Type | v.GenericAlias:
+def alias_of(ctx: Context, node: s.NamedType, scope: Scope) -> v.Type | v.GenericAlias:
     alias = ctx.argument(node.alias, scope)
     if isinstance(alias.value, DType):
         raise wrong_kind(alias, "a type", f"a scalar is a `tensor<{alias.value.name}, []>`")
@@ -59,7 +59,7 @@ def _alias(ctx: Context, node: s.NamedType, scope: Scope) -> v.Type | v.GenericA
 
 
 def _expand(ctx: Context, node: s.NamedType, scope: Scope) -> Value:
-    alias = _alias(ctx, node, scope)
+    alias = alias_of(ctx, node, scope)
     if isinstance(alias, v.Type):
         return alias.example
     inner = Scope(alias.open(alias.held), alias)
@@ -117,7 +117,7 @@ class Inference:
         if not self.is_known(node.alias):
             help = "a generic stands for a dtype, a size, a shape or a placement"
             raise Failure.at(node.alias.span, Code.GENERIC, "a generic is not a type", help)
-        alias = _alias(self.ctx, node, self.scope)
+        alias = alias_of(self.ctx, node, self.scope)
         if isinstance(alias, v.Type):
             return
         pairs = list(zip(alias.node.generics, node.arguments, strict=True))
@@ -162,3 +162,14 @@ class Inference:
         if self.is_known(item):
             return len(expect.items(self.ctx.argument(item.value, self.scope)))
         return None
+
+
+def bind_default(ctx: Context, parameter: s.Parameter, inference: Inference) -> None:
+    """Define the parameter for later types to use, if its default needs no unknown generic."""
+    if not parameter.default or not inference.is_known(parameter.default):
+        inference.withheld.update(name.text for name in s.bound_names(parameter.pattern))
+        return
+    default = ctx.argument(parameter.default, inference.scope)
+    if parameter.type:
+        inference.from_type(parameter.type, default.value)
+    names.bind_pattern(ctx, inference.scope, parameter.pattern, default)

@@ -37,6 +37,12 @@ def is_fully_annotated(node: s.Function) -> bool:
     return not node.generics and all(parameter.type for parameter in node.parameters)
 
 
+def is_export(node: s.Function) -> bool:
+    """Whether its types are known but for run-time sizes."""
+    is_marked = all(isinstance(generic, s.MarkedName) for generic in node.generics)
+    return is_marked and all(parameter.type for parameter in node.parameters)
+
+
 def parameter_name(parameter: s.Parameter, position: int) -> str:
     return parameter.pattern.text if isinstance(parameter.pattern, s.Name) else f"#{position + 1}"
 
@@ -208,28 +214,16 @@ def _infer_generics(ctx: Context, node: s.Function, slots: Slots, scope: Scope, 
                     first, *rest = *type_labels(arg), Label(parameter.span, "declared here")
                     help = "give the argument the structure and the rank of that type"
                     raise Failure.at(first, Code.GENERIC, message, help, rest)
-            arg = arg or _early_default(ctx, parameter, inference)
             if arg:
                 names.bind_pattern(ctx, inference.scope, parameter.pattern, arg)
+            else:
+                annotations.bind_default(ctx, parameter, inference)
     for generic in node.generics:
         if generic.text in inference.unknown:
             message = f"this call gives the generic `{generic.text}` no value"
             help = "let it stand alone in a parameter's type, or make it a parameter itself"
             raise Failure.at(span, Code.GENERIC, message, help, [Label(generic.span)])
         names.define(ctx, scope, generic, inference.found[generic.text])
-
-
-def _early_default(
-    ctx: Context, parameter: s.Parameter, inference: annotations.Inference
-) -> Arg | None:
-    """The default, for later types to use, if it needs no generic that is still unknown."""
-    if not parameter.default or not inference.is_known(parameter.default):
-        inference.withheld.update(name.text for name in s.bound_names(parameter.pattern))
-        return None
-    default = ctx.argument(parameter.default, inference.scope)
-    if parameter.type:
-        inference.from_type(parameter.type, default.value)
-    return default
 
 
 def _wrap(ctx: Context, invocation: Invocation, name: str) -> tuple[Specialisation, Vars]:

@@ -1,7 +1,7 @@
 """The state of one elaboration, which every part of the elaborator works through."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +14,13 @@ from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.block import Block, Region, Statement, inlined_size
 from kina.frontend.elaborate.free_names import free_names
+from kina.frontend.elaborate.requirements import Requirements, past_the_limit
 from kina.frontend.elaborate.values import Arg, Binding, Scope, Value
+from kina.frontend.library import is_library
 from kina.frontend.source import Source, Span
 from kina.frontend.syntax import tree as syntax
 from kina.frontend.typed import Var, Vars
+from kina.symbolic import Polynomial, Requirement, Size, less, minimum
 
 _PARTS_IN_A_STEP = 4
 
@@ -77,6 +80,11 @@ class Context(ABC):
         self.specialisations: dict[Hashable, Specialisation] = {}
         self.declared: dict[int, tuple[Specialisation, Sequence[Value]]] = {}
         """By closure key: a function at its declared types, and its parameters' values."""
+        self.facts = Requirements()
+        """Of the export that is being elaborated, if it has run-time sizes."""
+        self.skipped_if: list[Size] = []
+        """For each `&&` or `||` in progress, a margin at which a fixed build would skip it."""
+        self._call_spans: list[Span] = []
         self._free_names: dict[syntax.Node, tuple[str, ...]] = {}
         self._capture_keys: dict[Hashable, int] = {}
         self._work = 0
@@ -120,6 +128,7 @@ class Context(ABC):
     def calling(self, span: Span, label: str, arguments: Sequence[Span] = ()) -> Generator[None]:
         """Add the call at `span` to the trace of an error, unless that is at the call already."""
         with self.deeper(span):
+            self._call_spans.append(span)
             try:
                 yield
             except Failure as failure:
@@ -130,6 +139,70 @@ class Context(ABC):
                     for error in failure.diagnostics
                 )
                 raise
+            finally:
+                self._call_spans.pop()
+
+    @contextmanager
+    def assuming(self, facts: Requirements) -> Generator[None]:
+        """Functions elaborated in here rely on `facts` and add to them, so none is used again."""
+        outer = self.facts, self.specialisations, self.declared
+        self.facts, self.specialisations, self.declared = facts, {**outer[1]}, {**outer[2]}
+        try:
+            yield
+        finally:
+            self.facts, self.specialisations, self.declared = outer
+
+    @contextmanager
+    def unobserved(self) -> Generator[None]:
+        observer, self.observer = self.observer, None
+        try:
+            yield
+        finally:
+            self.observer = observer
+
+    def require(
+        self, failure: Callable[[], Failure], *margins: Size, zeros: Sequence[Size] = ()
+    ) -> None:
+        """Fail unless each margin is 0 or more: now if that is known, or else as a call starts.
+
+        `zeros` are sizes that are 0 if the margins hold.
+        """
+        for margin in margins:
+            if self.facts.holds(margin):
+                continue
+            error = failure()
+            if self.facts.holds(-margin - 1):
+                raise error
+            (diagnostic,) = error.diagnostics
+            message = self.facts.in_users_terms(diagnostic.message)
+            where = self._users_line(diagnostic.labels[0].span)
+            self.facts.add(Requirement(margin, message, where), zeros)
+
+    def require_zero(self, failure: Callable[[], Failure], size: Size) -> None:
+        if size != 0:
+            self.require(failure, minimum(size, -size), zeros=[size])
+
+    def _users_line(self, span: Span) -> str:
+        """`span`, or if that is in the library, the call that entered the library."""
+        spans = span, *reversed(self._call_spans)
+        return str(next((each for each in spans if not is_library(each.source)), span))
+
+    def require_within_limits(self, tensor: Tensor, span: Span) -> None:
+        if tensor.rank > limits.RANK:
+            message = f"this tensor has {tensor.rank} axes, and the limit is {limits.RANK}"
+            raise Failure.at(span, Code.TENSOR_SIZE, message, "merge some axes")
+        if self.facts.sizes and tensor.placement is Placement.DEVICE:
+            message = "a function with sizes known only at run time cannot use `@device`"
+            help = (
+                "GPU kernels are built for fixed sizes: call it through `kina.jit`, which builds "
+                "for each size, or give the sizes, as in `--export 'NAME=f<8, 128>'`"
+            )
+            raise Failure.at(span, Code.RUN_TIME_SIZE_ON_DEVICE, message, help)
+        size = tensor.nominal_bytes
+        if less(limits.TENSOR_BYTES, size):
+            raise Failure.at(span, Code.TENSOR_SIZE, past_the_limit(tensor), "check its sizes")
+        if isinstance(size, Polynomial) and tensor not in self.facts.tensors:
+            self.facts.tensors[tensor] = self._users_line(span)
 
     @contextmanager
     def new_block(self) -> Generator[Block]:
@@ -156,7 +229,7 @@ class Context(ABC):
     def emit(self, span: Span, op: Primitive, *operands: Var, **parameters: Any) -> Var:
         """Append `op`, whose operands have been checked. The op gives the type of its result."""
         result = op.infer(*(var.type for var in operands), **parameters)
-        require_within_limits(result, span)
+        self.require_within_limits(result, span)
         return self.bind(typed.Primitive(span, operands, op, parameters), [result])[0]
 
     def emit_regions(
@@ -165,7 +238,7 @@ class Context(ABC):
         first_yields = [var.type for var in regions[0].results]
         types = op.infer([var.type for var in operands], first_yields, **parameters)
         for tensor in types:
-            require_within_limits(tensor, span)
+            self.require_within_limits(tensor, span)
         bodies = [typed.Region(each.parameters, each.block.term(each.results)) for each in regions]
         rhs = typed.Structured(span, operands, op, bodies, parameters)
         return iter(self.bind(rhs, types, *regions))
@@ -190,12 +263,3 @@ class Context(ABC):
         ]
         key = node, tuple(map(v.key_of, values)), tuple(sharing)
         return self._capture_keys.setdefault(key, len(self._capture_keys)), tuple(positions)
-
-
-def require_within_limits(tensor: Tensor, span: Span) -> None:
-    if tensor.rank > limits.RANK:
-        message = f"this tensor has {tensor.rank} axes, and the limit is {limits.RANK}"
-        raise Failure.at(span, Code.TENSOR_SIZE, message, "merge some axes")
-    if tensor.nominal_bytes > limits.TENSOR_BYTES:
-        message = f"a `{tensor}` is past the limit of {limits.TENSOR_BYTES:,} bytes"
-        raise Failure.at(span, Code.TENSOR_SIZE, message, "check its sizes")

@@ -8,10 +8,13 @@ from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.source import Span
 from kina.frontend.typed import Var
+from kina.symbolic import Polynomial
 
 _KINDS: dict[type, str] = {
     int: "the integer",
     float: "the double",
+    Polynomial: "the run-time size",
+    v.Formula: "the run-time value",
     str: "the string",
     DType: "the dtype",
     Placement: "the placement",
@@ -66,6 +69,8 @@ def _fragments(value: Value) -> Iterator[str]:
             yield value.value
         case str():
             yield f'"{value}"'
+        case Polynomial() | v.Formula():
+            yield str(value)
         case _:
             yield str(value).lower()
 
@@ -101,6 +106,12 @@ def blame(arg: Arg, code: Code, message: str, help: str = "", *others: Arg) -> F
 def wrong_kind(arg: Arg, wanted: str, help: str = "") -> Failure:
     message = f"expected {wanted}, but found {describe(arg.value)}"
     return Failure.at(arg.span, Code.WRONG_KIND, message, help)
+
+
+def known_too_late(arg: Arg, what: str, help: str) -> Failure:
+    """`what` is needed to build the program, and `arg` depends on a run-time size."""
+    message = f"{what} cannot depend on `{show(arg.value)}`, which is known only at run time"
+    return Failure.at(arg.span, Code.RUN_TIME_SIZE, message, f"{help}; or drop the `?` mark")
 
 
 NUMBER_HELP = "a number exists only at compile time: make a tensor, as in `full(F32, [], 0)`"
@@ -191,4 +202,8 @@ def _shape_fix(a: Shape, b: Shape, a_text: str, b_text: str) -> str:
             return f"nothing is broadcast implicitly: write {fix}"
     if len(a) >= 2 and (*a[:-2], a[-1], a[-2]) == b:
         return f"the last two axes are swapped: write `{a_text}.transpose()`"
+    pairs = [(x, y) for x, y in zip(a, b, strict=False) if x != y]
+    if len(a) == len(b) and pairs and all(isinstance(x - y, Polynomial) for x, y in pairs):
+        equal = " && ".join(f"{x} == {y}" for x, y in pairs)
+        return f'if they are equal in every call, say so first: `static_assert({equal}, "...")`'
     return "make the shapes agree, with `reshape`, `transpose`, `slice` or `broadcast`"

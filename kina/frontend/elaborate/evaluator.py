@@ -9,7 +9,7 @@ from kina.frontend.builtins import subscripts
 from kina.frontend.builtins.elementwise import BINARY_OPERATORS, UNARY_OPERATORS, elementwise
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
-from kina.frontend.elaborate import calls, expect, handlers, names, steps
+from kina.frontend.elaborate import calls, expect, formulas, handlers, names, steps
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.block import Region
 from kina.frontend.elaborate.context import Context, Invocation, Observer
@@ -130,7 +130,7 @@ class Evaluator(Context):
             case s.Binary():
                 if left.value is _DECIDES.get(node.operator):
                     return left.value
-                site, right = Site(self, node.span, node.operator), self.argument(node.right, scope)
+                site, right = Site(self, node.span, node.operator), self.right(node, left, scope)
                 return elementwise(site, BINARY_OPERATORS[node.operator], left, right)
             case s.Member():
                 return names.member(self, left, node.name)
@@ -146,6 +146,20 @@ class Evaluator(Context):
             case s.MethodCall():
                 callee = self.argument(node.name, scope)
                 return self.call(callee, [left], node.arguments, node.span, scope)
+
+    def right(self, node: s.Binary, left: Arg, scope: Scope) -> Arg:
+        """At sizes for which a fixed build skips the right operand, that may divide by 0."""
+        margin = None
+        if node.operator in _DECIDES and isinstance(left.value, v.Formula):
+            margin = formulas.margin_of(self.facts, left.value) if v.is_truth(left.value) else None
+        if margin is None:
+            return self.argument(node.right, scope)
+        self.skipped_if.append(margin if _DECIDES[node.operator] else -margin - 1)
+        try:
+            with self.assuming(self.facts):
+                return self.argument(node.right, scope)
+        finally:
+            self.skipped_if.pop()
 
     def subscript(self, node: s.Subscript, scope: Scope) -> subscripts.Subscript:
         if isinstance(node, s.OtherAxes):

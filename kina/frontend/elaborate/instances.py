@@ -1,23 +1,30 @@
 """Exports of functions that are generic or lack types: `name=f<2, 3>`, and calls from Python."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from kina.dialects.kina import DType, Placement, Tensor
 from kina.frontend.diagnostics import Code, Failure, counted, listing
-from kina.frontend.elaborate import annotations, calls, names
+from kina.frontend.elaborate import annotations, calls, marks, names
 from kina.frontend.elaborate import values as v
-from kina.frontend.elaborate.context import Context, Invocation, require_within_limits
+from kina.frontend.elaborate.block import Block
+from kina.frontend.elaborate.context import Context, Invocation, Specialisation
 from kina.frontend.elaborate.describe import wrong_kind
+from kina.frontend.elaborate.requirements import Requirements
 from kina.frontend.elaborate.values import Arg, Scope, Value
 from kina.frontend.source import Source, Span
 from kina.frontend.syntax import tree as s
 from kina.frontend.syntax.lexer import tokenize
 from kina.frontend.syntax.parser import Parser
-from kina.frontend.typed import Var
+from kina.frontend.typed import Var, Vars
 from kina.signature import TensorType
-from kina.specialisation import Argument, Call, DTypeName, Parameter, Scalar
+from kina.specialisation import ANY_SIZE, Argument, Call, DTypeName, Parameter, Scalar
+from kina.symbolic import RunTimeSizes, Size, variable
 
-_FORM = "write `name=function<value, ...>`"
+_FORM = "write `name=function<value, ...>`, with `?` for a run-time size"
+_UNKNOWN = variable("?")
+"""Stands for `ANY_SIZE` until the declared type says which size that is."""
 
 
 def parse_instance(text: str) -> tuple[s.Name, s.NamedType]:
@@ -27,14 +34,27 @@ def parse_instance(text: str) -> tuple[s.Name, s.NamedType]:
     parser.expect("=", _FORM)
     if parser.token.kind != "name":
         raise parser.unexpected("a function", _FORM)
-    instance = parser.type()
+
+    def argument() -> s.Expr:
+        mark = parser.accept("?")
+        return s.MarkedName(mark.span, mark.text) if mark else parser.sum()
+
+    instance = parser.named_type(argument)
     if not parser.accept("end"):
         raise parser.unexpected("the end of the export", _FORM)
-    assert isinstance(instance, s.NamedType)
     return name, instance
 
 
-def instantiate(ctx: Context, instance: s.NamedType, scope: Scope) -> v.Closure:
+class Instance(NamedTuple):
+    """A function with no generics left, and what it is at its declared types."""
+
+    closure: v.Closure
+    declared: tuple[Specialisation, Sequence[Value]] | None = None
+    """If it has run-time sizes. Otherwise the context has this."""
+    sizes: RunTimeSizes | None = None
+
+
+def instantiate(ctx: Context, instance: s.NamedType, scope: Scope) -> Instance:
     """The function that `instance` names, closed over the values that it gives the generics."""
     function = ctx.argument(instance.alias, scope)
     if not isinstance(closure := function.value, v.Closure):
@@ -44,13 +64,35 @@ def instantiate(ctx: Context, instance: s.NamedType, scope: Scope) -> v.Closure:
         message = f"`{closure.name}` has {counted(len(generics), 'generic')}, not {len(given)}"
         help = f"its generics are: {listing(generic.text for generic in generics)}"
         raise Failure.at(instance.span, Code.GENERIC, message, help)
-    inner = Scope(closure.open(closure.held), closure)
+    known: dict[str, Value] = {}
     for generic, expression in zip(generics, given, strict=True):
-        if v.vars_of((value := ctx.argument(expression, scope)).value):
-            raise wrong_kind(value, "a compile-time value")
-        names.define(ctx, inner, generic, value.value)
+        if not isinstance(expression, s.MarkedName):
+            if v.vars_of((value := ctx.argument(expression, scope)).value):
+                raise wrong_kind(value, "a compile-time value")
+            known[generic.text] = value.value
     with ctx.calling(instance.span, f"in this instance of `{closure.name}`"):
-        return calls.make_closure(ctx, replace(closure.node, generics=[]), inner, closure.name)
+        return with_generics(ctx, closure, known)
+
+
+def with_generics(ctx: Context, function: v.Closure, known: Mapping[str, Value]) -> Instance:
+    """`function` for these values of its generics. The others are run-time sizes."""
+    node, plain = function.node, replace(function.node, generics=[])
+    marked = [generic for generic in node.generics if generic.text not in known]
+
+    def closed(sizes: Mapping[str, Value]) -> Instance:
+        inner, values = Scope(function.open(function.held), function), {**known, **sizes}
+        for generic in node.generics:
+            names.define(ctx, inner, generic, values[generic.text])
+        closure = calls.make_closure(ctx, plain, inner, function.name)
+        return Instance(closure, ctx.declared.get(closure.key))
+
+    if not marked or not calls.is_fully_annotated(plain):
+        return closed({generic.text: variable(generic.text) for generic in marked})
+    (closure, declared, _), facts = marks.for_every_size(ctx, marked, closed)
+    assert declared is not None
+    arguments = dict(zip(node.parameters, declared[1], strict=True))
+    sources = marks.sources(ctx, function, marked, known, arguments)
+    return Instance(closure, declared, RunTimeSizes(sources, facts.listed()))
 
 
 def parameters_of(closure: v.Closure) -> list[Parameter]:
@@ -79,7 +121,16 @@ def definition_of(function: Value | None) -> v.Closure | None:
     return function if isinstance(function, v.Closure) else None
 
 
-def invocation_of(ctx: Context, function: Arg, call: Call) -> Invocation:
+class Called(NamedTuple):
+    """A call from Python, elaborated."""
+
+    parameters: Vars
+    body: Block
+    result: Value
+    sizes: RunTimeSizes | None = None
+
+
+def elaborate_call(ctx: Context, function: Arg, call: Call) -> Called:
     """`call`, on new tensors. Each argument is blamed on its parameter, since it has no text."""
     closure = definition_of(function.value)
     assert closure is not None
@@ -90,46 +141,75 @@ def invocation_of(ctx: Context, function: Arg, call: Call) -> Invocation:
         for name, parameter in zip(known, parameters, strict=True)
         if name in call.arguments
     }
-    declared = _declared_types(ctx, closure, given)
-    positional, named = list[Arg](), list[tuple[s.Name, Arg]]()
-    for position, parameter in enumerate(parameters):
-        if parameter in given:
-            arg = _argument(parameter, given[parameter], declared.get(parameter))
-            if position == len(positional):
+    found = _infer(ctx, closure, given, {}).found
+    marked = [x for x in marks.marked_generics(closure.node) if found.get(x.text) == _UNKNOWN]
+
+    def called(sizes: Mapping[str, Size]) -> tuple[Called, dict[s.Parameter, Value]]:
+        arguments = _arguments(ctx, _infer(ctx, closure, given, sizes), given)
+        positional, named = list[Arg](), list[tuple[s.Name, Arg]]()
+        for position, parameter in enumerate(parameters):
+            if (arg := arguments.get(parameter)) and position == len(positional):
                 positional.append(arg)
-            else:
+            elif arg:
                 named.append((s.Name(arg.span, calls.parameter_name(parameter, position)), arg))
-    return Invocation(function, positional, named, function.span)
+        own = [var for arg in arguments.values() for var in v.vars_of(arg.value)]
+        for var in own:
+            ctx.require_within_limits(var.type, var.origin)
+        with ctx.new_block() as body:
+            result = calls.call(ctx, Invocation(function, positional, named, function.span))
+        return Called(own, body, result), {key: arg.value for key, arg in arguments.items()}
+
+    if not marked:
+        return called({})[0]
+    (result, arguments), facts = marks.for_every_size(ctx, marked, called)
+    others = {name: value for name, value in found.items() if name not in facts.sizes}
+    sources = marks.sources(ctx, closure, marked, others, arguments)
+    return result._replace(sizes=RunTimeSizes(sources, facts.listed()))
 
 
-def _declared_types(
-    ctx: Context, closure: v.Closure, given: dict[s.Parameter, Argument]
-) -> dict[s.Parameter, Value]:
-    """An example of each type that the tensors among the arguments determine."""
-    node = closure.node
-    scope = Scope(closure.open(closure.held), closure)
+def _infer(
+    ctx: Context, closure: v.Closure, given: dict[s.Parameter, Argument], sizes: Mapping[str, Size]
+) -> annotations.Inference:
+    """What the tensors among the arguments say of the generics that `sizes` does not give."""
+    node, scope = closure.node, Scope(closure.open(closure.held), closure)
     inference = annotations.Inference(ctx, scope, node.generics)
-    declared: dict[s.Parameter, Value] = {}
-    with ctx.new_block():  # only types leave it
+    for generic in node.generics:
+        if generic.text in sizes:
+            inference.from_expression(generic, sizes[generic.text])
+    with ctx.new_block(), ctx.assuming(Requirements()):  # only types leave it
         for parameter in node.parameters:
             if parameter not in given:
-                inference.withheld.update(name.text for name in s.bound_names(parameter.pattern))
+                annotations.bind_default(ctx, parameter, inference)
                 continue
             arg = _argument(parameter, given[parameter], None)
             if parameter.type:
                 inference.from_type(parameter.type, arg.value)
             names.bind_pattern(ctx, scope, parameter.pattern, arg)
+    return inference
+
+
+def _arguments(
+    ctx: Context, inference: annotations.Inference, given: dict[s.Parameter, Argument]
+) -> dict[s.Parameter, Arg]:
+    """Each has what its declared type says where Python has left that open."""
+    arguments: dict[s.Parameter, Arg] = {}
+    with ctx.new_block():  # only types leave it
         for parameter, argument in given.items():
-            if parameter.type and _has_scalar(argument) and inference.is_known(parameter.type):
-                declared[parameter] = annotations.example_of(ctx, parameter.type, scope)
-    return declared
+            declared = None
+            if parameter.type and _is_open(argument) and inference.is_known(parameter.type):
+                declared = annotations.example_of(ctx, parameter.type, inference.scope)
+            arguments[parameter] = _argument(parameter, argument, declared)
+            names.bind_pattern(ctx, inference.scope, parameter.pattern, arguments[parameter])
+    return arguments
 
 
-def _has_scalar(argument: Argument) -> bool:
+def _is_open(argument: Argument) -> bool:
     if isinstance(argument, dict):
-        return any(map(_has_scalar, argument.values()))
+        return any(map(_is_open, argument.values()))
     if isinstance(argument, tuple):
-        return any(map(_has_scalar, argument))
+        return any(map(_is_open, argument))
+    if isinstance(argument, TensorType):
+        return ANY_SIZE in argument.shape
     return isinstance(argument, Scalar)
 
 
@@ -144,9 +224,11 @@ def _argument(parameter: s.Parameter, argument: Argument, declared: Value | None
 def _value(argument: Argument, declared: Value | None, span: Span) -> Value:
     match argument:
         case TensorType(dtype, shape, placement):
-            tensor = Tensor(DType[dtype], shape, Placement(f"@{placement}"))
-            require_within_limits(tensor, span)
-            return Var(tensor, span)
+            wanted = declared.type.shape if isinstance(declared, Var) else ()
+            if len(wanted) != len(shape):
+                wanted = [_UNKNOWN] * len(shape)
+            sizes = (b if a == ANY_SIZE else a for a, b in zip(shape, wanted, strict=True))
+            return Var(Tensor(DType[dtype], tuple(sizes), Placement(f"@{placement}")), span)
         case Scalar():
             # Where no tensor of rank 0 is declared, the call refuses the number.
             is_scalar = isinstance(declared, Var) and not declared.type.shape

@@ -10,12 +10,13 @@ from kina.dialects.kina import Placement
 from kina.dialects.kina.module import Signature, Tree
 from kina.frontend import typed
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label, listing, suggestion
-from kina.frontend.elaborate import annotations, calls, instances, steps
+from kina.frontend.elaborate import annotations, calls, instances, marks, steps
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.block import Block
 from kina.frontend.elaborate.context import Observer
 from kina.frontend.elaborate.describe import require_run_time
 from kina.frontend.elaborate.evaluator import Evaluator
+from kina.frontend.elaborate.instances import Instance
 from kina.frontend.elaborate.values import Scope, Value
 from kina.frontend.source import Source, Span
 from kina.frontend.stack import recursive
@@ -26,6 +27,7 @@ from kina.specialisation import Call, Declaration, Outline, Parameter
 MAIN = "main"
 _NOT_TENSORS = "it does not return a tensor or a tree of tensors"
 _GENERIC = "it has generics"
+_NOT_WANTED = "it was not asked for"
 _USES_INPUT = "it uses an input"
 
 
@@ -51,7 +53,7 @@ def elaborate_program(
         ctx.importing[steps.identity(source.path)] = source.name
     entry = _EntryFile(ctx, file)
     try:
-        entry.run(defines)
+        entry.run(defines, () if call else wanted)
     except Failure as failure:
         ctx.errors += failure.diagnostics
     if ctx.errors:
@@ -65,7 +67,7 @@ class _EntryFile:
         self.ctx, self.file, self.top_level = ctx, file, ctx.block
         self.scope = Scope({})
         self.inputs: dict[str, Var] = {}
-        self.functions: dict[str, tuple[v.Closure, Span]] = {}
+        self.functions: dict[str, tuple[Instance, Span]] = {}
         self.main: typed.Export | None = None
         self.statement_of: dict[Var, int] = {}
         """Which top-level statement defines each tensor."""
@@ -74,7 +76,7 @@ class _EntryFile:
     def failure(self, code: Code, message: str, help: str) -> Failure:
         return Failure(Diagnostic(code, message, help=help, file=self.file.span.source.name))
 
-    def run(self, defines: Mapping[str, float]) -> None:
+    def run(self, defines: Mapping[str, float], wanted: Sequence[str] | None) -> None:
         ctx, scope, overrides = self.ctx, self.scope, self.overrides(defines)
         for step in self.file.steps:
             with steps.recovering(ctx, step, scope):
@@ -84,15 +86,22 @@ class _EntryFile:
                     steps.bind_let(ctx, step, self.declare(step, step.value, scope), scope)
                 else:
                     steps.run_step(ctx, step, scope)
-            for name in s.bound_names(step):
-                if isinstance(value := scope.names[name.text].value, v.Closure):
-                    self.functions[name.text] = value, name.span
+                for name in s.bound_names(step):
+                    self.note_function(name, wanted is None or name.text in wanted)
         if self.file.body:
             self.main = self.final_expression(self.file.body, scope)
         statements = self.top_level.statements
         self.statement_of = {
             var: index for index, statement in enumerate(statements) for var in statement.names
         }
+
+    def note_function(self, name: s.Name, is_wanted: bool) -> None:
+        """One with marked generics is checked only as an export: a call gives them its sizes."""
+        if isinstance(closure := self.scope.names[name.text].value, v.Closure):
+            node, instance = closure.node, Instance(closure)
+            if is_wanted and node.generics and calls.is_export(node) and name.text[0] != "_":
+                instance = instances.with_generics(self.ctx, closure, {})
+            self.functions[name.text] = instance, name.span
 
     def overrides(self, defines: Mapping[str, object]) -> dict[s.Let, v.Number]:
         settings = {
@@ -145,8 +154,11 @@ class _EntryFile:
         outline: Outline = {}
         for name, (value, _) in self.scope.names.items():
             if (closure := instances.definition_of(value)) and not name.startswith("_"):
-                is_annotated = closure is value and calls.is_fully_annotated(closure.node)
-                outline[name] = Declaration(instances.parameters_of(closure), is_annotated)
+                is_annotated = closure is value and calls.is_export(closure.node)
+                axes = marks.marked_axes(self.ctx, closure)
+                pairs = zip(instances.parameters_of(closure), axes, strict=True)
+                parameters = [parameter._replace(marked=marked) for parameter, marked in pairs]
+                outline[name] = Declaration(parameters, is_annotated)
         if self.main:
             outline[MAIN] = Declaration([Parameter(x, True, False) for x in self.inputs], True)
         return outline
@@ -158,20 +170,21 @@ class _EntryFile:
             self.add_instance(text, functions) if {*text} & {*"=<"} else text
             for text in wanted or ()
         ]
-        outcomes = {name: self.export(name, closure) for name, (closure, _) in functions.items()}
+        outcomes = {name: self.export(name, instance) for name, (instance, _) in functions.items()}
         if self.main:
             outcomes.setdefault(MAIN, self.main)
         exports = {name: x for name, x in outcomes.items() if isinstance(x, typed.Export)}
         for name in names:
             if isinstance(reason := outcomes.get(name), str):
-                closure, span = functions[name]
-                raise _not_exported(name, span, reason, closure.node.generics)
+                instance, span = functions[name]
+                raise _not_exported(name, span, reason, instance.closure.node.generics)
             if name not in exports:
-                help = suggestion(name, exports) or f"the exports are: {listing(exports)}"
+                known = [x for x in outcomes if x in exports or outcomes[x] == _NOT_WANTED]
+                help = suggestion(name, known) or f"the exports are: {listing(known)}"
                 raise self.failure(Code.EXPORT, f"there is no export `{name}`", help)
         return [export for name, export in exports.items() if wanted is None or name in names]
 
-    def add_instance(self, text: str, functions: dict[str, tuple[v.Closure, Span]]) -> str:
+    def add_instance(self, text: str, functions: dict[str, tuple[Instance, Span]]) -> str:
         name, instance = instances.parse_instance(text)
         if functions.get(name.text) is not self.functions.get(name.text):
             message = f"two instances are named `{name.text}`"
@@ -180,13 +193,17 @@ class _EntryFile:
             functions[name.text] = instances.instantiate(self.ctx, instance, self.scope), name.span
         return name.text
 
-    def export(self, name: str, closure: v.Closure) -> typed.Export | str:
+    def export(self, name: str, instance: Instance) -> typed.Export | str:
         """The export of a top-level function, or the reason why it has none."""
         if name.startswith("_"):
             return "its name starts with `_`"
-        if not calls.is_fully_annotated(closure.node):
-            return _GENERIC if closure.node.generics else "a parameter has no type"
-        declared, values = calls.as_declared(self.ctx, closure)
+        closure = instance.closure
+        if not calls.is_export(closure.node):
+            is_generic = len(marks.marked_generics(closure.node)) < len(closure.node.generics)
+            return _GENERIC if is_generic else "a parameter has no type"
+        if closure.node.generics:
+            return _NOT_WANTED
+        declared, values = instance.declared or calls.as_declared(self.ctx, closure)
         if not v.is_run_time(declared.result):
             return _NOT_TENSORS
         captures = [closure.vars[index] for index in declared.captures]
@@ -202,7 +219,8 @@ class _EntryFile:
         self.exported.add(function)
         names = [parameter.name for parameter in instances.parameters_of(closure)]
         parameters = dict(zip(names, map(_tree, values), strict=True))
-        return typed.Export(name, Signature(parameters, _tree(declared.result)), function)
+        signature = Signature(parameters, _tree(declared.result))
+        return typed.Export(name, signature, function, instance.sizes)
 
     def export_call(self, call: Call) -> typed.Export:
         name = call.function
@@ -212,18 +230,15 @@ class _EntryFile:
             raise self.failure(Code.EXPORT, f"there is no function `{name}`", "")
         function, span = self.scope.names[name]
         assert function is not None
-        invocation = instances.invocation_of(self.ctx, v.Arg(function, span), call)
-        arguments = [*invocation.positional, *(arg for _, arg in invocation.named)]
-        own = [var for arg in arguments for var in v.vars_of(arg.value)]
-        with self.ctx.new_block() as body:
-            result = calls.call(self.ctx, invocation)
+        own, body, result, sizes = instances.elaborate_call(self.ctx, v.Arg(function, span), call)
         block = self.computing(list(body.free_vars(v.vars_of(result)).difference(own)))
         if block is None or not v.is_run_time(result):
             raise _not_exported(name, span, _USES_INPUT if block is None else _NOT_TENSORS)
         for statement in body.statements:
             block.add(statement)
         signature = Signature(dict.fromkeys(instances.leaf_names(call)), _tree(result))
-        return typed.Export(name, signature, calls.finish(name, span, own, block, result).function)
+        whole = calls.finish(name, span, own, block, result).function
+        return typed.Export(name, signature, whole, sizes)
 
     def computing(self, tensors: Vars) -> Block | None:
         """The top-level statements that `tensors` need, or None if they need an input."""
@@ -254,7 +269,7 @@ def _not_exported(name: str, span: Span, reason: str, generics: Sequence[s.Name]
     instance = f"NAME={name}<{', '.join(generic.text for generic in generics)}>"
     help = {
         _NOT_TENSORS: "return a tuple in place of a list, and `full(T, [], n)` for a number",
-        _GENERIC: f"export an instance, with values for its generics: `{instance}`",
+        _GENERIC: f"export an instance, with a value or `?` for each generic: `{instance}`",
         _USES_INPUT: "pass that input as an argument",
     }.get(reason, "call it from a function that has a tensor or tree type on every parameter")
     return Failure.at(span, Code.EXPORT, f"`{name}` cannot be exported: {reason}", help)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from kina.frontend.elaborate import expect
+from kina.frontend.elaborate import scalars
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.context import Context
 from kina.frontend.elaborate.describe import require_same
@@ -23,7 +23,7 @@ def as_leaves(ctx: Context, seed: Arg, primal: Arg, subject: str) -> list[Var]:
     """A tensor for each floating leaf of `primal`. In `seed`, a number stands for a subtree."""
     given, tree = seed.value, primal.value
     if v.is_number(given):
-        return [expect.full(ctx, seed.span, leaf.type, given) for leaf in floating(tree)]
+        return [scalars.full(ctx, seed.span, leaf.type, given) for leaf in floating(tree)]
     if isinstance(given, v.Group) and isinstance(tree, v.Group) and given.layout == tree.layout:
         return [
             var
@@ -40,6 +40,6 @@ def as_tree(ctx: Context, span: Span, tree: Value, results: Iterator[Var]) -> Va
     def of(leaf: Value) -> Value:
         if is_floating(leaf):
             return next(results)
-        return expect.full(ctx, span, leaf.type, 0) if isinstance(leaf, Var) else leaf
+        return scalars.full(ctx, span, leaf.type, 0) if isinstance(leaf, Var) else leaf
 
     return v.with_leaves(tree, map(of, v.leaves(tree)))

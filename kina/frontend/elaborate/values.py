@@ -7,11 +7,12 @@ from itertools import chain
 from typing import NamedTuple, Self, TypeGuard
 
 from kina import limits
-from kina.dialects.kina import DType, Placement
+from kina.dialects.kina import AndOp, ComparisonOp, DType, NotOp, OrOp, Placement, UniformOp
 from kina.frontend.diagnostics import Code, Failure
 from kina.frontend.source import Span
 from kina.frontend.syntax import tree as syntax
 from kina.frontend.typed import Var
+from kina.symbolic import Polynomial
 
 
 class TooLarge(Exception):
@@ -162,8 +163,28 @@ class Nothing(Enum):
 
 NONE = Nothing.NONE
 
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """A number or a truth value that depends on run-time sizes, and is not itself a size."""
+
+    op: type[UniformOp]
+    operands: tuple["Operand", ...]
+    text: str
+
+    @property
+    def is_condition(self) -> bool:
+        return issubclass(self.op, ComparisonOp | AndOp | OrOp | NotOp)
+
+    def __str__(self) -> str:
+        return self.text
+
+
 Number = int | float
-Value = bool | Number | str | Nothing | DType | Placement | Var | Group | Type | Capturing | Builtin
+RunTimeNumber = Polynomial | Formula
+Operand = Number | RunTimeNumber
+"""A number or a truth value, whenever it is known."""
+Value = Operand | str | Nothing | DType | Placement | Var | Group | Type | Capturing | Builtin
 
 
 class Arg(NamedTuple):
@@ -173,8 +194,14 @@ class Arg(NamedTuple):
     span: Span
 
 
-def is_number(value: Value) -> TypeGuard[Number]:
-    return type(value) in (int, float)
+def is_number(value: Value) -> TypeGuard[Operand]:
+    if isinstance(value, Formula):
+        return not value.is_condition
+    return type(value) in (int, float, Polynomial)
+
+
+def is_truth(value: Value) -> TypeGuard[bool | Formula]:
+    return isinstance(value, bool) or (isinstance(value, Formula) and value.is_condition)
 
 
 def vars_of(value: Value) -> Sequence[Var]:
@@ -216,6 +243,8 @@ def key_of(value: Value | None) -> Hashable:
         return Capturing, value.key
     if isinstance(value, Type):
         return Type, key_of(value.example)
+    if isinstance(value, Formula):
+        return Formula, value.text
     # As text, 1, 1.0 and true differ, as do 0.0 and -0.0, and NaN equals NaN.
     return repr(value) if isinstance(value, int | float | str) else value
 

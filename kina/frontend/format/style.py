@@ -64,7 +64,9 @@ class Styler:
     def node(self, node: s.Node) -> Layout:
         """`node`, in the parentheses that it was written in."""
         comments = self.tokens.comments()
-        if self.tokens.next.span.start < node.span.start:
+        if isinstance(node, s.MarkedName):
+            layout = Row(self.take(), self.take())
+        elif self.tokens.next.span.start < node.span.start:
             opening, inside = (
                 self.take(),
                 Indent(Break(""), self.node(node), self.tokens.comments()),

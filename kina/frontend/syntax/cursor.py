@@ -47,6 +47,13 @@ class Cursor:
             help = f"`{token.text}` is reserved: choose another name"
         raise self.unexpected("a name", help)
 
+    def generic(self) -> syntax.Name:
+        """One of a function, which may be marked."""
+        if not self.accept("?"):
+            return self.name()
+        name = self.name("the mark goes before a name: `fn<?n>`")
+        return syntax.MarkedName(name.span, name.text)
+
     def since(self, start: Span) -> Span:
         """The span from `start` to the last token taken."""
         return start.to(self.tokens[self.position - 1].span)

@@ -40,7 +40,7 @@ def _token_pattern(comment: str, sign: str) -> re.Pattern[str]:
         | (?P<number>{sign}(?:0[xX]\w*|[0-9]+(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?\w*))
         | (?P<word>@?[A-Za-z_]\w*)
         | (?P<string>"(?:[^"\\\r\n]|\\[^\r\n])*+")
-        | (?P<symbol>->|\.\.\.?|[=!<>]=|&&|\|\||/(?!\*)|[-+*%<>=!.,:()\[\]{{}}])
+        | (?P<symbol>->|\.\.\.?|[=!<>]=|&&|\|\||/(?!\*)|[-+*%<>=!?.,:()\[\]{{}}])
         | (?P<end>\Z)
         | (?P<stray>.))""",
         re.VERBOSE | re.ASCII,
@@ -119,7 +119,6 @@ _STRAY_HELP = {
     "^": "write `pow(a, b)` or `bit_xor(a, b)`",
     "@": "write `matmul(a, b)` for a product, and `@host` or `@device` for a placement",
     "~": "write `!` for Bool",
-    "?": "write `if condition then a else b` for a choice, and a number for a size",
     ";": "a `let` ends with `in`",
     "'": 'a string is written in double quotes: `"`',
     "\N{MULTIPLICATION SIGN}": "write `*`",

@@ -101,7 +101,7 @@ class Parser(Cursor):
         return s.Let(self.since(start), pattern, annotation, value)
 
     def alias(self, start: Span) -> s.Alias:
-        name, generics = self.name(), self.generics()
+        name, generics = self.name(), self.generics(self.name)
         s.require_distinct(generics, "list of generics")
         self.expect("=")
         body = self.type()
@@ -116,8 +116,8 @@ class Parser(Cursor):
         name = self.name(help)
         return s.Import(self.since(start), name, path)
 
-    def generics(self) -> list[s.Name]:
-        return self.commas("<", self.name) if self.token.kind == "<" else []
+    def generics(self, item: Callable[[], T]) -> list[T]:
+        return self.commas("<", item) if self.token.kind == "<" else []
 
     @recursive
     def pattern(self) -> s.Pattern:
@@ -160,12 +160,15 @@ class Parser(Cursor):
                 if kind == "[":
                     help = "a list has no type: write a tuple, as in `(Layer, Layer)`"
                 raise self.unexpected("a type", help)
-            alias = self.name()
-            if self.accept("."):
-                member = self.name()
-                alias = s.Member(self.since(start), alias, member)
-            arguments = self.commas("<", self.sum) if self.token.kind == "<" else []
-            return s.NamedType(self.since(start), alias, arguments)
+            return self.named_type(self.sum)
+
+    def named_type(self, argument: Callable[[], s.Expr]) -> s.NamedType:
+        start, alias = self.token.span, self.name()
+        if self.accept("."):
+            member = self.name()
+            alias = s.Member(self.since(start), alias, member)
+        arguments = self.generics(argument)
+        return s.NamedType(self.since(start), alias, arguments)
 
     def tensor_type(self) -> s.TensorType:
         start = self.take().span
@@ -330,7 +333,7 @@ class Parser(Cursor):
         return s.Field(self.since(name.span), name, value)
 
     def function(self) -> s.Function:
-        start, generics = self.take().span, self.generics()
+        start, generics = self.take().span, self.generics(self.generic)
         if self.token.kind == "name":
             raise self.unexpected("`(`", "a function is named by `let f = fn(x) { ... } in`")
         parameters = self.commas("(", self.parameter)

@@ -175,12 +175,16 @@ class _Reader(Cursor):
         return [s.Argument(e.span, None, e) for e in self.until(")", opening, self.expression)]
 
     def function(self, opening: Token) -> s.Function:
+        generics: list[s.Name] = []
+        if self.accept("<"):
+            while not self.accept(">"):
+                generics.append(self.generic())
         parameters = self.until(")", self.expect("("), self.parameter)
         names = [name for parameter in parameters for name in s.bound_names(parameter.pattern)]
-        s.require_distinct(names, "function's parameters")
+        s.require_distinct([*generics, *names], "function's parameters")
         result = self.optional_type()
         body = self.expression()
-        return s.Function(self.closed(opening), [], parameters, result, body)
+        return s.Function(self.closed(opening), generics, parameters, result, body)
 
     def parameter(self) -> s.Parameter:
         opening = self.expect("(", "a parameter is written `(name TYPE)`")

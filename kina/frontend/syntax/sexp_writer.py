@@ -18,7 +18,6 @@ _UNSPELLED: dict[type[s.Node], str] = {
     s.Alias: "a type alias",
     s.NamedType: "a type alias",
     s.Import: "an import",
-    s.Function: "a function with generics",
     s.Parameter: "a default",
     s.Argument: "a named argument",
     s.Let: "an annotated `let`",
@@ -71,6 +70,8 @@ def _call(node: s.Node, callee: s.Expr, arguments: Sequence[s.Node]) -> list[_Fr
 
 def _fragments(node: s.Node) -> list[_Fragment]:
     match node:
+        case s.MarkedName():
+            return ["?", node.text]
         case s.Name() | s.Literal() | s.Wildcard() | s.OtherAxes():
             return [node.span.text]
         case s.TuplePattern() | s.TupleType():
@@ -98,8 +99,10 @@ def _fragments(node: s.Node) -> list[_Fragment]:
             return _call(node, node.name, [node.left, *node.arguments])
         case s.Parameter(default=None):
             return _list([node.pattern, node.type or "_"])
-        case s.Function(generics=[]):
-            return ["(fn ", *_list(node.parameters), " ", node.result or "_", " ", node.body, ")"]
+        case s.Function():
+            generics = [*_list(node.generics, "<>"), " "] if node.generics else []
+            head = ["(fn ", *generics, *_list(node.parameters)]
+            return [*head, " ", node.result or "_", " ", node.body, ")"]
         case s.If():
             return _list(["if", node.condition, node.on_true, node.on_false])
         case s.Handle(call=s.MethodCall()):

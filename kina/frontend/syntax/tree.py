@@ -22,6 +22,11 @@ class Name(Node):
 
 
 @dataclass(eq=False)
+class MarkedName(Name):
+    """The generic `?n`, a size that is read from the arguments of each call. The span is of `n`."""
+
+
+@dataclass(eq=False)
 class Wildcard(Node):
     pass
 
