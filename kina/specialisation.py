@@ -3,12 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from kina.errors import CompileError
 from kina.signature import TensorType
-
-
-class NeedsFixedSizes(CompileError):
-    """A function with run-time sizes uses `@device`."""
 
 
 @dataclass(frozen=True)

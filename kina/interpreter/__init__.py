@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from xdsl.dialects import func
@@ -16,12 +17,13 @@ from xdsl.interpreter import (
     register_impls,
 )
 
+from kina import symbolic
 from kina.dialects import kina as k
-from kina.dialects.kina.module import describe_location
+from kina.dialects.kina.module import describe_location, run_time_sizes
 from kina.errors import RunError
 from kina.interpreter.nan_trap import NanTrap
 from kina.interpreter.printing import short_view
-from kina.interpreter.tensors import compute
+from kina.interpreter.tensors import Sizes, compute, shape_at
 from kina.runtime.arrays import Array, numpy_dtype
 from kina.signature import STATUS_TEXT, Status
 
@@ -33,10 +35,15 @@ def evaluate(
 ) -> list[Array]:
     """The results of the function `name` of a module that has no handlers left.
 
+    Run-time sizes are read from `leaves`, and the caller has checked what is required of them.
     An index out of range raises `RunError`. With a `trap`, so does the first op to give a NaN.
     """
     interpreter = Interpreter(module, listeners=(trap,) if trap else ())
-    for functions in _ControlFunctions(), _TensorFunctions():
+    function = interpreter.get_op_for_symbol(name)
+    assert isinstance(function, func.FuncOp)
+    sources = run_time_sizes(function).sources
+    sizes = {size: leaves[leaf].shape[axis] for size, (leaf, axis) in sources.items()}
+    for functions in _ControlFunctions(sizes), _TensorFunctions(sizes):
         interpreter.register_implementations(functions)
     try:
         with np.errstate(all="ignore"):
@@ -50,8 +57,13 @@ def _call(interpreter: Interpreter, name: str, arguments: PythonValues) -> Pytho
     return interpreter.run_ssacfg_region(interpreter.get_op_for_symbol(name).regions[0], arguments)
 
 
+@dataclass
+class _Functions(InterpreterFunctions):
+    sizes: Sizes
+
+
 @register_impls
-class _ControlFunctions(InterpreterFunctions):
+class _ControlFunctions(_Functions):
     @impl(func.CallOp)
     def call(self, interpreter: Interpreter, op: func.CallOp, args: PythonValues) -> PythonValues:
         return _call(interpreter, op.callee.root_reference.data, args)
@@ -70,7 +82,7 @@ class _ControlFunctions(InterpreterFunctions):
 
     @impl(k.CheckIndexOp)
     def check(self, interpreter: Interpreter, op: k.CheckIndexOp, args: PythonValues):
-        index, limit = np.asarray(args[0], np.int64), op.limit.data
+        index, limit = np.asarray(args[0], np.int64), symbolic.evaluate(op.limit.data, self.sizes)
         if (outside := index[(index < 0) | (index >= limit)]).size:
             code, where = Status.INDEX_OUT_OF_RANGE, describe_location(op.location)
             cause = f"{outside[0]} is not in [0, {limit}), at {where}"
@@ -98,10 +110,10 @@ class _ControlFunctions(InterpreterFunctions):
 
     @impl(k.ScanOp)
     def scan(self, interpreter: Interpreter, op: k.ScanOp, args: PythonValues) -> PythonValues:
-        carried, iterations = op.carried.data, range(op.length.data)
+        carried, iterations = op.carried.data, range(symbolic.evaluate(op.length.data, self.sizes))
         carry, items = args[:carried], args[carried:]
         types = map(k.Tensor.of, op.results[carried:])
-        stacks = [np.empty(tensor.shape, numpy_dtype(tensor.dtype.name)) for tensor in types]
+        stacks = [np.empty(shape_at(x, self.sizes), numpy_dtype(x.dtype.name)) for x in types]
         for iteration in iterations if op.reverse is None else reversed(iterations):
             ends = interpreter.run_ssacfg_region(
                 op.body, (*carry, *(x[iteration, ...] for x in items))
@@ -113,13 +125,13 @@ class _ControlFunctions(InterpreterFunctions):
 
 
 def _run_tensor_op(
-    _: InterpreterFunctions, interpreter: Interpreter, op: k.TensorOp, args: PythonValues
+    self: _Functions, interpreter: Interpreter, op: k.TensorOp, args: PythonValues
 ) -> PythonValues:
-    return (compute(op, args),)
+    return (compute(op, args, self.sizes),)
 
 
 # xDSL wants a method for each op, and all of these have the same one.
 _METHODS = {
     op.name: impl(op)(_run_tensor_op) for op in k.Kina.operations if issubclass(op, k.TensorOp)
 }
-_TensorFunctions = register_impls(type("_TensorFunctions", (InterpreterFunctions,), _METHODS))
+_TensorFunctions = register_impls(type("_TensorFunctions", (_Functions,), _METHODS))

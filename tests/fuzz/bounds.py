@@ -230,7 +230,7 @@ class _Evaluator:
 
 
 def _corner(op, operands):
-    return Bounds.exactly(compute(op, list(operands)))
+    return Bounds.exactly(compute(op, list(operands), {}))
 
 
 def _ends(op, xs):
@@ -339,7 +339,7 @@ def _in_f64(op, arrays, xs):
     if isinstance(op, k.ReduceOp):
         return np.sum(arrays[0], op.axes.data, np.float64)
     if isinstance(op, k.AxisOp):
-        return unrounded(op, [np.asarray(arrays[0], np.float64)])
+        return unrounded(op, [np.asarray(arrays[0], np.float64)], {})
     total = np.array(arrays[0], np.float64)
     np.add.at(total, xs[1].low, arrays[2])
     return total

@@ -17,6 +17,7 @@ from kina.frontend.elaborate.block import Region
 from kina.frontend.elaborate.describe import blame, require_same, wrong_kind
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.typed import Var
+from kina.symbolic import fixed
 
 
 def _with_axes_of(site: Site, T: Arg, n: Arg, rank: int, placement: Arg | None) -> Tensor:
@@ -79,8 +80,7 @@ def roll(site: Site, x: Arg, shift: Arg, axis: Arg) -> Value:
         start = applied(site, k.NegOp, applied(site, k.RemOp, count, size))
         twice = compose.concatenated(site, [var, var], along)
         return compose.sliced(site, twice, along, compose.wrapped(site, start, size), size)
-    number = expect.integer(shift)
-    if size == 0 or (moved := number % size) == 0:
+    if (moved := site.size(shift) % site.ctx.facts.maximum(size, 1)) == 0:
         return var
     parts = (size - moved, moved), (0, size - moved)
     return compose.concatenated(site, [compose.sliced(site, var, along, *p) for p in parts], along)
@@ -111,7 +111,7 @@ def _products_in_turn(site: Site, x: Var, axis: int) -> Var:
 
 
 def _products_by_doubling(site: Site, x: Var, axis: int) -> Var:
-    size, span = x.type.shape[axis], 1
+    size, span = fixed(x.type.shape[axis]), 1
     while span < size:
         ones = site.full(x.type.with_size(axis, span), 1)
         earlier = [ones, compose.sliced(site, x, axis, 0, size - span)]

@@ -10,6 +10,7 @@ from kina.frontend.elaborate import expect
 from kina.frontend.elaborate.describe import blame
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.typed import Var
+from kina.symbolic import Size
 
 
 def cumsum(site: Site, x: Arg, axis: Arg) -> Value:
@@ -42,10 +43,10 @@ def flip(site: Site, x: Arg, axis: Arg | None = None) -> Value:
     return var
 
 
-def at_least(least: int, arg: Arg, name: str, help: str = "") -> int:
-    if (number := expect.integer(arg)) < least:
-        message = f"`{name}` must be {least} or more, but is {number}"
-        raise blame(arg, Code.OUT_OF_RANGE, message, help or "check how it is computed")
+def at_least(site: Site, least: int, arg: Arg, name: str, help: str = "") -> Size:
+    number, help = site.size(arg), help or "check how it is computed"
+    message = f"`{name}` must be {least} or more, but is {number}"
+    site.require(lambda: blame(arg, Code.OUT_OF_RANGE, message, help), number - least)
     return number
 
 
@@ -53,9 +54,9 @@ def windows(
     site: Site, x: Arg, axis: Arg, size: Arg, stride: Arg | None = None, dilation: Arg | None = None
 ) -> Value:
     var = expect.tensor(x)
-    along, taps = expect.axis(axis, x, var.type.rank), at_least(1, size, "size")
-    step = at_least(1, stride, "stride") if stride else 1
-    spacing = at_least(1, dilation, "dilation") if dilation else 1
+    along, taps = expect.axis(axis, x, var.type.rank), at_least(site, 1, size, "size")
+    step = at_least(site, 1, stride, "stride") if stride else 1
+    spacing = at_least(site, 1, dilation, "dilation") if dilation else 1
     length, extent = var.type.shape[along], (taps - 1) * spacing + 1
 
     def too_long() -> Failure:

@@ -15,7 +15,7 @@ def applied(site: Site, op: type[k.UniformOp], x: Var, *others: Var | float | Si
     return site.emit(op, x, *operands)
 
 
-def wrapped(site: Site, x: Var, period: Var | int) -> Var:
+def wrapped(site: Site, x: Var, period: Var | Size) -> Var:
     """Signed integers modulo `period`, from 0 up."""
     raised = applied(site, k.AddOp, applied(site, k.RemOp, x, period), period)
     return applied(site, k.RemOp, raised, period)

@@ -8,11 +8,12 @@ from kina.frontend.builtins.compose import applied
 from kina.frontend.builtins.constructors import element
 from kina.frontend.builtins.indexing import gathered
 from kina.frontend.builtins.site import Site
-from kina.frontend.diagnostics import Code, listing
+from kina.frontend.diagnostics import Code, Failure, listing
 from kina.frontend.elaborate import expect
 from kina.frontend.elaborate.describe import blame, require_same, wrong_kind
 from kina.frontend.elaborate.values import Arg, Value
 from kina.frontend.typed import Var
+from kina.symbolic import Size, maximum
 
 _MODES = ("constant", "edge", "reflect", "wrap")
 
@@ -23,7 +24,7 @@ def _fill(site: Site, x: Arg, value: Arg) -> Var:
     if not isinstance(value.value, Var):
         if value.value in _MODES:
             raise wrong_kind(value, "a number", f'name the argument: `mode = "{value.value}"`')
-        return site.full(scalar, element(value, scalar.dtype))
+        return site.full(scalar, element(site, value, scalar.dtype))
     like = Arg(Var(scalar, var.origin), x.span)
     require_same(value, like, "the value of `pad` and an element of the tensor")
     return value.value
@@ -41,7 +42,7 @@ def _mode(mode: Arg | None, value: Arg | None) -> str:
     return mode.value
 
 
-def _repeated(site: Site, x: Arg, axis: int, before: int, after: int, mode: str) -> Var:
+def _repeated(site: Site, x: Arg, axis: int, before: Size, after: Size, mode: str) -> Var:
     """Margins of any width, as a look-up of positions that wrap or bounce as often as needed."""
     tensor = expect.tensor(x).type
     size = tensor.shape[axis]
@@ -69,21 +70,26 @@ def pad(
     along, kind = expect.axis(axis, x, var.type.rank), _mode(mode, value)
     fill = _fill(site, x, value or Arg(0, site.span)) if kind == "constant" else None
     size, help = var.type.shape[along], "to drop elements, take a slice"
-    widths = at_least(0, before, "before", help), at_least(0, after, "after", help)
+    widths = at_least(site, 0, before, "before", help), at_least(site, 0, after, "after", help)
     if widths == (0, 0):
         return var
-    if size == 0 and fill is None:
+
+    def empty() -> Failure:
         message = f"axis {along} is empty, so `pad` has no elements to repeat"
-        raise blame(x, Code.OUT_OF_RANGE, message, "pad it with a value")
+        return blame(x, Code.OUT_OF_RANGE, message, "pad it with a value")
+
+    if fill is None:
+        site.require(empty, maximum(size - 1, -sum(widths)))
     skipped = int(kind == "reflect")
-    if kind in ("reflect", "wrap") and any(width + skipped > size for width in widths):
+    fit = (site.ctx.facts.simplifies(size - skipped - width) for width in widths)
+    if kind in ("reflect", "wrap") and not all(fit):
         return _repeated(site, x, along, *widths, kind)
 
-    def run(length: int, from_start: bool) -> Var:
+    def run(length: Size, from_start: bool) -> Var:
         start = skipped if from_start else size - skipped - length
         return compose.sliced(site, var, along, start, length)
 
-    def margin(width: int, is_before: bool) -> list[Var]:
+    def margin(width: Size, is_before: bool) -> list[Var]:
         if width == 0:
             return []
         if kind == "reflect":

@@ -4,9 +4,8 @@ import unicodedata
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 
-from kina.errors import CompileError
+from kina.errors import CompileError, DeviceSizesError
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
-from kina.specialisation import NeedsFixedSizes
 
 _WIDTH = 160  # of a longer source line, only a window is shown
 _CALLS = 6  # of a longer trace, only the two ends are shown
@@ -18,7 +17,7 @@ class ProgramError(CompileError):
     diagnostics: tuple[Diagnostic, ...] = ()
 
 
-class _DeviceError(ProgramError, NeedsFixedSizes):
+class _DeviceError(ProgramError, DeviceSizesError):
     pass
 
 
