@@ -4,11 +4,13 @@ from xdsl.dialects.builtin import IntegerType, StringAttr, SymbolRefAttr, UnitAt
 from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, result_def
 
 from kina.dialects.kina import DType, Placement
-from kina.dialects.kina.base import IntAttr, SizeAttr, require, require_types
+from kina.dialects.kina.base import SizeAttr, require, require_types
 from kina.dialects.kina.module import describe_location
+from kina.dialects.kina.types import SizesAttr
 from kina.dialects.plan.access import AccessOp, var_view_def, view_def
 from kina.dialects.plan.buffers import element_of, space_of
 from kina.dialects.plan.views import View
+from kina.symbolic import less
 
 
 def _require_integers(view: View, rank: int) -> None:
@@ -98,26 +100,30 @@ class CheckIndexOp(AccessOp):
 
 @irdl_op_definition
 class LaunchOp(AccessOp):
-    """Calls the outlined `kernel` with the address of each of `arguments`.
+    """Calls the outlined `kernel` with the address of each of `arguments`, and then any `sizes`.
 
     On a CPU the shape of the views is a grid. A call gets their addresses at one point, and covers
-    `tile` points of the last axis; `tasks` is how many chunks the grid is cut into for threads. On
-    a GPU, `tasks` blocks each have `tile` threads. `operations` and `traffic` are estimates of its
-    arithmetic and of the bytes that it moves.
+    `tile` points of the last axis and `band` of the one before; `tasks` is how many chunks the grid
+    is cut into for threads. On a GPU, `tasks` blocks each have `tile` threads. `operations` and
+    `traffic` are estimates of its arithmetic and of the bytes that it moves.
     """
 
     name = "plan.launch"
     arguments = var_view_def()
     kernel = prop_def(SymbolRefAttr)
-    tile = prop_def(IntAttr)
-    tasks = prop_def(IntAttr)
-    operations = prop_def(IntAttr)
-    traffic = prop_def(IntAttr)
+    sizes = opt_prop_def(SizesAttr)
+    tile = prop_def(SizeAttr)
+    band = opt_prop_def(SizeAttr)
+    tasks = prop_def(SizeAttr)
+    operations = prop_def(SizeAttr)
+    traffic = prop_def(SizeAttr)
     summary = prop_def(StringAttr)
 
     def verify_views(self) -> None:
         require(len({view.shape for view in self.arguments}) <= 1, "needs views of one shape")
-        require(min(self.tile.data, self.tasks.data) > 0, "needs a tile and a task")
+        require(
+            not any(less(x.data, 1) for x in (self.tile, self.tasks)), "needs a tile and a task"
+        )
 
 
 @irdl_op_definition

@@ -11,6 +11,7 @@ from kina.codegen.tables import Place, Table
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import View
+from kina.symbolic import Size, at_most, maximum
 from kina.targets.cpu.attention.calls import attention_table
 from kina.targets.cpu.axes.calls import argsort_table, cumsum_table
 from kina.targets.cpu.checked import CheckedArena
@@ -29,7 +30,7 @@ class CpuCalls(Calls):
     def __init__(self, frame: Frame, processor: Processor):
         super().__init__(frame)
         self._processor = processor
-        self._scratch_bytes = 0
+        self._scratch_bytes: Size = 0
         self._products: set[str] = set()
         self._checked = CheckedArena(frame) if frame.is_checked else None
         self._support: set[str] = {"checked"} if self._checked else set()
@@ -81,7 +82,7 @@ class CpuCalls(Calls):
         """Calls the kernel of a C file of its own, which decides how many threads to use."""
         self._support.add(source)
         self._is_parallel = True
-        self.frame.run(e, f"kina_{source}", self.frame.symbols.table(e, table), *functions)
+        self.frame.run(e, f"kina_{source}", self.frame.table(e, table), *functions)
 
     def _allocate(self, e: Builder, buffer: SSAValue) -> Place:
         offset = self.frame.arena.offsets[buffer]
@@ -117,42 +118,48 @@ class CpuCalls(Calls):
         for number, buffer in enumerate(temporaries):
             frame.places[buffer] = Place(Slot.TEMPORARY - number)
         sizes = [plan.size_of(buffer) * plan.itemsize(buffer) for buffer in temporaries]
-        self._scratch_bytes = max(self._scratch_bytes, sum(sizes))
-        self._is_parallel |= launch.tasks.data > 1
+        self._scratch_bytes = maximum(self._scratch_bytes, sum(sizes))
+        self._is_parallel |= launch.tasks.data != 1
 
         views = launch.arguments
         grid = views[0].shape
         operands = [LaunchOperand.of(self._place(e, view), view, len(grid)) for view in views]
-        table = LaunchTable(grid, operands, launch.tile.data, launch.tasks.data, sizes)
+        operands += (LaunchOperand.holding(size, len(grid)) for size in _sizes_of(launch))
+        band = launch.band.data if launch.band else 1
+        table = LaunchTable(grid, operands, launch.tile.data, band, launch.tasks.data, sizes)
         function = entry(frame.symbols, e, launch.kernel.string_value())
-        frame.run(e, "kina_launch", frame.symbols.table(e, table), function)
+        frame.run(e, "kina_launch", frame.table(e, table), function)
 
     def _place(self, e: Builder, view: View) -> Place:
         """A position is passed as an address, so one that moves borrows a slot too."""
         if not plan.is_positions(view.buffer) or not view.dynamic:
             return self.frame.place(e, view)
-        number = e.convert("index_cast", _position(e, view), IntegerType(64))
+        number = e.convert("index_cast", self._position(e, view), IntegerType(64))
         return Place(self.frame.borrow_slot(e, e.add(llvm.IntToPtrOp(number)).output))
 
     def _call_directly(self, e: Builder, launch: plan.LaunchOp) -> None:
-        name, views = launch.kernel.string_value(), launch.arguments
+        frame, name, views = self.frame, launch.kernel.string_value(), launch.arguments
         operands = [
-            _position(e, view) if type == INDEX else as_memref(e, self.frame.address(e, view), type)
-            for view, type in zip(views, operand_types(self.frame.symbols, name), strict=True)
+            self._position(e, view) if type == INDEX else as_memref(e, frame.address(e, view), type)
+            for view, type in zip(views, operand_types(frame.symbols, name), strict=False)
         ]
-        e.call(name, [*operands, e.constant(views[0].size), e.constant(0)])
+        sizes = (frame.size(e, size) for size in (*_sizes_of(launch), views[0].size, 0))
+        e.call(name, [*operands, *sizes])
+
+    def _position(self, e: Builder, view: View) -> SSAValue:
+        position = self.frame.size(e, view.offset)
+        for index, stride, _ in view.dynamic:
+            position = e("addi", position, e("muli", index, self.frame.size(e, stride)))
+        return position
 
 
-def _position(e: Builder, view: View) -> SSAValue:
-    position = e.constant(view.offset)
-    for index, stride, _ in view.dynamic:
-        position = e("addi", position, e("muli", index, stride))
-    return position
+def _sizes_of(launch: plan.LaunchOp) -> tuple[Size, ...]:
+    return launch.sizes.data if launch.sizes else ()
 
 
 def _is_tiny(kernel: plan.KernelOp, launch: plan.LaunchOp) -> bool:
     """Whether it is one small tile that needs no scratch."""
     grid = launch.arguments[0]
-    is_one_tile = grid.size == grid.shape[-1] <= launch.tile.data
+    is_one_tile = grid.size == grid.shape[-1] and at_most(grid.size, launch.tile.data)
     is_alone = len(kernel.body.block.ops) == 1
-    return is_one_tile and is_alone and launch.traffic.data <= _INLINE_TRAFFIC
+    return is_one_tile and is_alone and at_most(launch.traffic.data, _INLINE_TRAFFIC)

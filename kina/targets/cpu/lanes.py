@@ -17,13 +17,18 @@ from xdsl.dialects.builtin import (
 from xdsl.ir import Operation, SSAValue
 
 from kina.dialects import plan
-from kina.dialects.builder import INDEX, Builder, vector_of
+from kina.dialects.builder import INDEX, Builder, lanes_of, vector_of
 from kina.sizes import CACHE_LINE_BYTES
 from kina.targets.cpu.tile_loops import PREFETCH_ATTRIBUTE, STREAM_BYTES
 
 _MOST_SHUFFLED_STRIDE = 4
 """Up to this, loading what lies between the elements too is faster than loading each alone."""
 _PREFETCH = {"isWrite": IntegerAttr(0, i1), "isDataCache": IntegerAttr(1, i1)}
+
+
+def _mixed(static: Sequence[int], dynamic: Sequence[SSAValue]) -> list[int | SSAValue]:
+    values = iter(dynamic)
+    return [next(values) if number == DYNAMIC_INDEX else number for number in static]
 
 
 class Memory(NamedTuple):
@@ -36,27 +41,25 @@ class Memory(NamedTuple):
     def cast(self) -> memref.ReinterpretCastOp:
         return cast(memref.ReinterpretCastOp, self.view.owner)
 
-    def stride(self, loop: int) -> int:
-        return (
-            self.cast.static_strides.get_values()[self.loops.index(loop)]
-            if loop in self.loops
-            else 0
-        )
+    def stride(self, loop: int) -> int | SSAValue:
+        if loop not in self.loops:
+            return 0
+        strides = _mixed(self.cast.static_strides.get_values(), self.cast.strides)
+        return strides[self.loops.index(loop)]
 
     def sizes(self) -> list[int | SSAValue]:
-        dynamic = iter(self.cast.sizes)
-        return [
-            next(dynamic) if n == DYNAMIC_INDEX else n for n in self.cast.static_sizes.get_values()
-        ]
+        return _mixed(self.cast.static_sizes.get_values(), self.cast.sizes)
 
     def at(self, indices: Sequence[SSAValue]) -> list[SSAValue]:
         return [self.view, *(indices[loop] for loop in self.loops)]
 
 
-def linear(e: Builder, terms: Sequence[tuple[SSAValue, int]]) -> SSAValue:
+def linear(e: Builder, terms: Sequence[tuple[SSAValue, int | SSAValue]]) -> SSAValue:
     total = e.constant(0, terms[0][0].type if terms else INDEX)
     for index, stride in terms:
-        total = e("addi", total, e("muli", index, stride)) if stride else total
+        if isinstance(stride, SSAValue) and (lanes := lanes_of(index.type)):
+            stride = e.splat(stride, lanes)
+        total = total if stride == 0 else e("addi", total, e("muli", index, stride))
     return total
 
 
@@ -67,7 +70,9 @@ class Lanes(NamedTuple):
     width: int
     mask: SSAValue | None
 
-    def counting(self, stride: int) -> SSAValue:
+    def counting(self, stride: int | SSAValue) -> SSAValue:
+        if isinstance(stride, SSAValue):
+            return self.e("muli", self.counting(1), self.e.splat(stride, self.width))
         type = VectorType(i64, [self.width])
         numbers = DenseIntOrFPElementsAttr.from_list(type, [n * stride for n in range(self.width)])
         return self.e.convert(
@@ -105,10 +110,11 @@ class Lanes(NamedTuple):
     def load(self, memory: Memory, at: Sequence[SSAValue]) -> SSAValue:
         e, type = self.e, vector_of(plan.element_of(memory.view), self.width)
         stride = memory.stride(len(at) - 1)
-        if 1 < stride <= min(_MOST_SHUFFLED_STRIDE, self.width) and self.mask is None:
-            return self._load_and_shuffle(memory, self._first(memory, at), stride)
-        if stride > 1 and self.mask is None:
-            return self._load_each(memory, self._first(memory, at), stride)
+        if stride not in (0, 1) and self.mask is None:
+            first = self._first(memory, at)
+            if isinstance(stride, int) and stride <= min(_MOST_SHUFFLED_STRIDE, self.width):
+                return self._load_and_shuffle(memory, first, stride)
+            return self._load_each(memory, first, stride)
         if stride != 1:
             return self.gather(memory, *self._spread(memory, at))
         if self.mask is None:
@@ -116,10 +122,14 @@ class Lanes(NamedTuple):
             return e.value("vector.load", memory.at(at), type)
         return e.value("vector.maskedload", [*memory.at(at), self.mask, e.constant(0, type)], type)
 
-    def _load_each(self, memory: Memory, first: SSAValue, stride: int) -> SSAValue:
+    def _load_each(self, memory: Memory, first: SSAValue, stride: int | SSAValue) -> SSAValue:
         """One lane at a time, which is faster than a gather instruction."""
         e, element = self.e, plan.element_of(memory.view)
-        places = (e("addi", first, lane * stride) for lane in range(self.width))
+        steps = (
+            lane * stride if isinstance(stride, int) else e("muli", stride, lane)
+            for lane in range(self.width)
+        )
+        places = (e("addi", first, step) for step in steps)
         lanes = [e.value("memref.load", [memory.cast.source, at], element) for at in places]
         return e.value("vector.from_elements", lanes, vector_of(element, self.width))
 

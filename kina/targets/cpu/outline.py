@@ -14,19 +14,24 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.codegen.steps import describe_nests
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder, define
-from kina.dialects.kina import IntAttr, Placement
+from kina.dialects.kina import Placement
+from kina.dialects.kina.base import SizeAttr
+from kina.dialects.kina.types import SizesAttr
 from kina.dialects.plan import NestOp, View
 from kina.dialects.plan.scalars import body_key
+from kina.symbolic import Polynomial, Size, fixed
 from kina.targets.cpu.attention.outline import OutlineAttention
 from kina.targets.cpu.entries import argument_type
 from kina.targets.cpu.tile_loops import (
     STREAM_BYTES,
     Given,
+    Length,
     LookupTable,
     Operand,
     TileLoops,
     arranged,
     emit_loops,
+    without_run_time_sizes,
 )
 from kina.targets.cpu.tiling import Tiling, task_count, tile_rows
 from kina.transforms.plan.rewriting import copy_to_kernel, erase, insert_before, rewrite_steps
@@ -39,34 +44,34 @@ class _Arguments:
         self._kernel, self._tiling = kernel, tiling
         self.numbers: dict[View, int] = {}
 
-    def _number(self, view: View, strides: tuple[int, ...]) -> int:
+    def _number(self, view: View, strides: tuple[Size, ...]) -> int:
         start = view._replace(shape=self._tiling.grid, strides=strides)
         return self.numbers.setdefault(start, len(self.numbers))
 
     def loops_of(self, nest: NestOp) -> TileLoops:
-        grid, cut = self._tiling.grid, self._tiling.sizes
-        first, fixed = len(grid) - len(cut), (0,) * len(grid)
+        grid, tile, band, is_even, _ = self._tiling
+        cut: list[Length] = [Given(1)] * (band != 1) + [fixed(tile) if is_even else Given(0)]
+        first, still = len(grid) - len(cut), (0,) * len(grid)
         operands: list[Operand] = []
         for view in nest.loop_views:
             is_local = view.buffer.owner.parent_op() is self._kernel
-            moves = fixed if is_local else view.strides[: len(grid)]
+            moves = still if is_local else view.strides[: len(grid)]
             operands.append(
                 Operand(self._number(view, moves), view.strides[first:], STREAM_BYTES * all(moves))
             )
         tables = [
-            LookupTable(self._number(view, fixed), view.shape, view.strides) for view in nest.tables
+            LookupTable(self._number(view, still), view.shape, view.strides) for view in nest.tables
         ]
-        sizes = [Given(n) if size is None else size for n, size in enumerate(cut)]
-        tile = TileLoops((*sizes, *nest.shape[len(grid) :]), tuple(operands), tuple(tables))
-        return arranged(nest, tile)
+        sizes = (*cut, *nest.shape[len(grid) :])
+        return arranged(nest, TileLoops(sizes, tuple(operands), tuple(tables)))
 
 
 def _shrink_temporaries(kernel: plan.KernelOp, tiling: Tiling) -> None:
     """Each keeps only the rows of one tile."""
     written = {view.buffer: view for nest in tiling.nests for view in nest.outputs}
     for alloc in kernel.temporaries:
-        row = written[alloc.buffer].strides[len(tiling.grid) - 1]
-        size = row * tiling.tile or plan.size_of(alloc.buffer)
+        *_, across, row = 0, *written[alloc.buffer].strides[: len(tiling.grid)]
+        size = row * tiling.tile + across * (tiling.band - 1) or plan.size_of(alloc.buffer)
         insert_before(alloc, smaller := plan.AllocOp.of(plan.element_of(alloc.buffer), size))
         alloc.buffer.replace_all_uses_with(smaller.buffer)
         erase(alloc)
@@ -94,31 +99,43 @@ class OutlineKernel(RewritePattern):
         arguments = _Arguments(op, tiling)
         loops = [(nest, arguments.loops_of(nest)) for nest in nests]
         types = [argument_type(plan.element_of(view.buffer)) for view in arguments.numbers]
+        name, sizes = self._function(types, loops)
         launch = plan.LaunchOp.on(
             list(arguments.numbers),
-            kernel=SymbolRefAttr(self._function(types, loops)),
-            tile=IntAttr(tiling.tile),
-            tasks=IntAttr(task_count(tiling)),
-            operations=IntAttr(work.operations),
-            traffic=IntAttr(work.traffic),
+            kernel=SymbolRefAttr(name),
+            tile=SizeAttr(tiling.tile),
+            tasks=SizeAttr(task_count(tiling)),
+            operations=SizeAttr(work.operations),
+            traffic=SizeAttr(work.traffic),
             summary=StringAttr(work.summary),
         )
+        if tiling.band != 1:
+            launch.band = SizeAttr(tiling.band)
+        if sizes:
+            launch.sizes = SizesAttr(tuple(sizes))
         launch.location = op.location
         op.body.block.add_op(launch)
         for nest in nests:
             erase(nest)
 
-    def _function(self, types: list[Attribute], loops: list[tuple[NestOp, TileLoops]]) -> str:
+    def _function(
+        self, types: list[Attribute], loops: list[tuple[NestOp, TileLoops]]
+    ) -> tuple[str, list[Polynomial]]:
+        """Its name, and the run-time sizes that it takes after the addresses."""
+        structure, sizes = without_run_time_sizes(tile for _, tile in loops)
+
         def body(e: Builder, arguments: Sequence[SSAValue]) -> list[SSAValue]:
             for nest, tile in loops:
-                emit_loops(e, nest, tile, arguments[:-2], arguments[-2:])
+                emit_loops(e, nest, tile, arguments, sizes)
             return []
 
-        key = (*types, *((body_key(n.body.block), n.combiners, tile) for n, tile in loops))
+        key = (*types, structure, *((body_key(n.body.block), n.combiners) for n, _ in loops))
         if key not in self._names:
             self._names[key] = name = f"kernel_{len(self._names)}"
-            self._module.body.block.add_op(define(name, [*types, INDEX, INDEX], body))
-        return self._names[key]
+            self._module.body.block.add_op(
+                define(name, [*types, *[INDEX] * (len(sizes) + 2)], body)
+            )
+        return self._names[key], sizes
 
 
 class OutlineKernelsPass(ModulePass):

@@ -13,6 +13,7 @@ from kina.dialects.kina import Placement
 from kina.dialects.plan import NestOp
 from kina.targets.cpu.attention.select import WidenGradients
 from kina.targets.cpu.gemm.select import SelectProduct
+from kina.targets.cpu.long_reductions import ReduceInBlocks, WidenLongSums
 from kina.transforms.plan.rewriting import insert_before, rewrite_steps
 from kina.transforms.to_linalg.scalars import add
 
@@ -38,15 +39,21 @@ class ScatterRowByRow(RewritePattern):
         kernel.location = op.location
         loop.add_op(scf.YieldOp())
         outer = Builder(lambda new: insert_before(op, new))
-        start, stop, step = map(outer.constant, (0, indices.size, 1))
-        outer.add(scf.ForOp(start, stop, step, [], loop))
+        start, count = outer.constant(0), indices.size
+        stop = (
+            outer.constant(count)
+            if isinstance(count, int)
+            else outer.add(plan.SizeOp(count)).result
+        )
+        outer.add(scf.ForOp(start, stop, outer.constant(1), [], loop))
         rewriter.erase(op)
 
 
 class SelectKernelsPass(ModulePass):
-    """Restate the host's contractions, scatters and attention as what the CPU has code for."""
+    """Restate the host's contractions, scatters, attention and long sums as the CPU runs them."""
 
     name = "kina-select-kernels"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         rewrite_steps(op, [SelectProduct(), ScatterRowByRow(), WidenGradients()])
+        rewrite_steps(op, [ReduceInBlocks(), WidenLongSums()])

@@ -8,6 +8,7 @@ from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.plan import View
 from kina.sizes import CACHE_LINE_BYTES
+from kina.symbolic import Size
 
 
 class Dtype(IntEnum):
@@ -38,7 +39,7 @@ class Slot(IntEnum):
 
 class LaunchOperand(NamedTuple):
     start: Place
-    strides: Sequence[int]
+    strides: Sequence[Size]
     """In bytes, for each axis of the grid."""
 
     @staticmethod
@@ -46,11 +47,18 @@ class LaunchOperand(NamedTuple):
         itemsize = plan.itemsize(view.buffer)
         return LaunchOperand(start, [stride * itemsize for stride in view.strides[:rank]])
 
+    @staticmethod
+    def holding(size: Size, rank: int) -> "LaunchOperand":
+        """A kernel is told a run-time size as a position that never moves."""
+        return LaunchOperand(Place(Slot.NULL, size), [0] * rank)
+
 
 class LaunchTable(NamedTuple):
-    grid: Sequence[int]
+    grid: Sequence[Size]
     operands: Sequence[LaunchOperand]
-    tile: int = 1
+    tile: Size = 1
     """How much of the grid's last axis one call of the kernel covers."""
-    tasks: int = 1
-    temporary_bytes: Sequence[int] = ()
+    band: Size = 1
+    """The same for the axis before it."""
+    tasks: Size = 1
+    temporary_bytes: Sequence[Size] = ()

@@ -1,7 +1,7 @@
 """One nest of a kernel on one tile, as a `linalg.generic` whose last loop suits vectors."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple, cast
 
 from xdsl.dialects import memref
 from xdsl.dialects.builtin import DYNAMIC_INDEX, IntegerAttr, MemRefType, StridedLayoutAttr, i64
@@ -12,6 +12,7 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import NestOp
 from kina.dialects.plan.scalars import evaluate, identity_of
+from kina.symbolic import Polynomial, Size
 from kina.transforms.to_linalg.builder import identity, indexing_map, iterators
 from kina.transforms.to_linalg.tensors import REASSOCIATE
 
@@ -25,15 +26,15 @@ class Operand(NamedTuple):
 
     argument: int
     """Which of the kernel's arguments points at its first element."""
-    strides: tuple[int, ...]
+    strides: tuple[Size, ...]
     prefetch: int
     """How many bytes ahead of each access, or 0 if it is likely to be in the nearest cache."""
 
 
 class LookupTable(NamedTuple):
     argument: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Size, ...]
+    strides: tuple[Size, ...]
 
 
 class Given(NamedTuple):
@@ -42,19 +43,35 @@ class Given(NamedTuple):
     which: int
 
 
-Size = int | Given
+Length = Size | Given
+SizeValues = Mapping[Polynomial, SSAValue]
+"""The argument of a kernel that holds each run-time size."""
 
 
 class TileLoops(NamedTuple):
-    sizes: tuple[Size, ...]
+    sizes: tuple[Length, ...]
     operands: tuple[Operand, ...]
     """The inputs and then the outputs."""
     tables: tuple[LookupTable, ...]
 
 
+def without_run_time_sizes(loops: Iterable[TileLoops]) -> tuple[Hashable, list[Polynomial]]:
+    """A key that loops share if they differ only in their run-time sizes, and those sizes."""
+    numbers: dict[Polynomial, str] = {}
+
+    def numbered(part: object) -> object:
+        if isinstance(part, Polynomial):
+            return numbers.setdefault(part, f"size {len(numbers)}")
+        return (
+            tuple(map(numbered, cast(Iterable[object], part))) if isinstance(part, tuple) else part
+        )
+
+    return numbered(tuple(loops)), list(numbers)
+
+
 class _Loop(NamedTuple):
-    size: Size
-    strides: tuple[int, ...]
+    size: Length
+    strides: tuple[Size, ...]
     """Of each operand."""
 
 
@@ -66,8 +83,8 @@ def _merged(loops: Sequence[_Loop]) -> list[_Loop]:
             continue
         outer, outer_strides = kept[-1] if kept else (None, ())
         if (
-            isinstance(size, int)
-            and isinstance(outer, int)
+            isinstance(size, Size)
+            and isinstance(outer, Size)
             and outer_strides == tuple(stride * size for stride in strides)
         ):
             size *= outer
@@ -76,13 +93,24 @@ def _merged(loops: Sequence[_Loop]) -> list[_Loop]:
     return kept
 
 
+def _gathers(strides: Sequence[Size], nest: NestOp) -> int:
+    pairs = zip(strides, nest.loop_views, strict=True)
+    return sum(stride not in (0, 1) for stride, view in pairs if not plan.is_positions(view.buffer))
+
+
+def is_run_time_row(length: Length, strides: Sequence[Size], nest: NestOp) -> bool:
+    """Whether a loop of a run-time length reduces neighbours in memory. Vectors run along one."""
+    is_reduced = 0 in strides[-len(nest.combiners) :]
+    return isinstance(length, Polynomial) and is_reduced and not _gathers(strides, nest)
+
+
 def _vector_cost(loop: _Loop, nest: NestOp) -> float:
     """Gathers are slow and scatters slower, and short loops waste lanes."""
-    pairs = zip(loop.strides, nest.loop_views, strict=True)
-    gathers = sum(stride > 1 for stride, view in pairs if not plan.is_positions(view.buffer))
-    scatters = sum(stride > 1 for stride in loop.strides[-len(nest.combiners) :])
-    filled = 1 if isinstance(loop.size, Given) else min(loop.size / 16, 1)
-    return (len(loop.strides) + 8 * (gathers + scatters)) / filled
+    if is_run_time_row(*loop, nest):
+        return 0
+    scatters = sum(stride not in (0, 1) for stride in loop.strides[-len(nest.combiners) :])
+    filled = min(loop.size / 16, 1) if isinstance(loop.size, int) else 1
+    return (len(loop.strides) + 8 * (_gathers(loop.strides, nest) + scatters)) / filled
 
 
 def arranged(nest: NestOp, tile: TileLoops) -> TileLoops:
@@ -103,11 +131,12 @@ def _strided(
     e: Builder,
     base: SSAValue,
     sizes: Sequence[int | SSAValue],
-    strides: Sequence[int],
+    strides: Sequence[int | SSAValue],
     prefetch: int = 0,
 ) -> SSAValue:
     shape = [size if isinstance(size, int) else DYNAMIC_INDEX for size in sizes]
-    type = MemRefType(plan.element_of(base), shape, StridedLayoutAttr(strides, 0))
+    layout = StridedLayoutAttr([each if isinstance(each, int) else None for each in strides], 0)
+    type = MemRefType(plan.element_of(base), shape, layout)
     view = e.add(memref.ReinterpretCastOp.from_dynamic(base, [0], sizes, strides, type))
     if prefetch:
         view.attributes[PREFETCH_ATTRIBUTE] = IntegerAttr(prefetch, i64)
@@ -117,27 +146,41 @@ def _strided(
 class Generic:
     """Gathers the operands and the body of a `linalg.generic` on memrefs."""
 
-    def __init__(self, e: Builder, pointers: Sequence[SSAValue], sizes: Sequence[int | SSAValue]):
-        self._e, self._pointers, self._sizes = e, pointers, sizes
+    def __init__(
+        self,
+        e: Builder,
+        pointers: Sequence[SSAValue],
+        sizes: Sequence[Size | SSAValue],
+        values: SizeValues,
+    ):
+        self._e, self._pointers, self._values = e, pointers, values
+        self._sizes = self._known(sizes)
         self._body = Block()
         self.inner = Builder.at_end(self._body)
         self._inputs: list[SSAValue] = []
         self._outputs: list[tuple[SSAValue, tuple[int, ...]]] = []
         self._results: list[SSAValue] = []
 
+    def _known(self, sizes: Iterable[Size | SSAValue]) -> list[int | SSAValue]:
+        return [self._values[size] if isinstance(size, Polynomial) else size for size in sizes]
+
     def _element(self, view: SSAValue) -> SSAValue:
         return self._body.insert_arg(plan.element_of(view), len(self._body.args))
 
     def read(self, operand: Operand) -> SSAValue:
-        pointer = self._pointers[operand.argument]
+        pointer, strides = self._pointers[operand.argument], self._known(operand.strides)
         if pointer.type == INDEX:
-            return self._position(pointer, operand.strides)
-        self._inputs.append(_strided(self._e, pointer, self._sizes, *operand[1:]))
+            return self._position(pointer, strides)
+        self._inputs.append(_strided(self._e, pointer, self._sizes, strides, operand.prefetch))
         return self._element(self._inputs[-1])
 
-    def _position(self, first: SSAValue, strides: Sequence[int]) -> SSAValue:
+    def table(self, table: LookupTable) -> SSAValue:
+        shape, strides = self._known(table.shape), self._known(table.strides)
+        return _strided(self._e, self._pointers[table.argument], shape, strides)
+
+    def _position(self, first: SSAValue, strides: Sequence[int | SSAValue]) -> SSAValue:
         for axis, stride in enumerate(strides):
-            if stride:
+            if stride != 0:
                 along = self.inner.add(linalg.IndexOp(axis)).result
                 step = along if stride == 1 else self.inner("muli", along, stride)
                 first = self.inner("addi", first, step)
@@ -151,7 +194,8 @@ class Generic:
     def write(self, operand: Operand, combiner: str, value: SSAValue, fresh: bool = True) -> None:
         """A reduction that is not `fresh` goes on from what the output holds."""
         kept = tuple(axis for axis, stride in enumerate(operand.strides) if stride)
-        shape, strides = [self._sizes[a] for a in kept], [operand.strides[a] for a in kept]
+        shape = [self._sizes[axis] for axis in kept]
+        strides = self._known(operand.strides[axis] for axis in kept)
         view = _strided(self._e, self._pointers[operand.argument], shape, strides, operand.prefetch)
         self._outputs.append((view, kept))
         old = self._element(view)
@@ -176,14 +220,17 @@ def emit_loops(
     e: Builder,
     nest: NestOp,
     tile: TileLoops,
-    pointers: Sequence[SSAValue],
-    given: Sequence[SSAValue],
+    arguments: Sequence[SSAValue],
+    run_time_sizes: Sequence[Polynomial],
 ) -> None:
+    """The kernel's `arguments` are its addresses, then `run_time_sizes`, and then the given two."""
+    pointers, given = arguments[: -2 - len(run_time_sizes)], arguments[-2:]
+    passed = dict(zip(run_time_sizes, arguments[len(pointers) : -2], strict=True))
     sizes = [given[size.which] if isinstance(size, Given) else size for size in tile.sizes]
-    generic, count = Generic(e, pointers, sizes), len(nest.inputs)
+    generic, count = Generic(e, pointers, sizes, passed), len(nest.inputs)
     inputs, outputs = tile.operands[:count], tile.operands[count:]
     elements = [generic.read(operand) for operand in inputs]
-    tables = [_strided(e, pointers[t.argument], t.shape, t.strides) for t in tile.tables]
+    tables = [generic.table(table) for table in tile.tables]
     if nest.reduces:
         generic.span_all_loops(outputs[0])
     values = evaluate(nest.body.block, [*elements, *tables], generic.inner.add)

@@ -1,12 +1,22 @@
 """Cuts a kernel into a grid of tiles, each a cache-sized chunk of work for one thread."""
 
-import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from kina.dialects import plan
 from kina.dialects.plan import NestOp
-from kina.sizes import ceil_div
+from kina.symbolic import (
+    Polynomial,
+    Size,
+    at_most,
+    divides,
+    less,
+    maximum,
+    minimum,
+    product,
+    typical,
+)
 from kina.transforms.plan.estimates import operations
 
 _TILE_OF_STAGES = 2048
@@ -26,19 +36,30 @@ _MOST_TASKS = 128
 
 
 class Tiling(NamedTuple):
-    grid: tuple[int, ...]
-    sizes: tuple[int | None, ...]
-    """How much of the last grid axes one call covers. None is told to the call at run time."""
-    tile: int
+    """Where a kernel has run-time sizes, its tiles are formulas in them."""
+
+    grid: tuple[Size, ...]
+    tile: Size
+    """The most of the grid's last axis that one call covers."""
+    band: Size
+    """The same for the axis before it, so that a last axis that turns out short fills a tile."""
+    is_even: bool
+    """Whether every call covers the same fixed `tile`, and so need not be told."""
     nests: Sequence[NestOp]
 
 
-def task_count(tiling: Tiling) -> int:
-    work = sum(
-        operations(nest) + 2 * len(nest.views) * math.prod(nest.shape) for nest in tiling.nests
-    )
-    tiles = math.prod(tiling.grid[:-1]) * ceil_div(tiling.grid[-1], tiling.tile)
-    return min(tiles, work // _WORK_OF_A_TASK, _MOST_TASKS) if work >= _LEAST_SHARED_WORK else 1
+def _reaches(size: Size, threshold: int) -> Size:
+    """1 if it does, and otherwise 0."""
+    return minimum(size // threshold, 1)
+
+
+def task_count(tiling: Tiling) -> Size:
+    """A task may be left without a tile, if the tiles are of a run-time size."""
+    work = sum(operations(n) + 2 * len(n.views) * product(n.shape) for n in tiling.nests)
+    *outer, last = tiling.grid
+    across = (last - 1) // tiling.tile + 1
+    wanted = minimum(work // _WORK_OF_A_TASK, _MOST_TASKS) * _reaches(work, _LEAST_SHARED_WORK)
+    return maximum(minimum(product(outer) * across, wanted), 1)
 
 
 def _transposed_axis(nest: NestOp, parallel: Sequence[int]) -> int | None:
@@ -52,8 +73,9 @@ def _transposed_axis(nest: NestOp, parallel: Sequence[int]) -> int | None:
         return None  # bands would cost a contiguous read more than they save the other
     for view in reads:
         if 1 in view.strides and (axis := view.strides.index(1)) in parallel:
-            size, stride = view.axes[parallel[-1]]
-            if size * stride > _TILE_OF_ONE_LOOP and stride >= view.shape[axis] >= _LEAST_BAND:
+            size, stride, length = map(typical, (*view.axes[parallel[-1]], view.shape[axis]))
+            is_large = size * stride > _TILE_OF_ONE_LOOP or isinstance(view.size, Polynomial)
+            if is_large and stride >= length >= _LEAST_BAND:
                 return axis
     return None
 
@@ -78,24 +100,35 @@ def _merge_rows(nests: Sequence[NestOp], outer: int) -> int:
     return outer
 
 
+def _tile_elements(nests: Sequence[NestOp]) -> Size:
+    elements, aim = product(nests[0].shape), _TILE_OF_STAGES
+    total: Size = aim
+    while len(nests) == 1 and aim < _TILE_OF_ONE_LOOP:
+        total += aim * _reaches(elements, _FEWEST_TILES * 2 * aim)
+        aim *= 2
+    return total
+
+
 def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
     """Rearranges the loops of `nests`, so that they start with the axes of the grid."""
     outer = _merge_rows(nests, outer)
     views = [view for nest in nests for view in nest.loop_views]
 
-    # Whole axes join the tile, last first, while it is small. The next one is cut.
-    aim = _TILE_OF_ONE_LOOP if len(nests) == 1 else _TILE_OF_STAGES
-    while aim > _TILE_OF_STAGES and views[0].size < _FEWEST_TILES * aim:
-        aim //= 2
-    shape, axis = views[0].shape, outer - 1
-    row = max(math.prod(view.shape[outer:]) for view in views)
+    # Whole axes join the tile, last first, while it is surely small. The next one is cut.
+    aim, shape, axis = _tile_elements(nests), views[0].shape, outer - 1
+    row = reduce(maximum, (product(nest.shape[outer:]) for nest in nests), 1)
     least = 1
-    if any(view.strides[axis] == 1 and view.extent(outer) > 1 for view in views):
+    if any(view.strides[axis] == 1 and view.extent(outer) != 1 for view in views):
         least = _LEAST_COLUMNS if any(nest.reduces for nest in nests) else _LEAST_BAND
-    while axis > 0 and shape[axis] <= max(aim // row, least):
-        row, axis, least = row * shape[axis], axis - 1, 1
-    tile = min(max(aim // row, least), shape[axis])
-    if len(nests) == 1 and row == 1 and shape[axis] > 1:  # one kernel serves every length
-        return Tiling(shape[: axis + 1], (None,), tile, nests)
-    even = next((size for size in range(tile, tile // 2, -1) if shape[axis] % size == 0), None)
-    return Tiling(shape[: axis + 1], (even,), even or tile, nests)
+    while axis > 0 and (at_most(shape[axis], least) or at_most(shape[axis] * row, aim)):
+        row, axis, least = maximum(row * shape[axis], 1), axis - 1, 1
+    grid, length = shape[: axis + 1], shape[axis]
+    tile = maximum(minimum(maximum(aim // row, least), length), 1)
+    band: Size = 1
+    if axis > 0 and not less(aim, 2 * row * length):
+        band = maximum(minimum(aim // (row * length), shape[axis - 1]), 1)
+    if len(nests) == 1 and row == 1 and length != 1:  # one kernel serves every length
+        return Tiling(grid, tile, band, False, nests)
+    sizes = range(tile, tile // 2, -1) if isinstance(tile, int) else ()
+    even = next((size for size in sizes if divides(size, length)), None)
+    return Tiling(grid, even or tile, band, even is not None, nests)

@@ -5,13 +5,13 @@ buffer of a parameter. Here each iteration loads before it stores, so that is si
 short and odd rows use masks; and the order of a reduction is fixed by the target alone.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects import arith, memref, vector
-from xdsl.dialects.builtin import ModuleOp, i1
+from xdsl.dialects.builtin import ModuleOp, f64, i1
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Operation, SSAValue
 from xdsl.ir.affine import AffineDimExpr
@@ -19,9 +19,22 @@ from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
 from kina.codegen.math import FUNCTIONS
-from kina.dialects.builder import INDEX, Builder, lanes_of, vector_of
+from kina.dialects.builder import INDEX, Builder, element_type, lanes_of, vector_of
 from kina.dialects.plan.scalars import identity_of
 from kina.targets.cpu.lanes import Lanes, Memory, linear
+
+_RUN = 128
+"""Terms that one lane adds up before their sum is set aside, in a row of a run-time length."""
+
+_Iteration = Callable[[Builder, SSAValue, Sequence[SSAValue]], Sequence[SSAValue]]
+
+
+def _resized(e: Builder, x: SSAValue, like: SSAValue) -> SSAValue:
+    """In the precision of `like`."""
+    if x.type == like.type:
+        return x
+    element = element_type(like.type)
+    return e.convert("extf" if element == f64 else "truncf", x, element)
 
 
 class _Vectorizer:
@@ -47,7 +60,8 @@ class _Vectorizer:
         self._across = [n for n, m in enumerate(self._outputs) if self._last not in m.loops]
         self._ops = [each for each in list(body.ops)[:-1] if each not in self._combines]
 
-        self._varying: set[SSAValue] = {a for a, m in self._inputs.items() if m.stride(self._last)}
+        inputs = self._inputs.items()
+        self._varying: set[SSAValue] = {a for a, m in inputs if m.stride(self._last) != 0}
         for each in self._ops:
             counts = isinstance(each, linalg.IndexOp) and each.dim.value.data == self._last
             if counts or not self._varying.isdisjoint(each.operands):
@@ -57,7 +71,7 @@ class _Vectorizer:
         # while the first one waits.
         if any(op.name in FUNCTIONS and op.results[0] in self._varying for op in self._ops):
             lanes *= 2 if not isinstance(length, int) or length >= 4 * lanes else 1
-        elif self._across and isinstance(length, int) and length >= 16 * lanes:
+        elif self._across and (not isinstance(length, int) or length >= 16 * lanes):
             lanes *= 2
         if isinstance(length, int):
             lanes = min(lanes, 1 << (length - 1).bit_length())
@@ -101,10 +115,36 @@ class _Vectorizer:
         else:
             left = e("remui", length, lanes)
             end = e("subi", length, left)
-            most = e.loop(end, iteration, sums, lanes)
+            most = self._whole_vectors(e, end, iteration, sums)
             sums = e.when(e.compare("ne", left, 0), lambda e: tail(e, end, left, most), most)
         for n, partial in zip(self._across, sums, strict=True):
             self._reduce_lanes(e, n, partial, start)
+
+    def _whole_vectors(
+        self, e: Builder, end: SSAValue, iteration: _Iteration, starts: Sequence[SSAValue]
+    ) -> Sequence[SSAValue]:
+        """A sum of floats may be of any length, so it is taken in runs, which add up in F64."""
+        lanes, step = self._lanes, _RUN * self._lanes
+        is_sum = [self._combiner(n) == "addf" for n in self._across]
+        if not any(is_sum):
+            return e.loop(end, iteration, starts, lanes)
+
+        def run(e: Builder, first: SSAValue, totals: Sequence[SSAValue]) -> list[SSAValue]:
+            count = e("minui", e("subi", end, first), step)
+            fresh = [a if adds else b for adds, a, b in zip(is_sum, starts, totals, strict=True)]
+            parts = e.loop(
+                count, lambda e, at, x: iteration(e, e("addi", first, at), x), fresh, lanes
+            )
+            return [
+                e("addf", total, _resized(e, part, total)) if adds else part
+                for adds, total, part in zip(is_sum, totals, parts, strict=True)
+            ]
+
+        zero = e.constant(0, vector_of(f64, lanes))
+        wide = [zero if adds else start for adds, start in zip(is_sum, starts, strict=True)]
+        return [
+            _resized(e, *pair) for pair in zip(e.loop(end, run, wide, step), starts, strict=True)
+        ]
 
     def _counts(self, index: SSAValue) -> bool:
         """Whether `index` goes up by one from each lane to the next."""

@@ -15,6 +15,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from kina.codegen.steps import describe
 from kina.dialects import plan
 from kina.dialects.kina import IntAttr, Placement
+from kina.dialects.kina.base import SizeAttr
 from kina.dialects.plan import View
 from kina.errors import CompileError
 from kina.targets.cuda.description import Gpu
@@ -151,10 +152,10 @@ class _Outliner:
         launch = plan.LaunchOp.on(
             list(operands.extents),
             kernel=SymbolRefAttr(name),
-            tile=IntAttr(grid.threads),
-            tasks=IntAttr(grid.blocks),
-            operations=IntAttr(sum(w.operations // parts_of(s) for s, w in pairs)),
-            traffic=IntAttr(sum(work.traffic for work in works)),
+            tile=SizeAttr(grid.threads),
+            tasks=SizeAttr(grid.blocks),
+            operations=SizeAttr(sum(w.operations // parts_of(s) for s, w in pairs)),
+            traffic=SizeAttr(sum(work.traffic for work in works)),
             summary=StringAttr(f"@device {largest.summary}{others}"),
         )
         insert_before(steps[-1], launch)

@@ -85,7 +85,7 @@ static void finish(attention *job, progress state, strip s) {
     const matrix totals = rows_of(job, &table->total, s, head);
     for (int64_t query = 0; query < s.queries; query++, row++) {
       float peak = state.peak[row], total = state.total[row];
-      if (total == 0 && table->zero_if_masked) peak = 0, total = 1;
+      if (total == 0 && (table->zero_if_masked || table->sizes.keys == 0)) peak = 0, total = 1;
       if (total == 0) total = NAN;
       scale_row(row_of(state.sums, row), state.sums.pitch, 1 / (total * job->weight_scale));
       *first_in_row(peaks, query) = peak;
@@ -240,6 +240,7 @@ static void attend_all(kina_call *call, attention *job) {
 
 void kina_attention(kina_call *call, char **slots, const attention_table *table,
                     region *visible_keys, region *scores) {
+  if (table->sizes.groups * table->sizes.heads * table->sizes.queries == 0) return;
   attention job = {slots, table, visible_keys, scores, .weight_scale = 1};
   block_forward(&job.blocking, table->sizes, table->may_stream);
   allocate_scratch(call, &job, FORWARD_PARTS);

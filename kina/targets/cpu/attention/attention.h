@@ -36,7 +36,7 @@ static inline block scratch_of(const attention *job, int part, int thread) {
 static matrix matrix_at(const attention *job, const attention_operand *x, int64_t head, int64_t row,
                         int64_t column) {
   const int64_t *sizes = ITEMS(job->table->head_sizes), *strides = ITEMS(x->head_strides);
-  char *data = job->slots[x->start.slot] + x->start.offset;
+  char *data = (x->start.slot == SLOT_NULL ? NULL : job->slots[x->start.slot]) + x->start.offset;
   for (int64_t axis = x->head_strides.count - 1; axis > 0; axis--)
     data += take_digit(&head, sizes[axis]) * strides[axis];
   data += head * strides[0] + row * x->row_stride + column * x->column_stride;
@@ -69,7 +69,8 @@ static void call_region(const attention *job, region *function, void *first, voi
                         int64_t head, strip s, span keys) {
   const attention_operand *operands = ITEMS(job->table->beside_scores);
   const int64_t count = job->table->beside_scores.count;
-  char *arguments[REGION_ARGUMENT_FIRST_INPUT + count];
+  const int64_t first_size = REGION_ARGUMENT_FIRST_INPUT + count;
+  char *arguments[first_size + job->table->region_sizes.count];
   arguments[REGION_ARGUMENT_FIRST_TILE] = first;
   arguments[REGION_ARGUMENT_SECOND_TILE] = second;
   arguments[REGION_ARGUMENT_QUERY] = (char *)s.query;
@@ -77,6 +78,8 @@ static void call_region(const attention *job, region *function, void *first, voi
   for (int64_t i = 0; i < count; i++)
     arguments[REGION_ARGUMENT_FIRST_INPUT + i] =
         matrix_at(job, &operands[i], s.head + head, s.query, keys.start).data;
+  for (int64_t i = 0; i < job->table->region_sizes.count; i++)
+    arguments[first_size + i] = (char *)ITEMS(job->table->region_sizes)[i];
   function(arguments, s.queries, keys.stop - keys.start);
 }
 

@@ -102,7 +102,7 @@ static inline void cut_into_tiles(blocking *b, attention_sizes sizes, bool strea
   b->strips_across = divide_up(sizes.heads, b->strip_heads);
   b->strips = divide_up(sizes.queries, b->strip_queries) * b->strips_across;
   const int64_t most_keys = streams ? SCORE_TILE_MOST_KEYS : cached_keys;  // memory likes long runs
-  b->block_keys = min(most_keys, round_up(sizes.keys, MOST_LANES));
+  b->block_keys = min(most_keys, round_up(max(sizes.keys, 1), MOST_LANES));
   b->blocks = divide_up(sizes.keys, b->block_keys);
   b->run_blocks = run_length(b->blocks), b->run_strips = run_length(b->strips);
   b->scratch[SCORES] = (extent){b->strip_rows, SCORE_TILE_PITCH};

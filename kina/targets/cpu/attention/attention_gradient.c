@@ -191,11 +191,29 @@ static void differentiate_split(void *context, int64_t number, int thread) {
   }
 }
 
+// Without a score, every gradient that has any elements is a sum of no terms.
+static void clear_gradients(const gradient_job *all) {
+  const attention *job = &all->job;
+  const attention_table *table = job->table;
+  const attention_sizes sizes = table->sizes;
+  for (int64_t head = 0; head < sizes.groups * sizes.heads; head++) {
+    clear_matrix(matrix_at(job, &all->table->dq, head, 0, 0), sizes.queries, sizes.key_width);
+    clear_matrix(matrix_at(job, &all->table->dk, head, 0, 0), sizes.keys, sizes.key_width);
+    clear_matrix(matrix_at(job, &all->table->dv, head, 0, 0), sizes.keys, sizes.value_width);
+    for (int64_t i = table->inputs; i < table->beside_scores.count; i++) {
+      const matrix m = matrix_at(job, &ITEMS(table->beside_scores)[i], head, 0, 0);
+      clear_matrix(m, m.row_stride ? sizes.queries : 1, m.column_stride ? sizes.keys : 1);
+    }
+  }
+}
+
 void kina_attention_gradient(kina_call *call, char **slots, const gradient_table *table,
                              region *visible_keys, region *scores, region *pullback) {
   gradient_job all = {{slots, &table->forward, visible_keys, scores, pullback}, table};
   blocking *b = &all.job.blocking;
-  block_gradient(b, table->forward.sizes);
+  const attention_sizes sizes = table->forward.sizes;
+  if (sizes.groups * sizes.heads * sizes.queries * sizes.keys == 0) return clear_gradients(&all);
+  block_gradient(b, sizes);
   allocate_scratch(call, &all.job, GRADIENT_PARTS);
   for (all.pass = 0; all.pass < b->splits; all.pass++)
     kina_parallel(call, differentiate_split, &all, b->sizes.groups * b->splits);

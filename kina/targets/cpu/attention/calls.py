@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from enum import IntEnum
-from math import prod
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import AnyFloat
@@ -12,18 +11,19 @@ from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import View
+from kina.symbolic import Polynomial, Size, product
 from kina.targets.cpu.tables import Dtype
 from kina.transforms.plan.masks import Mask
 from kina.transforms.plan.rewriting import readers
 
 
 class AttentionSizes(NamedTuple):
-    queries: int
-    keys: int
-    key_width: int
-    value_width: int
-    groups: int
-    heads: int
+    queries: Size
+    keys: Size
+    key_width: Size
+    value_width: Size
+    groups: Size
+    heads: Size
     """In each group. They share their keys and values."""
 
 
@@ -32,14 +32,14 @@ class AttentionOperand(NamedTuple):
 
     start: Place
     dtype: Dtype
-    head_strides: Sequence[int]
-    row_stride: int
-    column_stride: int
+    head_strides: Sequence[Size]
+    row_stride: Size
+    column_stride: Size
 
 
 class AttentionTable(NamedTuple):
     sizes: AttentionSizes
-    head_sizes: Sequence[int]
+    head_sizes: Sequence[Size]
     """The axes that count the groups, and then those that count the heads in each."""
     q: AttentionOperand
     k: AttentionOperand
@@ -49,6 +49,7 @@ class AttentionTable(NamedTuple):
     total: AttentionOperand
     beside_scores: Sequence[AttentionOperand]
     """What the regions read or write: the inputs, and then any of their gradients."""
+    region_sizes: Sequence[Size]
     inputs: int
     stored_mask: int
     """Which input is a mask in rows of bytes, which the kernel can search. -1 if none is."""
@@ -66,7 +67,10 @@ class GradientTable(NamedTuple):
 
 
 class RegionArgument(IntEnum):
-    """Those of an outlined region: two tiles, where they start, and each operand from there on."""
+    """Those of an outlined region: two tiles, where they start, and each operand from there on.
+
+    The sizes of `region_sizes` follow.
+    """
 
     FIRST_TILE, SECOND_TILE, QUERY, KEY, FIRST_INPUT = range(5)
 
@@ -77,6 +81,12 @@ class ScoreTile(IntEnum):
     """The room for a row. A power of two would crowd the rows into few sets of the cache."""
     STREAMED_ROWS = 4
     """The most queries that share one read of the keys and values in place."""
+
+
+def region_sizes(op: plan.ScoredOp) -> list[Polynomial]:
+    """The run-time sizes that the outlined regions need: the count of keys, and strides."""
+    sizes = op.k.shape[-2], *(stride for view in op.beside_scores for stride in view.strides[-2:])
+    return list(dict.fromkeys(size for size in sizes if isinstance(size, Polynomial)))
 
 
 def _by_head(op: plan.ScoredOp, views: list[View]) -> list[View]:
@@ -104,7 +114,8 @@ def _operand(frame: Frame, e: Builder, view: View) -> AttentionOperand:
 def _stored_mask(op: plan.ScoredOp) -> int:
     for position in Mask(op).stored:
         view = op.inputs[position]
-        if plan.itemsize(view.buffer) == 1 and view.strides[-1] == 1:
+        is_bytes = plan.itemsize(view.buffer) == 1 and not plan.is_positions(view.buffer)
+        if is_bytes and view.strides[-1] == 1:
             return position
     return -1
 
@@ -122,12 +133,13 @@ def attention_table(frame: Frame, e: Builder, op: plan.ScoredOp) -> AttentionTab
     views = _by_head(op, [op.q, op.k, op.v, op.result, *rows, *own, *op.beside_scores])
     q, k, v, result, peak, total, *others = (_operand(frame, e, view) for view in views)
     (*heads, queries, key_width), (*groups, keys, value_width) = op.q.shape, op.v.shape
-    in_group = prod(heads) // prod(groups)
+    in_group = product(size for size, own in zip(heads, groups, strict=True) if own == 1)
     table = AttentionTable(
-        AttentionSizes(queries, keys, key_width, value_width, prod(groups), in_group),
+        AttentionSizes(queries, keys, key_width, value_width, product(groups), in_group),
         views[0].shape[:-2],
         *(q, k, v, result, peak, total),
         beside_scores=others[len(own) :],
+        region_sizes=region_sizes(op),
         inputs=len(op.inputs),
         stored_mask=_stored_mask(op),
         zero_if_masked=isinstance(op, plan.AttentionOp) and op.zero_if_masked is not None,

@@ -4,9 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from xdsl.dialects.builtin import (
-    DYNAMIC_INDEX,
     ArrayAttr,
-    MemRefType,
     ModuleOp,
     SymbolRefAttr,
     f32,
@@ -20,8 +18,10 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder, define
 from kina.dialects.kina import Placement
 from kina.dialects.plan.scalars import body_key, evaluate
-from kina.targets.cpu.attention.calls import RegionArgument, ScoreTile
-from kina.targets.cpu.tile_loops import Generic, Operand
+from kina.symbolic import Polynomial
+from kina.targets.cpu.attention.calls import RegionArgument, ScoreTile, region_sizes
+from kina.targets.cpu.entries import argument_type
+from kina.targets.cpu.tile_loops import Generic, Operand, SizeValues
 from kina.transforms.plan.masks import Mask
 
 _FIRST_TILE, _SECOND_TILE, _QUERY, _KEY, _FIRST_INPUT = RegionArgument
@@ -29,8 +29,9 @@ _FIRST_TILE, _SECOND_TILE, _QUERY, _KEY, _FIRST_INPUT = RegionArgument
 _Body = Callable[[Builder, Sequence[SSAValue]], None]
 
 
-def _memory(element: Attribute) -> Attribute:
-    return MemRefType(element, [DYNAMIC_INDEX])
+def _size_values(op: plan.ScoredOp, arguments: Sequence[SSAValue]) -> SizeValues:
+    first = _FIRST_INPUT + len(op.beside_scores)
+    return dict(zip(region_sizes(op), arguments[first:-2], strict=True))
 
 
 def _visible_keys(op: plan.ScoredOp, e: Builder, arguments: Sequence[SSAValue]) -> None:
@@ -40,14 +41,18 @@ def _visible_keys(op: plan.ScoredOp, e: Builder, arguments: Sequence[SSAValue]) 
         n: e.value("memref.load", [inputs[n], e.constant(0)], plan.element_of(inputs[n]))
         for n in mask.scalars
     }
-    keys = mask.keys(e, first, e("subi", e("addi", first, count), 1), scalars)
+    last, total = e("subi", e("addi", first, count), 1), None
+    if isinstance(size := op.k.shape[-2], Polynomial):
+        total = e.convert("index_cast", _size_values(op, arguments)[size], i64)
+    keys = mask.keys(e, first, last, scalars, total)
     for position, bound in enumerate((keys.start, keys.stop)):
         e.create("memref.store", [bound, arguments[_FIRST_TILE], e.constant(position)])
 
 
 def _on_a_tile(op: plan.ScoredOp, region: Block, e: Builder, arguments: Sequence[SSAValue]) -> None:
     """The products are in the first tile. The second gets the scores, or has their cotangents."""
-    loops, pitch = Generic(e, arguments[:-2], arguments[-2:]), ScoreTile.PITCH.value
+    loops = Generic(e, arguments[:-2], arguments[-2:], _size_values(op, arguments))
+    pitch = ScoreTile.PITCH.value
     first, second = (Operand(n, (pitch, 1), False) for n in (_FIRST_TILE, _SECOND_TILE))
     views = enumerate(op.beside_scores, _FIRST_INPUT)
     operands = [Operand(n, view.strides[-2:], False) for n, view in views]
@@ -80,7 +85,8 @@ class OutlineAttention(RewritePattern):
         bodies = (body_key(region.block) for region in op.regions)
         key = (op.score_shape, *layouts, *bodies)
         if key not in self._functions:
-            others = [_memory(f32), INDEX, INDEX, *(_memory(type) for type, _ in layouts)]
+            others = [argument_type(f32), INDEX, INDEX, *(argument_type(t) for t, _ in layouts)]
+            others += [INDEX] * len(region_sizes(op))
             self._functions[key] = self._define(op, f"attention_{len(self._functions)}", others)
         op.functions = self._functions[key]
 
@@ -88,7 +94,7 @@ class OutlineAttention(RewritePattern):
         self, op: plan.ScoredOp, prefix: str, others: Sequence[Attribute]
     ) -> ArrayAttr[SymbolRefAttr]:
         def add(name: str, first: Attribute, emit: _Body) -> SymbolRefAttr:
-            types = [_memory(first), *others, INDEX, INDEX]
+            types = [argument_type(first), *others, INDEX, INDEX]
             function = define(f"{prefix}_{name}", types, lambda e, xs: emit(e, xs) or [])
             self._module.body.block.add_op(function)
             return SymbolRefAttr(function.sym_name)

@@ -50,7 +50,7 @@ class WidenGradients(RewritePattern):
         gradients, end = op.input_gradients, terminator(op.pullback.block)
         e = Builder.before(end)
         for n, view in enumerate(gradients):
-            if any(size > LONGEST_F32_SUM and not stride for size, stride in view.axes):
+            if any(not stride and not at_most(size, LONGEST_F32_SUM) for size, stride in view.axes):
                 gradients[n] = _summed_in(f64, op, view)
                 end.operands[1 + n] = e.convert("extf", end.operands[1 + n], f64)
         op.input_gradients = gradients

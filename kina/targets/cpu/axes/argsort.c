@@ -135,6 +135,7 @@ static void sort_rows(void *context, int64_t task, int thread) {
 }
 
 void kina_argsort(kina_call *call, char **slots, const argsort_table *table) {
+  if (table->sizes.outer * table->kept * table->sizes.inner == 0) return;
   const int all_threads = call->threads;
   argsort_job job = {table, slots, block_sort(table->sizes, table->kept, all_threads)};
   call->threads = job.blocking.threads;

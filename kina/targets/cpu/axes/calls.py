@@ -7,6 +7,7 @@ from kina.codegen.tables import Place
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import View
+from kina.symbolic import Size
 from kina.targets.cpu.tables import Dtype
 
 
@@ -14,15 +15,15 @@ class AxisView(NamedTuple):
     """Its strides count elements."""
 
     start: Place
-    outer: int
-    step: int
-    inner: int
+    outer: Size
+    step: Size
+    inner: Size
 
 
 class AxisSizes(NamedTuple):
-    outer: int
-    length: int
-    inner: int
+    outer: Size
+    length: Size
+    inner: Size
 
 
 class CumsumTable(NamedTuple):
@@ -37,7 +38,7 @@ class CumsumTable(NamedTuple):
 class ArgsortTable(NamedTuple):
     dtype: Dtype
     sizes: AxisSizes
-    kept: int
+    kept: Size
     """How many positions of each row are wanted."""
     descending: bool
     keys: AxisView

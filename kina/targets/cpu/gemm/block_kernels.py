@@ -5,7 +5,6 @@ A block is some lines, and a stretch of each. Lines and stretches may both span 
 """
 
 import hashlib
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from kina.dialects.builder import INDEX, Builder, define
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import body_key
 from kina.dialects.reshaping import row_major
+from kina.symbolic import Polynomial, Size, fixed, product, typical
 from kina.targets.cpu import tile_loops
 from kina.targets.cpu.entries import argument_type
 from kina.targets.cpu.gemm import chunks
@@ -28,6 +28,7 @@ from kina.targets.cpu.tile_loops import (
     TileLoops,
     arranged,
     emit_loops,
+    without_run_time_sizes,
 )
 
 
@@ -52,15 +53,21 @@ class BlockKernel(NamedTuple):
 
     @property
     def unit(self) -> int:
-        return math.prod(self.nest.shape[self.grid_rank :])
+        return fixed(product(self.nest.shape[self.grid_rank :]))
 
 
 def _runs_along_k(operand: Operand) -> bool:
     """Whether the most of its memory is closest together along k."""
-    view = max(operand.views, key=lambda v: 0 if plan.is_positions(v.buffer) else v.footprint)
+    view = max(
+        operand.views, key=lambda v: 0 if plan.is_positions(v.buffer) else typical(v.footprint)
+    )
     axes = list(enumerate(view.axes))[operand.batch_rank :]
-    moving = ((stride, -size, axis) for axis, (size, stride) in axes if stride)
+    moving = ((typical(stride), -typical(size), axis) for axis, (size, stride) in axes if stride)
     return min(moving, default=(0, 0, operand.first_k_axis))[2] >= operand.first_k_axis
+
+
+def _is_a_unit(shape: Sequence[Size]) -> bool:
+    return isinstance(size := product(shape), int) and size <= chunks.MAX_UNIT
 
 
 def kernel_of_operand(operand: Operand, is_a: bool) -> BlockKernel:
@@ -72,9 +79,9 @@ def kernel_of_operand(operand: Operand, is_a: bool) -> BlockKernel:
     views = [view.permuted(order) for view in operand.views]
     views, (_, line_rank, unit_rank) = plan.coalesced_by_kind(views, [*map(len, kinds)])
     shape, grid_rank = views[0].shape, len(views[0].shape)
-    while unit_rank > 1 and math.prod(shape[grid_rank - 1 :]) <= chunks.MAX_UNIT:
+    while unit_rank > 1 and _is_a_unit(shape[grid_rank - 1 :]):
         grid_rank, unit_rank = grid_rank - 1, unit_rank - 1
-    chunk = View.dense(plan.AllocOp.of(operand.value.type, math.prod(shape)).buffer, shape)
+    chunk = View.dense(plan.AllocOp.of(operand.value.type, product(shape)).buffer, shape)
     region = operand.body.parent
     assert region is not None
     nest = NestOp.of(views, [chunk], region.clone().detach_block(0))
@@ -84,10 +91,10 @@ def kernel_of_operand(operand: Operand, is_a: bool) -> BlockKernel:
     )
 
 
-def kernel_of_epilogue(product: ContractOp, nest: NestOp) -> BlockKernel:
+def kernel_of_epilogue(op: ContractOp, nest: NestOp) -> BlockKernel:
     """It merges the loops of `nest`, which are those of the product's result."""
-    (sums,) = product.outputs
-    views, ranks = [sums, *nest.loop_views], product.ranks.data[:3]
+    (sums,) = op.outputs
+    views, ranks = [sums, *nest.loop_views], op.ranks.data[:3]
     (sums, *views), (_, line_rank, unit_rank) = plan.coalesced_by_kind(views, ranks)
     nest.set_loop_views(views)
     local = sums if is_local(sums) else None
@@ -109,30 +116,31 @@ def _loops(kernel: BlockKernel) -> TileLoops:
             strides = kernel.pitch, *row_major((2, *view.shape[last + 1 :]))
             return tile_loops.Operand(arguments.index(view), strides, 0)
         across, along = view.strides[line], view.strides[last:]
-        ahead = max(STREAM_BYTES, kernel.lines_ahead * across * plan.itemsize(view.buffer))
+        ahead = max(STREAM_BYTES, kernel.lines_ahead * typical(across) * plan.itemsize(view.buffer))
         return tile_loops.Operand(
             arguments.index(view), (across, *along), ahead if across and along[0] else 0
         )
 
     # A size of 1 is known, so that the kernel does not spend its vectors on that axis.
     shape = kernel.nest.shape
-    sizes = (Given(n) if shape[axis] > 1 else 1 for n, axis in enumerate((line, last)))
+    sizes = (Given(n) if shape[axis] != 1 else 1 for n, axis in enumerate((line, last)))
     operands = tuple(map(operand, kernel.nest.loop_views))
     return arranged(kernel.nest, TileLoops((*sizes, *shape[last + 1 :]), operands, ()))
 
 
-def define_kernel(symbols: Symbols, kernel: BlockKernel) -> str:
-    """Gives the name of a function that kernels like it share."""
+def define_kernel(symbols: Symbols, kernel: BlockKernel) -> tuple[str, list[Polynomial]]:
+    """Gives the name of a function that kernels like it share, and the run-time sizes it takes."""
     types: list[Attribute] = [argument_type(plan.element_of(v.buffer)) for v in kernel.arguments]
     loops = _loops(kernel)
+    structure, sizes = without_run_time_sizes([loops])
 
     def body(e: Builder, arguments: Sequence[SSAValue]) -> list[SSAValue]:
-        emit_loops(e, kernel.nest, loops, arguments[:-2], arguments[-2:])
+        emit_loops(e, kernel.nest, loops, arguments, sizes)
         return []
 
-    key = repr((types, body_key(kernel.nest.body.block), loops))
+    key = repr((types, body_key(kernel.nest.body.block), structure))
     name = f"block_kernel_{hashlib.sha256(key.encode()).hexdigest()[:16]}"
     if name not in symbols.functions:
-        symbols.add(function := define(name, [*types, INDEX, INDEX], body))
+        symbols.add(function := define(name, [*types, *[INDEX] * (len(sizes) + 2)], body))
         lower_bf16(function)
-    return name
+    return name, sizes

@@ -4,7 +4,6 @@ Nothing here depends on how the unpacking was written. It is run on every byte, 
 every step of k are listed, and both are compared with the formats that the kernels know.
 """
 
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -12,7 +11,14 @@ import numpy as np
 from xdsl.dialects import arith
 
 from kina.dialects.plan import View
-from kina.targets.cpu.gemm.operands import Operand, offsets_of, over_bytes, widened_half
+from kina.symbolic import divides, fixed, product
+from kina.targets.cpu.gemm.operands import (
+    Operand,
+    has_fixed_offsets,
+    offsets_of,
+    over_bytes,
+    widened_half,
+)
 from kina.targets.cpu.gemm.tables import ByteFormat, Storage
 from kina.targets.cpu.gemm.tabulate import Array
 
@@ -36,16 +42,19 @@ class ScaledBytes(NamedTuple):
 
 
 def byte_operands(a: Operand, b: Operand) -> tuple[ScaledBytes, ScaledBytes] | None:
-    if math.prod(a.views[0].shape[a.first_k_axis :]) not in _DEPTHS:
+    depth = product(a.views[0].shape[a.first_k_axis :])
+    if not isinstance(depth, int) or depth not in _DEPTHS:
         return None
     if (left := _scaled_bytes(a)) and left.is_signed_byte and (right := _scaled_bytes(b)):
-        return (left, right) if right.codes.strides[-2] % 4 == 0 else None
+        return (left, right) if divides(4, right.codes.strides[-2]) else None
     return None
 
 
 def _scaled_bytes(operand: Operand) -> ScaledBytes | None:
     """The operand as integer codes times a half type, which F32 holds exactly."""
     if not isinstance(op := operand.value.owner, arith.MulfOp):
+        return None
+    if not all(has_fixed_offsets(view.axes[operand.first_k_axis :]) for view in operand.views):
         return None
     for code, scale in (op.lhs, op.rhs), (op.rhs, op.lhs):
         if (half := widened_half(operand, scale)) and (found := over_bytes(operand, code)):
@@ -57,7 +66,8 @@ def _scaled_bytes(operand: Operand) -> ScaledBytes | None:
 
 def _along_k(operand: Operand, table: Array) -> Array:
     """One element for each step of k."""
-    return np.broadcast_to(table, operand.views[0].shape[operand.first_k_axis :]).ravel()
+    shape = [fixed(size) for size in operand.views[0].shape[operand.first_k_axis :]]
+    return np.broadcast_to(table, shape).ravel()
 
 
 def _lines(operand: Operand, view: View, length: int, stride: int) -> View | None:

@@ -12,6 +12,7 @@ from kina.codegen.tables import Place, Table
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import ContractOp, NestOp, View
+from kina.symbolic import at_most
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import ENTRY, entry
 from kina.targets.cpu.gemm import BYTES, dots, operands
@@ -35,7 +36,7 @@ from kina.targets.cpu.tables import LaunchOperand, LaunchTable
 
 
 def _variant(op: ContractOp, a: Operand, b: Operand, processor: Processor) -> str:
-    if a.extent > dots.MOST_ROWS:  # or `gemm.c` would hand it to the variant without pairs
+    if not at_most(a.extent, dots.MOST_ROWS):  # `gemm.c` hands so few to the variant without pairs
         may_have_dots = op.accumulator == f32 and "avx512f" in processor.features
         if may_have_dots and all(map(operands.is_exact_in_bf16, (a, b))):
             return "bf16"
@@ -87,7 +88,7 @@ class ProductCall:
     def _matrix(self, view: View, storage: Storage) -> MatrixTable:
         *batch_strides, row, column = view.strides
         place = Place(0) if storage is Storage.NOTHING else self._place(self._e, view)
-        return MatrixTable(place, storage, row, column if view.shape[-1] > 1 else 1, batch_strides)
+        return MatrixTable(place, storage, row, column if view.shape[-1] != 1 else 1, batch_strides)
 
     def _matrices(
         self, a: tuple[View, Storage], b: tuple[View, Storage]
@@ -107,6 +108,8 @@ class ProductCall:
             LaunchOperand.of(Place(0) if view == local else self._place(e, view), view, rank)
             for view in views
         ]
+        name, sizes = define_kernel(symbols, kernel)
+        places += (LaunchOperand.holding(size, rank) for size in sizes)
         launch = LaunchTable(kernel.nest.shape[:rank], places)
         table = BlockKernelTable(
             launch, kernel.line_rank, kernel.unit_rank, kernel.unit, kernel.is_along_k
@@ -114,7 +117,7 @@ class ProductCall:
         if local:
             itemsize = plan.itemsize(local.buffer)
             table = table._replace(local=views.index(local), pitch=kernel.pitch, itemsize=itemsize)
-        return [symbols.table(e, table), entry(symbols, e, define_kernel(symbols, kernel))]
+        return [self._frame.table(e, table), entry(symbols, e, name)]
 
     def _call(
         self, name: str, table: Table, kind: str, arity: int, kernels: Sequence[BlockKernel | None]
@@ -124,4 +127,4 @@ class ProductCall:
         type = FunctionType.from_lists([POINTER] * arity, [])
         gemm = e.value("func.constant", [], type, value=symbol)
         arguments = [value for kernel in kernels for value in self._table_and_entry(kernel)]
-        self._frame.run(e, name, symbols.table(e, table), gemm, *arguments)
+        self._frame.run(e, name, self._frame.table(e, table), gemm, *arguments)

@@ -1,5 +1,7 @@
 // Runs a contraction from the tables of `tables.py`: gives a product its operands, and
 // calls the generated kernels of its operands and its epilogue on the chunks that it asks for.
+#include <string.h>
+
 #include "launch.h"
 #include "product.h"
 
@@ -60,6 +62,11 @@ static void run_epilogue(void *context, const kina_finished *block) {
                    (range){block->column, block->columns}, block->sums);
 }
 
+static void run_transposed_epilogue(void *context, const kina_finished *block) {
+  run_block_kernel(context, block->batch, (range){block->column, block->columns},
+                   (range){block->row, block->rows}, block->sums);
+}
+
 static inline block_kernel block_kernel_of(char **slots, const block_kernel_table *table,
                                            kernel_function *kernel) {
   if (!table) return (block_kernel){0};
@@ -88,6 +95,38 @@ static inline kina_product product_of(char **slots, const product_table *table,
                         .epilogue_context = epilogue};
 }
 
+static inline bool is_empty(const kina_product *product) {
+  return product->m == 0 || product->n == 0 || batch_count(product) == 0;
+}
+
+static kina_matrix transposed(kina_matrix matrix) {
+  const int64_t row_stride = matrix.row_stride;
+  matrix.row_stride = matrix.column_stride, matrix.column_stride = row_stride;
+  return matrix;
+}
+
+// A computed matrix times a column is taken as a row times its transpose, for which there are
+// methods. `select.py` has done so already, unless the column's width is a run-time size. A chunk
+// of A that does not run along k has too little room to be one of B.
+static void turn_column_into_row(kina_product *product) {
+  const kina_matrix a = product->a, b = product->b;
+  const bool is_column = product->n == 1 && product->m > 1 && product->c.row_stride == 1;
+  if (!is_column || !product->c.data || !(a.evaluator || b.evaluator)) return;
+  if (a.evaluator && !a.evaluator->is_along_k) return;
+  product->a = transposed(b), product->b = transposed(a);
+  product->n = product->m, product->m = 1;
+  if (product->epilogue) product->epilogue = run_transposed_epilogue;
+}
+
+// Sums of no terms are those of one term that is zero.
+static void multiply_zeros(kina_call *call, kina_product product, kina_gemm *gemm) {
+  int64_t zeros[product.batch_rank + 1];
+  memset(zeros, 0, sizeof zeros);
+  product.a = product.b = (kina_matrix){(char *)zeros, 0, 0, zeros, STORAGE_ACCUMULATOR_TYPE};
+  product.k = 1;
+  gemm(call, &product);
+}
+
 // A table and its kernel are NULL where there is nothing to compute.
 void kina_contract(kina_call *call, char **slots, const product_table *table, kina_gemm *gemm,
                    const block_kernel_table *epilogue_table, kernel_function *epilogue_kernel,
@@ -97,8 +136,11 @@ void kina_contract(kina_call *call, char **slots, const product_table *table, ki
   block_kernel a = block_kernel_of(slots, a_table, a_kernel),
                b = block_kernel_of(slots, b_table, b_kernel);
   kina_product product = product_of(slots, table, &epilogue);
+  if (is_empty(&product)) return;
+  if (product.k == 0) return multiply_zeros(call, product, gemm);
   if (a_table) product.a.evaluator = &a.evaluator;
   if (b_table) product.b.evaluator = &b.evaluator;
+  turn_column_into_row(&product);
   gemm(call, &product);
 }
 
@@ -109,5 +151,5 @@ void kina_contract_bytes(kina_call *call, char **slots, const byte_product_table
   const kina_product product = product_of(slots, &table->codes, &epilogue);
   const kina_scaled_bytes a = {product.a, matrix_of(slots, &table->a_scales), table->a_format};
   const kina_scaled_bytes b = {product.b, matrix_of(slots, &table->b_scales), table->b_format};
-  gemm(call, &product, &a, &b);
+  if (!is_empty(&product)) gemm(call, &product, &a, &b);
 }

@@ -198,6 +198,7 @@ static void read_pairs_in_place(const kina_product *product, kina_matrix *matrix
 
 // Pairs pay only where there is more arithmetic than memory to read.
 void TYPED(kina_gemm)(kina_call *call, const kina_product *product) {
+  if (!product->b.evaluator) return KINA_GEMM_UNPAIRED(call, product);
   int64_t few_rows = product->b.evaluator->is_along_k ? MAX_DOT_ROWS : MAX_IN_PLACE_ROWS;
   if (product->m <= few_rows || !(IS_INTEGER || has_extension(BF16_DOTS)))
     return KINA_GEMM_UNPAIRED(call, product);

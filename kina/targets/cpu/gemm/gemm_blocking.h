@@ -81,7 +81,8 @@ static void orient(blocking *plan) {
   block *work = &plan->whole;
   if (work->m == 1) work->c.row_stride = 1;
   bool has_dots = work->a.column_stride == 1 && work->k >= MIN_DOT_DEPTH;
-  plan->swapped = work->n == 1 && work->m > 1 && (has_dots || work->c.row_stride == 1);
+  bool is_column = work->n == 1 && work->m > 1 && !plan->is_computed && keeps_sums(plan);
+  plan->swapped = is_column && (has_dots || work->c.row_stride == 1);
   if (plan->swapped)
     *work =
         (block){transposed(work->b), transposed(work->a), transposed(work->c), 1, work->m, work->k};

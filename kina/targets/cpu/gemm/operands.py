@@ -13,6 +13,7 @@ from kina.dialects import plan
 from kina.dialects.builder import constant_of
 from kina.dialects.plan import ContractOp, View
 from kina.dialects.plan.scalars import is_identity, yielded
+from kina.symbolic import Size, at_most, fixed, is_fixed, product
 from kina.targets.cpu.gemm.tables import Storage
 from kina.targets.cpu.gemm.tabulate import Array, tabulate
 from kina.transforms.editing import reachable
@@ -47,9 +48,9 @@ class Operand(NamedTuple):
         return self.batch_rank + self.index_rank
 
     @property
-    def extent(self) -> int:
+    def extent(self) -> Size:
         """The count of its rows or columns."""
-        return math.prod(self.views[0].shape[self.batch_rank : self.first_k_axis])
+        return product(self.views[0].shape[self.batch_rank : self.first_k_axis])
 
     @property
     def value(self) -> SSAValue:
@@ -59,7 +60,7 @@ class Operand(NamedTuple):
         """One of its views with one axis of indices and one of k, if strides can say so."""
         shape = view.shape
         return view.reshaped(
-            [*shape[: self.batch_rank], self.extent, math.prod(shape[self.first_k_axis :])]
+            [*shape[: self.batch_rank], self.extent, product(shape[self.first_k_axis :])]
         )
 
     def plain(self) -> View | None:
@@ -107,7 +108,9 @@ def over_bytes(operand: Operand, value: SSAValue) -> tuple[View, Array] | None:
     for argument in _sources(value):
         view = operand.views[argument.index]
         axes, outer = view.axes[operand.first_k_axis :], view.strides[: operand.first_k_axis]
-        is_small = math.prod(size for size, stride in axes if stride) <= _MOST_PATTERN
+        is_small = has_fixed_offsets(axes) and at_most(
+            product(size for size, stride in axes if stride), _MOST_PATTERN
+        )
         if (
             is_small
             and not any(outer)
@@ -122,14 +125,20 @@ def over_bytes(operand: Operand, value: SSAValue) -> tuple[View, Array] | None:
     return None if table is None else (stored[0], table)
 
 
-def offsets_of(axes: Sequence[tuple[int, int]]) -> Array:
+def has_fixed_offsets(axes: Sequence[tuple[Size, Size]]) -> bool:
+    return all(is_fixed((size, stride)) for size, stride in axes if stride)
+
+
+def offsets_of(axes: Sequence[tuple[Size, Size]]) -> Array:
     """The offset of each element. An axis whose stride is 0 gets size 1."""
-    steps = (np.arange(size if stride else 1) * stride for size, stride in axes)
+    steps = (np.arange(fixed(size) if stride else 1) * fixed(stride) for size, stride in axes)
     return sum(np.ix_(*steps), start=np.zeros([1] * len(axes), np.int64))
 
 
 def _contents(view: View) -> Array | None:
     """The elements of a view of iotas or of constant integers."""
+    if not isinstance(view.offset, int):
+        return None
     positions = view.offset + offsets_of(view.axes)
     if plan.is_positions(view.buffer):
         return positions

@@ -42,7 +42,7 @@ typedef void kina_epilogue(void *context, const kina_finished *block);
 // 1, and `c` overlaps neither `a` nor `b`. The bits do not depend on the number of threads.
 //
 // If `c` stores nothing, only the epilogue sees the sums, whose rows are `KINA_GEMM_SUMS_PITCH`
-// bytes apart. If an operand has an evaluator, `n` is 1 only if `m` is.
+// bytes apart.
 typedef struct {
   int64_t m, n, k;
   int64_t batch_rank;

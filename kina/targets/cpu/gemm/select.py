@@ -8,6 +8,7 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.dialects.plan import ContractOp, NestOp, View
+from kina.symbolic import Polynomial, Size, at_most, typical
 from kina.targets.cpu.gemm.byte_formats import byte_operands
 from kina.targets.cpu.gemm.operands import Operand, result_matrix
 from kina.transforms.plan.rewriting import allocate, detach_epilogue, insert_after
@@ -28,14 +29,24 @@ def _stored_sums(op: ContractOp) -> list[tuple[View, View]]:
     return [(view, matrix) for view in views if (matrix := result_matrix(op, view))]
 
 
+def _has_rows(matrix: View) -> bool:
+    """Whether they are contiguous."""
+    return matrix.strides[-1] in (0, 1)
+
+
+def _least(size: Size) -> int:
+    """For comparing extents. One that may turn out to be few rows counts as that."""
+    return 2 if isinstance(size, Polynomial) else size
+
+
 def _is_better_transposed(op: ContractOp) -> bool:
     a, b = Operand.both(op)
     as_given, swapped = byte_operands(a, b), byte_operands(b, a)
     if as_given or swapped:  # the larger operand is the one to stream
-        return not as_given or (bool(swapped) and b.extent < a.extent)
+        return not as_given or (bool(swapped) and _least(b.extent) < _least(a.extent))
     if not (a.plain() and b.plain()) and 1 in (a.extent, b.extent):
-        return a.extent > 1
-    return any(matrix.strides[-1] > 1 for _, matrix in _stored_sums(op)[:1])
+        return a.extent != 1
+    return any(not _has_rows(matrix) for _, matrix in _stored_sums(op)[:1])
 
 
 def _transpose(op: ContractOp) -> None:
@@ -54,7 +65,8 @@ def _transpose(op: ContractOp) -> None:
 def _lengthen_last_loop(op: ContractOp) -> None:
     """A prologue's vectors run along the last loop, and a byte's two nibbles would not fill one."""
     *_, outer, inner = 1, *op.loops.reduction
-    if inner <= _MOST_FIELDS < outer and not byte_operands(*Operand.both(op)):
+    is_short = at_most(inner, _MOST_FIELDS) and not at_most(outer, _MOST_FIELDS)
+    if is_short and not byte_operands(*Operand.both(op)):
         *others, second_last, last = range(sum(op.ranks.data))
         views = [view.permuted([*others, last, second_last]) for view in op.over_all_loops()]
         op.set_loops(views, op.ranks.data)
@@ -64,9 +76,9 @@ def _has_small_blocks(op: ContractOp, nest: NestOp) -> bool:
     """Whether the epilogue would be called so often that it had better run afterwards."""
     views, (_, _, column_rank) = plan.coalesced_by_kind(nest.loop_views, op.ranks.data[:3])
     shape = views[0].shape
-    rows, columns = shape[-1 - column_rank], shape[-1]
+    rows, columns = typical(shape[-1 - column_rank]), typical(shape[-1])
     is_small = rows * columns < _LEAST_CALL or columns < _LEAST_COLUMNS
-    return is_small and rows * columns < views[0].size
+    return is_small and rows * columns < typical(views[0].size)
 
 
 def _keeps_sums_local(op: ContractOp, nest: NestOp) -> bool:
@@ -78,8 +90,9 @@ def _keeps_sums_local(op: ContractOp, nest: NestOp) -> bool:
     if any(plan.element_of(view.buffer) == op.accumulator for view in nest.outputs):
         return False
     (sums,), (_, m, n, _) = op.outputs, op.loops.sizes
-    is_large = sums.size * plan.itemsize(sums.buffer) >= _LEAST_LOCAL_BYTES
-    return is_large and min(m, n) >= _LEAST_LOCAL_EXTENT and not byte_operands(*Operand.both(op))
+    is_large = typical(sums.size) * plan.itemsize(sums.buffer) >= _LEAST_LOCAL_BYTES
+    is_thick = at_most(_LEAST_LOCAL_EXTENT, m) and at_most(_LEAST_LOCAL_EXTENT, n)
+    return is_large and is_thick and not byte_operands(*Operand.both(op))
 
 
 class SelectProduct(RewritePattern):
@@ -95,7 +108,7 @@ class SelectProduct(RewritePattern):
         if _is_better_transposed(op):
             _transpose(op)
         _lengthen_last_loop(op)
-        stored = next((view for view, matrix in _stored_sums(op) if matrix.strides[-1] <= 1), None)
+        stored = next((view for view, matrix in _stored_sums(op) if _has_rows(matrix)), None)
         if op.outputs == [stored] and not op.inputs:
             return
         sums = stored or allocate(op, op.accumulator, op.outputs[0].shape, op.outputs[0])

@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from kina.codegen.tables import Place
+from kina.symbolic import Size
 from kina.targets.cpu.tables import LaunchTable
 
 
@@ -23,16 +24,16 @@ class MatrixTable(NamedTuple):
 
     start: Place
     storage: Storage
-    row_stride: int
-    column_stride: int
-    batch_strides: Sequence[int]
+    row_stride: Size
+    column_stride: Size
+    batch_strides: Sequence[Size]
 
 
 class ProductTable(NamedTuple):
-    m: int
-    n: int
-    k: int
-    batch_sizes: Sequence[int]
+    m: Size
+    n: Size
+    k: Size
+    batch_sizes: Sequence[Size]
     a: MatrixTable
     b: MatrixTable
     c: MatrixTable

@@ -6,6 +6,16 @@
 
 enum { COPY_TASK_BYTES = 1 << 14 };
 
+// How much of an axis of the grid one tile covers.
+static inline int64_t tile_along(const launch_table *table, int64_t axis) {
+  const int64_t last = table->grid.count - 1;
+  return axis == last ? table->tile : axis == last - 1 ? table->band : 1;
+}
+
+static inline int64_t tiles_along(const launch_table *table, int64_t axis) {
+  return divide_up(ITEMS(table->grid)[axis], tile_along(table, axis));
+}
+
 // Runs `count` tiles in row-major order from `point`, or as many as there are.
 static inline void run_tiles(const launch *job, int64_t *point, int64_t count, int thread) {
   const launch_table *table = job->table;
@@ -13,12 +23,14 @@ static inline void run_tiles(const launch *job, int64_t *point, int64_t count, i
   char *addresses[table->operands.count];
   while (count--) {
     const int64_t left = grid[last] - point[last];
+    const int64_t band = table->band > 1 ? min(table->band, grid[last - 1] - point[last - 1]) : 1;
     locate(job, point, thread, addresses);
-    job->kernel(addresses, min(left, table->tile), 0);
+    job->kernel(addresses, min(left, table->tile), band);
     point[last] += table->tile;
-    for (int64_t axis = last; point[axis] >= grid[axis]; point[--axis]++) {
+    for (int64_t axis = last; point[axis] >= grid[axis]; axis--) {
       if (axis == 0) return;
       point[axis] = 0;
+      point[axis - 1] += tile_along(table, axis - 1);
     }
   }
 }
@@ -26,19 +38,19 @@ static inline void run_tiles(const launch *job, int64_t *point, int64_t count, i
 static void run_task(void *context, int64_t task, int thread) {
   const launch *job = context;
   const launch_table *table = job->table;
-  const int64_t last = table->grid.count - 1, *grid = ITEMS(table->grid);
-  const int64_t across = (grid[last] + table->tile - 1) / table->tile;
-  int64_t tiles = across, point[table->grid.count];
-  for (int64_t axis = 0; axis < last; axis++) tiles *= grid[axis];
+  const int64_t rank = table->grid.count;
+  int64_t tiles = 1, counts[rank], point[rank];
+  for (int64_t axis = 0; axis < rank; axis++) tiles *= counts[axis] = tiles_along(table, axis);
   const int64_t first = tiles * task / table->tasks, stop = tiles * (task + 1) / table->tasks;
-  point[last] = first % across * table->tile;
-  for (int64_t axis = last - 1, rest = first / across; axis >= 0; rest /= grid[axis--])
-    point[axis] = rest % grid[axis];
+  for (int64_t axis = rank - 1, rest = first; axis >= 0; axis--)
+    point[axis] = take_digit(&rest, counts[axis]) * tile_along(table, axis);
   run_tiles(job, point, stop - first, thread);
 }
 
 void kina_launch(kina_call *call, char **slots, const launch_table *table,
                  kernel_function *kernel) {
+  for (int64_t axis = 0; axis < table->grid.count; axis++)
+    if (ITEMS(table->grid)[axis] == 0) return;
   const int count = table->temporary_bytes.count;
   kina_part temporaries[count + 1];
   if (count) kina_divide_scratch(call, count, ITEMS(table->temporary_bytes), temporaries);
