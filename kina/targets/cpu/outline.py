@@ -25,7 +25,6 @@ from kina.targets.cpu.entries import argument_type
 from kina.targets.cpu.tile_loops import (
     STREAM_BYTES,
     Given,
-    Length,
     LookupTable,
     Operand,
     TileLoops,
@@ -50,7 +49,8 @@ class _Arguments:
 
     def loops_of(self, nest: NestOp) -> TileLoops:
         grid, tile, band, is_even, _ = self._tiling
-        cut: list[Length] = [Given(1)] * (band != 1) + [fixed(tile) if is_even else Given(0)]
+        last = fixed(tile) if is_even else Given(0)
+        cut = (last,) if band == 1 else (Given(1), last)
         first, still = len(grid) - len(cut), (0,) * len(grid)
         operands: list[Operand] = []
         for view in nest.loop_views:

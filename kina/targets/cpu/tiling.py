@@ -54,7 +54,6 @@ def _reaches(size: Size, threshold: int) -> Size:
 
 
 def task_count(tiling: Tiling) -> Size:
-    """A task may be left without a tile, if the tiles are of a run-time size."""
     work = sum(operations(n) + 2 * len(n.views) * product(n.shape) for n in tiling.nests)
     *outer, last = tiling.grid
     across = (last - 1) // tiling.tile + 1

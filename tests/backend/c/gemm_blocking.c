@@ -83,11 +83,9 @@ int main(int count, char **words) {
     product.a = any_matrix(product.m, product.k);
     product.b = any_matrix(product.k, product.n);
     product.c = (kina_matrix){.row_stride = product.n + below(2), .column_stride = 1};
-    if (product.n > 1 || product.m == 1) {
-      product.a.evaluator = any_evaluator(true);
-      product.b.evaluator = any_evaluator(false);
-    }
-    if (min(product.m, product.n) > 1 && !below(8)) product.c.storage = STORAGE_NOTHING;
+    product.a.evaluator = any_evaluator(true);
+    product.b.evaluator = any_evaluator(false);
+    if (!below(8)) product.c.storage = STORAGE_NOTHING;
     const int threads = any_threads();
     snprintf(case_text, sizeof case_text, "m = %ld, k = %ld, n = %ld, %d threads", product.m,
              product.k, product.n, threads);
