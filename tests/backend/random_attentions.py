@@ -134,5 +134,5 @@ def compare(got, wanted):
 
 def failures(seed, count, cpu="native"):
     """The kernels take every case, even those where plain products would be faster."""
-    with mock.patch.object(select, "_FEW_SCORES", math.inf):
+    with mock.patch.object(select, "_FEW_SCORES", 2**62):
         yield from random_contractions.failures(attention, seed, count, cpu, compare)

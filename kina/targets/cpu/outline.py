@@ -50,7 +50,7 @@ class _Arguments:
     def loops_of(self, nest: NestOp) -> TileLoops:
         grid, tile, band, is_even, _ = self._tiling
         last = fixed(tile) if is_even else Given(0)
-        cut = (last,) if band == 1 else (Given(1), last)
+        cut = (last,) if band == 1 else (Given(1, is_often_one=True), last)
         first, still = len(grid) - len(cut), (0,) * len(grid)
         operands: list[Operand] = []
         for view in nest.loop_views:

@@ -41,6 +41,7 @@ class Given(NamedTuple):
     """A size that is the kernel's first or second size argument."""
 
     which: int
+    is_often_one: bool = False
 
 
 Length = Size | Given
@@ -109,7 +110,8 @@ def _vector_cost(loop: _Loop, nest: NestOp) -> float:
     if is_run_time_row(*loop, nest):
         return 0
     scatters = sum(stride not in (0, 1) for stride in loop.strides[-len(nest.combiners) :])
-    filled = min(loop.size / 16, 1) if isinstance(loop.size, int) else 1
+    size = 1 if isinstance(loop.size, Given) and loop.size.is_often_one else loop.size
+    filled = min(size / 16, 1) if isinstance(size, int) else 1
     return (len(loop.strides) + 8 * (_gathers(loop.strides, nest) + scatters)) / filled
 
 

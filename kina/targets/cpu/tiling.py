@@ -10,7 +10,6 @@ from kina.symbolic import (
     Polynomial,
     Size,
     at_most,
-    divides,
     less,
     maximum,
     minimum,
@@ -54,11 +53,13 @@ def _reaches(size: Size, threshold: int) -> Size:
 
 
 def task_count(tiling: Tiling) -> Size:
+    """Where the tiles are of a run-time size, the launch may find that it has fewer of them."""
     work = sum(operations(n) + 2 * len(n.views) * product(n.shape) for n in tiling.nests)
-    *outer, last = tiling.grid
-    across = (last - 1) // tiling.tile + 1
-    wanted = minimum(work // _WORK_OF_A_TASK, _MOST_TASKS) * _reaches(work, _LEAST_SHARED_WORK)
-    return maximum(minimum(product(outer) * across, wanted), 1)
+    tasks = minimum(work // _WORK_OF_A_TASK, _MOST_TASKS) * _reaches(work, _LEAST_SHARED_WORK)
+    if isinstance(tiling.tile, int):
+        *outer, last = tiling.grid
+        tasks = minimum(tasks, product(outer) * ((last - 1) // tiling.tile + 1))
+    return maximum(tasks, 1)
 
 
 def _transposed_axis(nest: NestOp, parallel: Sequence[int]) -> int | None:
@@ -128,6 +129,7 @@ def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
         band = maximum(minimum(aim // (row * length), shape[axis - 1]), 1)
     if len(nests) == 1 and row == 1 and length != 1:  # one kernel serves every length
         return Tiling(grid, tile, band, False, nests)
-    sizes = range(tile, tile // 2, -1) if isinstance(tile, int) else ()
-    even = next((size for size in sizes if divides(size, length)), None)
+    even = None
+    if isinstance(tile, int) and isinstance(length, int):
+        even = next((size for size in range(tile, tile // 2, -1) if length % size == 0), None)
     return Tiling(grid, even or tile, band, even is not None, nests)

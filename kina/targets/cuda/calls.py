@@ -15,7 +15,7 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import Placement
 from kina.dialects.plan import View
-from kina.symbolic import at_most
+from kina.symbolic import at_most, fixed
 from kina.targets.cuda.objects import DeviceLaunch
 from kina.targets.cuda.operands import LINE_ALIGNMENT
 from kina.targets.cuda.outline import KERNEL_PREFIX
@@ -84,7 +84,7 @@ class CudaCalls(Calls):
             case plan.LaunchOp():
                 number = int(op.kernel.string_value().removeprefix(KERNEL_PREFIX))
                 places = [frame.place(e, view) for view in op.arguments]
-                table = DeviceLaunch(number, op.tasks.data, op.tile.data, places)
+                table = DeviceLaunch(number, fixed(op.tasks.data), fixed(op.tile.data), places)
                 self._step(e, "kina_device_launch", table)
                 if self._host_works_too and _is_check(op):  # the host cannot see the flag
                     frame.run(e, "kina_device_wait")

@@ -35,16 +35,19 @@ static inline void run_tiles(const launch *job, int64_t *point, int64_t count, i
   }
 }
 
+typedef struct {
+  launch job;
+  int64_t tiles, tasks;
+} shared_launch;
+
 static void run_task(void *context, int64_t task, int thread) {
-  const launch *job = context;
-  const launch_table *table = job->table;
-  const int64_t rank = table->grid.count;
-  int64_t tiles = 1, counts[rank], point[rank];
-  for (int64_t axis = 0; axis < rank; axis++) tiles *= counts[axis] = tiles_along(table, axis);
-  const int64_t first = tiles * task / table->tasks, stop = tiles * (task + 1) / table->tasks;
-  for (int64_t axis = rank - 1, rest = first; axis >= 0; axis--)
-    point[axis] = take_digit(&rest, counts[axis]) * tile_along(table, axis);
-  run_tiles(job, point, stop - first, thread);
+  const shared_launch *all = context;
+  const launch_table *table = all->job.table;
+  const int64_t first = all->tiles * task / all->tasks, stop = all->tiles * (task + 1) / all->tasks;
+  int64_t point[table->grid.count];
+  for (int64_t axis = table->grid.count - 1, rest = first; axis >= 0; axis--)
+    point[axis] = take_digit(&rest, tiles_along(table, axis)) * tile_along(table, axis);
+  run_tiles(&all->job, point, stop - first, thread);
 }
 
 void kina_launch(kina_call *call, char **slots, const launch_table *table,
@@ -56,7 +59,10 @@ void kina_launch(kina_call *call, char **slots, const launch_table *table,
   if (count) kina_divide_scratch(call, count, ITEMS(table->temporary_bytes), temporaries);
   launch job = {slots, table, kernel, temporaries};
   if (table->tasks > 1) {
-    kina_parallel(call, run_task, &job, table->tasks);
+    int64_t tiles = 1;
+    for (int64_t axis = 0; axis < table->grid.count; axis++) tiles *= tiles_along(table, axis);
+    shared_launch all = {job, tiles, min(table->tasks, tiles)};
+    kina_parallel(call, run_task, &all, all.tasks);
     return;
   }
   int64_t origin[table->grid.count];
