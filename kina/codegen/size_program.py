@@ -63,7 +63,7 @@ class SizeProgram:
         if (key := tuple(sizes)) not in self._arrays:
             sources = {n: self.place(s) for n, s in enumerate(sizes) if isinstance(s, Polynomial)}
             start = self._arrays[key] = len(self.words)
-            self.words += [size if isinstance(size, int) else 0 for size in sizes]
+            self.words += [int(size) if isinstance(size, int) else 0 for size in sizes]
             self.steps += [SizeStep(SizeOperation.COPY, start + n, at) for n, at in sources.items()]
         return self._arrays[key]
 

@@ -70,7 +70,7 @@ class ScoredOp(IRDLOperation, ABC):
         for tensor in tensors:
             require_dtype(tensor, FLOATS)
             require((tensor.dtype is DType.F64) == (q.dtype is DType.F64), "F64 mixes with nothing")
-            require(tensor.size > 0, "no axis may be empty")
+            require(tensor.size != 0, "no axis may be empty")
         require(broadcasts(k.shape[:-2], q.shape[:-2]), "k's leading axes must broadcast to q's")
         require(k.shape[-1] == q.shape[-1], "q and k must have rows of one length")
         require(k.shape[:-1] == v.shape[:-1], "v must have a row for each row of k")

@@ -11,7 +11,7 @@ from kina.codegen.tables import Place, Table
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import View
-from kina.symbolic import Size, at_most, maximum
+from kina.symbolic import Size, at_most
 from kina.targets.cpu.attention.calls import attention_table
 from kina.targets.cpu.axes.calls import argsort_table, cumsum_table
 from kina.targets.cpu.checked import CheckedArena
@@ -30,7 +30,7 @@ class CpuCalls(Calls):
     def __init__(self, frame: Frame, processor: Processor):
         super().__init__(frame)
         self._processor = processor
-        self._scratch_bytes: Size = 0
+        self._scratch_bytes: list[Size] = []
         self._products: set[str] = set()
         self._checked = CheckedArena(frame) if frame.is_checked else None
         self._support: set[str] = {"checked"} if self._checked else set()
@@ -38,7 +38,7 @@ class CpuCalls(Calls):
 
     def add_needs(self, body: CompiledBody) -> CompiledBody:
         return body._replace(
-            scratch_bytes=self._scratch_bytes,
+            scratch_bytes=self.frame.program.largest(self._scratch_bytes),
             product_types=frozenset(self._products),
             support=frozenset(self._support),
             is_parallel=self._is_parallel or bool(self._products),
@@ -118,7 +118,7 @@ class CpuCalls(Calls):
         for number, buffer in enumerate(temporaries):
             frame.places[buffer] = Place(Slot.TEMPORARY - number)
         sizes = [plan.size_of(buffer) * plan.itemsize(buffer) for buffer in temporaries]
-        self._scratch_bytes = maximum(self._scratch_bytes, sum(sizes))
+        self._scratch_bytes.append(sum(sizes))
         self._is_parallel |= launch.tasks.data != 1
 
         views = launch.arguments
