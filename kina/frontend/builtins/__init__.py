@@ -11,6 +11,7 @@ from kina.frontend.builtins import (
     elementwise,
     indexing,
     loops,
+    modes,
     padding,
     printing,
     queries,
@@ -35,6 +36,7 @@ _GROUPS = (
     einsum,
     loops,
     transformations,
+    modes,
     trees,
     printing,
 )
