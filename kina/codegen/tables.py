@@ -67,7 +67,7 @@ def c_header(types: Iterable[type]) -> str:
     declarations: dict[type, str] = {}
 
     def declare(kind: type[object]) -> str:
-        if kind == Size:
+        if get_args(kind) == get_args(Size):
             return "int64_t"
         if arguments := get_args(kind):
             return f"LIST({declare(*arguments)})"

@@ -68,7 +68,7 @@ def plain_key(
 def _other_key(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
     if found := memory_of(value, name):
         leaves.append(value)
-        return tensor_key(found[0].dtype, found[0].shape, "device")
+        return tensor_key(found[0].dtype, found[0].fixed_shape, "device")
     if _is_dtype(value):
         return dtype_key(_dtype_name(np.dtype(value), name))
     if (array := as_array(value, name)) is not None:

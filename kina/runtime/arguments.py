@@ -17,6 +17,7 @@ import numpy as np
 from kina.errors import ArgumentError
 from kina.runtime.arrays import Array, as_array, describe, is_dense, numpy_dtype
 from kina.signature import ELEMENTS, TensorType
+from kina.symbolic import Size
 
 # The least magnitude that rounds to infinity.
 _OVERFLOWS = {
@@ -48,7 +49,7 @@ def mismatch(name: str, needed: TensorType, got: str) -> ArgumentError:
 
 def require_type(
     value: object,
-    found: tuple[str, str, tuple[int, ...]],
+    found: tuple[str, str, tuple[Size, ...]],
     needed: TensorType,
     name: str,
     fixes: tuple[str, str] = ("", ""),

@@ -69,7 +69,7 @@ class Library(Exports[Function]):
 
     def _function(self, name: str) -> Function:
         index, native = list(self).index(name), self._native
-        if native.uses_device:
+        if native.uses_device and not native.exports[index].sizes.sources:
             return DeviceFunction(native, index)
         return Function(native.exports[index], native.bind(index), native.explain)
 

@@ -53,7 +53,7 @@ class CallSizes:
         self._sources = list(export.sizes.sources.values())
         self._results = [(t.shape, numpy_dtype(t.dtype)) for _, t in export.result_leaves]
         self._distinct = {s for shape, _ in self._results for s in shape if type(s) is Polynomial}
-        self._last: tuple[list[int], list[tuple[Any, Any]]] = [], []
+        self._last: tuple[list[int], list[tuple[list[int], Any]]] = [], []
 
     def read(self, leaves: Sequence[Any]) -> dict[str, int]:
         return {
@@ -74,8 +74,11 @@ class CallSizes:
         last_sizes, results = self._last
         if sizes != last_sizes:
             values = dict(zip(self._export.sizes.sources, sizes, strict=True))
-            known: dict[object, int] = {size: evaluate(size, values) for size in self._distinct}
-            results = [([known.get(s, s) for s in shape], dtype) for shape, dtype in self._results]
+            known = {size: evaluate(size, values) for size in self._distinct}
+            results = [
+                ([size if isinstance(size, int) else known[size] for size in shape], dtype)
+                for shape, dtype in self._results
+            ]
             self._last = sizes, results
         return [np.empty(shape, dtype) for shape, dtype in results]
 

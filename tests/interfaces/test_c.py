@@ -45,6 +45,25 @@ def test_from_cxx(built):
     command(link(built, HERE / "caller.c", "libguest.so", compiler=CXX17), *PORTABLE_CASES)
 
 
+@pytest.fixture(scope="module")
+def sized(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sized")
+    kinac(HERE / "sized.kina", "-o", folder / "libsized.so")
+    link(folder, HERE / "sized.c", "libsized.so").rename(folder / "caller")
+    return folder
+
+
+@pytest.mark.parametrize(
+    "case", ["descriptors", "trees", "listed", "threads", "memory", "thread_count"]
+)
+def test_run_time_sizes(sized, case):
+    command(sized / "caller", case, env={"KINA_NUM_THREADS": 5})
+
+
+def test_run_time_sizes_from_cxx(sized):
+    command(link(sized, HERE / "sized.c", "libsized.so", compiler=CXX17), "trees", "listed")
+
+
 def test_closing_leaves_nothing_behind(built):
     command(link(built, HERE / "reopen.c", "-ldl"), cwd=built, env=THREADS)
 
@@ -54,7 +73,7 @@ def test_a_library_needs_only_libc_and_shows_only_its_interface(built):
     assert needed and all(re.match(r"lib(c|m|pthread|dl)\.so|ld-linux", name) for name in needed)
     symbols = command("nm", "-D", "--defined-only", built / "libguest.so").stdout.split()[2::3]
     others = {name for name in symbols if not name.startswith("guest_")}
-    assert others == {"kina_signatures", "kina_python"} and len(symbols) == 13
+    assert others == {"kina_signatures", "kina_python"} and len(symbols) == 15
 
 
 def test_two_libraries_link_statically_into_one_program(tmp_path):

@@ -14,6 +14,7 @@ from kina.runtime.cuda.dlpack import Borrowed, host_capsule, new_capsule
 from kina.runtime.cuda.driver import Allocation, Driver, driver
 from kina.runtime.trees import map_leaves
 from kina.signature import TensorType
+from kina.symbolic import fixed
 
 _NO_STREAM = -1
 _ON_THE_CPU = (1, 0)
@@ -35,13 +36,13 @@ class DeviceArray:
         self._type = (
             type if type.placement == "device" else TensorType(type.dtype, type.shape, "device")
         )
-        self._memory = Allocation(type.nbytes)
+        self._memory = Allocation(fixed(type.nbytes))
         # `kina_device_find_arrays` reads this.
         self._handle = type_key(self._type, self._memory.driver), self._memory.address
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._type.shape
+        return self._type.fixed_shape
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -146,7 +147,7 @@ def to_host(tree: Any) -> Any:
         if (found := memory_of(leaf, name)) is None:
             return _on_host(leaf, name)
         type, memory = found
-        array = np.empty(type.shape, numpy_dtype(type.dtype))
+        array = np.empty(type.fixed_shape, numpy_dtype(type.dtype))
         if array.size:
             driver().call("cuMemcpyDtoH_v2", array.ctypes.data, memory.address, array.nbytes)
         return array

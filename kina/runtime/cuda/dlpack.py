@@ -54,7 +54,7 @@ class Borrowed:
         if (
             tensor.strides
             and self.type.nbytes
-            and not _is_dense(self.type.shape, tensor.strides[: tensor.rank])
+            and not _is_dense(self.type.fixed_shape, tensor.strides[: tensor.rank])
         ):
             raise BufferError("it is not dense and row-major; pass its `.contiguous()`")
 

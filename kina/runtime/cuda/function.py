@@ -124,7 +124,7 @@ def _address_of(memory: _Memory | None) -> int:
 def _new_result(tensor: TensorType) -> Any:
     if tensor.placement == "device":
         return DeviceArray(tensor)
-    return np.empty(tensor.shape, numpy_dtype(tensor.dtype))
+    return np.empty(tensor.fixed_shape, numpy_dtype(tensor.dtype))
 
 
 def _input(value: Any, needed: TensorType, name: str) -> _Memory:
