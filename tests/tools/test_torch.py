@@ -227,3 +227,42 @@ def test_the_example(monkeypatch, capsys):
     output = capsys.readouterr().out
     first, last = map(float, re.search(r"loss (\S+) to (\S+)", output).groups())
     assert last < first and "eager / Kina" in output
+
+
+SIZED = """
+let mix = fn<?b, ?t>(x: tensor<F64, [b, t, 2]>, w: tensor<F64, [2]>) {
+  let y = sin(x * w.broadcast([b, t, 2])) in
+  concat((y[:, 2:], y[:, ::2]), 1) / t
+} in
+let tail = fn<?t>(x: tensor<F64, [t]>) { x.windows(0, 3) } in
+"""
+
+
+def eager_mix(x, w):
+    y = torch.sin(x * w)
+    return torch.cat([y[:, 2:], y[:, ::2]], 1) / x.shape[1]
+
+
+def check_mix(mix, b, t):
+    x, w = (torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((b, t, 2), (2,)))
+    got, want = mix(x, w), eager_mix(x, w)
+    torch.testing.assert_close(got, want)
+    gradients = (torch.autograd.grad(y.square().sum(), (x, w)) for y in (got, want))
+    torch.testing.assert_close(*gradients)
+
+
+def test_one_build_and_one_graph_serve_every_marked_size(tmp_path):
+    (path := tmp_path / "m.kina").write_text(SIZED)
+    mix, tail = function(path, "mix"), function(path, "tail")
+    with pytest.raises(kina.ArgumentError, match=r"`t` is 1, which breaks .*m\.kina:6"):
+        tail(torch.ones(1, dtype=torch.float64))
+    check_mix(mix, 2, 5)
+    path.write_text("any new build would now fail")
+    for b, t in (1, 2), (3, 40):
+        check_mix(mix, b, t)
+    compiled = torch.compile(
+        lambda x, w: mix(x, w), backend="aot_eager", fullgraph=True, dynamic=True
+    )
+    check_mix(compiled, 3, 9)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        check_mix(compiled, 5, 12)

@@ -12,7 +12,7 @@ from xdsl.utils.hints import isa
 
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.kina import Tensor
-from kina.dialects.kina.module import is_public
+from kina.dialects.kina.module import is_public, run_time_sizes
 from kina.symbolic import (
     Maximum,
     Minimum,
@@ -23,6 +23,7 @@ from kina.symbolic import (
     less,
     maximum,
     minimum,
+    variable,
 )
 from kina.transforms.to_linalg.marks import SIZE
 
@@ -39,7 +40,8 @@ class SizeValues:
         self._e = Builder(self._insert)
         self._last: Operation | None = None
         self._values: dict[Size, SSAValue] = {}
-        self._axes: dict[Size, tuple[int, int]] = {}
+        sources = run_time_sizes(function).sources.items()
+        self._axes: dict[Size, tuple[int, int]] = {variable(name): at for name, at in sources}
         self.passed: list[Size] = []
         for position, type in enumerate(function.function_type.inputs):
             for axis, size in enumerate(Tensor.of(type).shape if isa(type, TensorType) else ()):
@@ -88,12 +90,12 @@ class SizeValues:
                 factor = coefficient if coefficient != 1 else Polynomial(((monomial[:1], 1),))
                 return self._binary(size, "muli", size // factor, factor)
 
-    def _parameter(self, variable: Size) -> SSAValue:
+    def _parameter(self, size: Size) -> SSAValue:
         function = self._function
         if is_public(function):
             name = function.sym_name.data
-            raise DiagnosticException(f"no argument of @{name} has an axis of size {variable}")
-        self.passed.append(variable)
+            raise DiagnosticException(f"no argument of @{name} has an axis of size {size}")
+        self.passed.append(size)
         type = function.function_type
         function.function_type = FunctionType.from_lists([*type.inputs, INDEX], type.outputs.data)
         return function.body.block.insert_arg(INDEX, len(function.args))
