@@ -128,4 +128,4 @@ def test_attention_and_its_gradient(attention, b, t, n):
     dq[1:, :, 1:] = scores @ k
     dk[1:] = (scores.mT @ q).sum(1, keepdims=True)
     dv[1:] = weights.sum((1, 2))[:, None, :, None]
-    same(attention(*arguments), ((weights @ v).astype(F32), (dq, dk, dv)), 1e-4, 1e-4)
+    same(attention(*arguments), ((weights @ v).astype(F32), dq, dk, dv), 1e-4, 1e-4)
