@@ -64,7 +64,21 @@ ARITHMETIC = {
     **{"divui": operator.floordiv, "maxsi": max, "minsi": min, "extsi": int},
     "select": lambda condition, a, b: a if condition else b,
 }
-COMPARISONS = {"sge": operator.ge, "ule": lambda a, b: a % 2**64 <= b}
+COMPARISONS = {"sge": operator.ge, "sle": operator.le, "ule": lambda a, b: a % 2**64 <= b}
+
+
+def with_run_time_sizes(source):
+    """The same `f`, for any number of queries and keys."""
+    source = source[: source.index("let seen")].replace("let all = [13, 22] in", "")
+    source = source.replace(
+        "let _scores = fn(s, at) {",
+        "let _scores = fn<t, n>(s: tensor<F32, [t, n]>, at) { let all = [t, n] in",
+    )
+    return (
+        source.replace("let f = fn(", "let f = fn<?t, ?n>(")
+        .replace("[13", "[t")
+        .replace("[22", "[n")
+    )
 
 
 def mask_of(source):
@@ -76,10 +90,10 @@ def mask_of(source):
 
 
 def runnable(mask, method):
-    """The code that `method` emits, as a function of `first`, `last` and `at`."""
-    block = Block(arg_types=[i64, i64, i32])
-    first, last, at = block.args
-    results = method(Builder.at_end(block), first, last, dict.fromkeys(mask.scalars, at))
+    """The code that `method` emits, as a function of `first`, `last`, `at` and the axis's size."""
+    block = Block(arg_types=[i64, i64, i32, i64])
+    first, last, at, count = block.args
+    results = method(Builder.at_end(block), first, last, dict.fromkeys(mask.scalars, at), count)
 
     def run(*arguments):
         values = dict(zip(block.args, arguments, strict=True))
@@ -97,20 +111,34 @@ def runnable(mask, method):
     return run
 
 
-@pytest.mark.parametrize("scores", EXACT + PARTLY_TOLD)
-def test_ranges_agree_with_the_mask(scores):
+@pytest.mark.parametrize(
+    "scores, marked",
+    [*itertools.product(EXACT + PARTLY_TOLD, [False]), *itertools.product(EXACT[:5], [True])],
+)
+def test_ranges_agree_with_the_mask(scores, marked):
     source = PROGRAM.replace("SCORES", scores)
-    mask, evaluate = mask_of(source), interpreted(source)
+    mask, evaluate = mask_of(with_run_time_sizes(source) if marked else source), interpreted(source)
     directions = runnable(mask, mask.keys), runnable(mask, mask.queries)
     for at in -30, -3, 0, 1, 7, 40, 2**31 - 5, -(2**31):
         (seen,) = evaluate("seen", np.int32(at))
         for ranges, matrix in zip(directions, (seen, seen.T), strict=True):
             for first, length in itertools.product(range(0, len(matrix), 3), (1, 4, 9)):
                 block = matrix[first : first + length]
-                start, seen_start, seen_stop, stop = ranges(first, first + len(block) - 1, at)
+                start, seen_start, seen_stop, stop = ranges(
+                    first, first + len(block) - 1, at, matrix.shape[1]
+                )
                 assert 0 <= start <= seen_start <= seen_stop <= stop <= matrix.shape[1]
                 assert not block[:, :start].any() and not block[:, stop:].any()
                 assert not mask.seen or block[:, seen_start:seen_stop].all()
                 if scores in EXACT and abs(at) < 100 and block.any():
                     assert stop - start == block.any(0).sum()
                     assert seen_stop - seen_start == block.all(0).sum()
+
+
+def test_nothing_is_skipped_where_run_time_positions_could_round():
+    scores = "hide(iota(F32, all, 1) <= iota(F32, all, 0))"
+    mask = mask_of(with_run_time_sizes(PROGRAM.replace("SCORES", scores)))
+    keys = runnable(mask, mask.keys)
+    assert keys(8, 15, 0, 100) == [0, 0, 9, 16]
+    assert keys(8, 15, 0, 2**25) == [0, 0, 0, 2**25]
+    assert keys(2**24, 2**24 + 7, 0, 100) == [0, 0, 0, 100]

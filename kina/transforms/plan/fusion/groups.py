@@ -17,7 +17,7 @@ from kina.dialects import plan
 from kina.dialects.kina import Shape
 from kina.dialects.plan import NestOp, View
 from kina.dialects.plan.views import placed_in_each
-from kina.symbolic import Size, at_most, less, product, typical
+from kina.symbolic import Size, at_most, is_fixed, less, product, typical
 from kina.transforms.costs import CostsByPlacement
 from kina.transforms.plan.fusion.stages import merge_stages
 from kina.transforms.plan.memory.updates import updates_in
@@ -182,7 +182,9 @@ class _BlockFusion:
                 ):
                     return False
         # A lone reduction can share out any of its parallel axes, but several only leading ones.
-        is_one_loop = pointwise and not any(n.reduces for n in group.nests)
+        is_one_loop = pointwise and (
+            not any(n.reduces for n in group.nests) or _reduce_as_one(group.nests + target.nests)
+        )
         costs, rows = self._costs[group.nests[0].placement], product(group.nests[0].shape[:outer])
         row = max(_expected_length(product(shape[outer:]), rows) for shape in shapes)
         if not is_one_loop and row > costs.longest_fused_row(typical(rows)):
@@ -192,6 +194,16 @@ class _BlockFusion:
         target.shapes, target.outer, target.pointwise = shapes, outer, pointwise
         self._groups.update(dict.fromkeys(group.nests, target))
         return True
+
+
+def _reduce_as_one(nests: Sequence[NestOp]) -> bool:
+    """Whether all that reduce take the same run-time axes. A target splits those after fusion."""
+    reduced = {
+        tuple((axis, size) for axis, (size, stride) in enumerate(nest.writes[0].axes) if not stride)
+        for nest in nests
+        if nest.reduces
+    }
+    return len(reduced) == 1 and not is_fixed([size for _, size in reduced.pop()])
 
 
 def _expected_length(row: Size, rows: Size) -> float:
