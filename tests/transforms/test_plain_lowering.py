@@ -1,11 +1,14 @@
 """The three public passes alone give text that upstream MLIR runs, with the right values."""
 
 import ctypes
+import itertools
+import math
 
 import numpy as np
 import pytest
 from kit import ROOT, command, f32, i32, normal, same, signature
 from ml_dtypes import bfloat16
+from ops.oracles import interpreted
 
 from kina.backend.toolchain import find_toolchain
 
@@ -13,14 +16,14 @@ PASSES = "builtin.module(kina-reverse-ad,kina-destructure,convert-kina-to-linalg
 UPSTREAM = [
     "one-shot-bufferize{bufferize-function-boundaries allow-return-allocs-from-loops"
     " function-boundary-type-conversion=identity-layout-map}",
-    "buffer-results-to-out-params{modify-public-functions}",
+    "func.func(llvm-request-c-wrappers)",
     "convert-linalg-to-loops",
+    "memref-expand",
     "expand-strided-metadata",
     "lower-affine",
     "arith-expand{include-bf16}",
     "convert-scf-to-cf",
     "convert-math-to-libm",
-    "convert-func-to-llvm{use-bare-ptr-memref-call-conv}",
     "convert-to-llvm",
     "reconcile-unrealized-casts",
 ]
@@ -45,8 +48,30 @@ void memrefCopy(int64_t bytes, unranked *from, unranked *to) {
 """
 
 
+def descriptor(array):
+    strides = [math.prod(array.shape[axis + 1 :]) for axis in range(array.ndim)]
+    words = [array.ctypes.data] * 2 + [0, *array.shape, *strides]
+    return (ctypes.c_int64 * len(words))(*words)
+
+
+def call(function, arguments, like):
+    """The results, which have the dtypes and ranks of the arrays in `like`."""
+    returned = (ctypes.c_int64 * sum(3 + 2 * array.ndim for array in like))()
+    function(returned, *map(descriptor, arguments))
+    words, results = iter(returned), []
+    for array in like:
+        _, data, _, *axes = itertools.islice(words, 3 + 2 * array.ndim)
+        shape = axes[: array.ndim]
+        contents = ctypes.string_at(data, math.prod(shape) * array.itemsize)
+        results.append(np.frombuffer(contents, array.dtype).reshape(shape))
+    return tuple(results)
+
+
 def run_upstream(source, name, arguments, like, folder):
-    """The results of the function `name`, which have the types of the arrays in `like`."""
+    return call(built_upstream(source, name, folder), list(arguments), like)
+
+
+def built_upstream(source, name, folder):
     tools = find_toolchain().tools
     text = command("kinac", source, "--emit", "kina", "--export", name).stdout
     text = command("kina-opt", f"--pass-pipeline={PASSES}", input=text).stdout
@@ -56,11 +81,9 @@ def run_upstream(source, name, arguments, like, folder):
     flags = ["-O0", "-relocation-model=pic", "-filetype=obj"]
     command(tools["llc"], *flags, "-o", folder / "f.o", input=text)
     (folder / "copy.c").write_text(MEMREF_COPY)
-    command("cc", "-shared", "-fPIC", "f.o", "copy.c", "-lm", "-o", "f.so", cwd=folder)
-    results = tuple(np.zeros_like(array, order="C") for array in like)
-    addresses = [ctypes.c_void_p(array.ctypes.data) for array in (*arguments, *results)]
-    ctypes.CDLL(str(folder / "f.so"))[name](*addresses)
-    return results
+    flags = ["-shared", "-fPIC", "-Wl,-Bsymbolic"]  # the C library has a `step` too
+    command("cc", *flags, "f.o", "copy.c", "-lm", "-o", "f.so", cwd=folder)
+    return ctypes.CDLL(str(folder / "f.so"))[f"_mlir_ciface_{name}"]
 
 
 @pytest.mark.parametrize("example", ["sgd_step", "ad_sgd_step"])
@@ -113,3 +136,24 @@ def test_bf16_and_the_definitions_of_composites(tmp_path):
     order = i32(wide.argsort(kind="stable"))
     want = x * x, wide.cumsum(1), order, (wide @ wide.T).astype(bfloat16)
     same(run_upstream(source, "f", [x], want, tmp_path), want)
+
+
+def test_run_time_sizes(tmp_path):
+    text = """import nn in
+    let _folded = fn(rows) { tanh(rows) / shape(rows)[0] } in
+    let f = fn<?b, ?t>(x: tensor<F64, [b, t, 3]>, w: tensor<F64, [3, 3]>) {
+      let loss = fn(x) { sum(_folded(x.reshape([-1, 3]).matmul(w))) } in
+      let (y, dx) = handle loss(x) with reverseMode in
+      let rest = x[0, 1:] in
+      let order = argsort(rest[:, 0]) in
+      let (_, sums) = scan(fn(c, row) { (c + row, c) }, zeros(F64, [3]), rest) in
+      let joined = concat((x, x[:, -1:]), 1).flip(1).windows(1, 2)[:, ::2] in
+      let chosen = if y > 0 then mean(x, 1) else max(x, 1) in
+      (y, dx, rest[order], scatter_add(rest, order, sums), cumsum(x, 1), joined, chosen)
+    } in"""
+    (source := tmp_path / "sizes.kina").write_text(text)
+    function, evaluate = built_upstream(source, "f", tmp_path), interpreted(text)
+    for b, t in (1, 1), (2, 2), (3, 70):
+        arguments = normal(b, t, 3), normal(3, 3)
+        want = tuple(evaluate("f", *arguments))
+        same(call(function, arguments, want), want, 1e-12, 1e-12)

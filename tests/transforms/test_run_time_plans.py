@@ -30,7 +30,9 @@ BODIES = {
     "gradient": "handle (fn(p) { _encode(p, x) })(p) with reverseMode",
     "slices": "concat((tanh(x[:, 1:]) - x[:, :-1], exp(x[:, -1:])), 1)",
     "convolution": "nn.conv2d(x[none], p.square[0, :3, none], stride = 2, padding = 1)",
-    "recurrence": "scan(fn(h, r) { let h = tanh(h.matmul(p.square[0, 0]) + r) in (h, h) }, x[:, 0], x.transpose([1, 0, 2]))",
+    "recurrence": """
+      let step = fn(h, r) { let h = tanh(h.matmul(p.square[0, 0]) + r) in (h, h) } in
+      scan(step, x[:, 0], x.transpose([1, 0, 2]))""",
 }
 
 
