@@ -247,7 +247,8 @@ class AccessOp(IRDLOperation, ABC):
         is_flat = isinstance(type, MemRefType) and cast(MemRefType, type).get_num_dims() == 1
         require(is_flat, f"{name} must be of a memref of rank 1")
         require(len(view.shape) == len(view.strides), f"{name} needs a stride for each axis")
-        goes_back = any(less(each, 0) for each in (view.offset, *view.strides))
+        start = 0 if is_positions(view.buffer) else view.offset  # that may be any number
+        goes_back = any(less(each, 0) for each in (start, *view.strides))
         require(not goes_back, f"{name} must not go backwards")
         indices = (offset.index_value.type for offset in view.dynamic)
         require(all(isinstance(t, IndexType) for t in indices), f"{name} moves by indices only")
