@@ -13,6 +13,15 @@ from xdsl.irdl import IRDLOperation, OptionalDef, VariadicDef
 from kina.dialects import kina as k
 from kina.dialects.kina import module as format_module
 from kina.dialects.kina.types import ANY_DTYPE
+from kina.symbolic import variable
+
+RUN_TIME_SIZES = f"""\
+A run-time size is a polynomial in the export's marked generics, in quotes, as Kina spells it.
+The export's attribute `{format_module.SIZES_ATTRIBUTE}` is JSON. Its `sources` give the
+argument and the axis that each generic is read from. Each of its `requirements` is a size that must
+not be negative, a message and a position. A call checks them in order before anything runs, so a
+verifier refuses only what is wrong for every size. In a `.mlir` file the attribute may be left out
+or incomplete: `kinac` adds a requirement for whatever a verifier cannot prove."""
 
 
 def text_of(thing: object) -> str:
@@ -91,8 +100,10 @@ def paragraphs() -> Iterator[str]:
     yield text_of(sys.modules[k.Tensor.__module__])
     vectors = [k.Tensor(dtype, (4,), k.Placement.HOST) for dtype in k.DType]
     vectors.append(k.Tensor(k.DType.F32, (4, 8), k.Placement.DEVICE))
+    vectors.append(k.Tensor(k.DType.F32, (variable("b"), variable("t") - 1, 8)))
     rows = [f"| `{tensor}` | `{tensor.ir}` |" for tensor in vectors]
     yield "\n".join(["| In source | In the dialect |", "|---|---|", *rows])
+    yield RUN_TIME_SIZES
     rows = [f"| `#{attribute.name}` | {one_line(attribute)} |" for attribute in k.Kina.attributes]
     yield "\n".join(["| Attribute | Meaning |", "|---|---|", *rows])
     ops = sorted(k.Kina.operations, key=lambda op: op.__module__)

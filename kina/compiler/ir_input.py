@@ -7,9 +7,10 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import VerifyException
 
 from kina import limits
+from kina.compiler.ir_sizes import complete_requirements
 from kina.compiler.request import Request
 from kina.dialects import kina as k
-from kina.dialects.kina.base import require
+from kina.dialects.kina.base import require, require_at_most
 from kina.dialects.kina.module import SIGNATURE_ATTRIBUTE, Signature, Tree, is_public
 from kina.dialects.parsing import IRError, locating_errors, new_context, parse_module
 from kina.errors import CompileError
@@ -42,7 +43,9 @@ def read_ir(source: Source, request: Request) -> Emitted:
             except VerifyException as error:
                 raise IRError(str(error), op.location) from None
             _check_index(op)
-        CallGraph(module)  # refuses recursion
+        graph = CallGraph(module)  # refuses recursion
+    for export in filter(is_public, graph.callees_first):
+        complete_requirements(export, graph.reached_from(export))
     if request.exports is not None:
         _export_only(module, request.exports, source.name)
     return Emitted(module, (source,), {}, {})
@@ -54,8 +57,8 @@ def _verify_buildable(op: Operation) -> None:
     require(all(len(r.blocks) == 1 for r in op.regions), "expected a body of one block")
     arguments = [argument for region in op.regions for argument in region.block.args]
     for tensor in map(k.Tensor.of, [*arguments, *op.results]):
-        size = tensor.nominal_bytes
-        require(size <= limits.TENSOR_BYTES, f"{tensor} has over {limits.TENSOR_BYTES:,} bytes")
+        message = f"{tensor} has over {limits.TENSOR_BYTES:,} bytes"
+        require_at_most(tensor.nominal_bytes, limits.TENSOR_BYTES, message)
     if isinstance(op, FuncOp) and is_public(op):
         _verify_export(op)
 

@@ -13,7 +13,7 @@ from xdsl.parser import ForwardDeclaredValue, Parser
 from xdsl.utils.exceptions import DiagnosticException, ParseError
 
 from kina.dialects import upstream
-from kina.dialects.kina import Kina
+from kina.dialects.kina import SIZE_PROPERTIES, IntAttr, Kina, SizeAttr
 from kina.dialects.kina.module import (
     FORMAT_VERSION,
     VERSION_ATTRIBUTE,
@@ -84,6 +84,9 @@ class _LocatingParser(Parser):
         if isinstance(op.location, UnknownLoc):
             line = bisect_right(self._line_starts, start)
             op.location = source_location(self._name, line, start - self._line_starts[line - 1] + 1)
+        for name in SIZE_PROPERTIES.intersection(op.properties):
+            if isinstance(old := op.properties[name], IntAttr):  # the generic form of version 1
+                op.properties[name] = SizeAttr(old.data)
         # xDSL does not verify dominance. These dialects have no branches, so it is textual order.
         if op.name.startswith(("kina.", "func.")) and any(
             isinstance(operand, ForwardDeclaredValue) or operand.owner is op

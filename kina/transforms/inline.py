@@ -37,6 +37,13 @@ class CallGraph:
     def callees(self, root: Operation) -> Iterator[FuncOp]:
         return (self.callee(op) for op in root.walk() if isinstance(op, CallOp | k.HandleOp))
 
+    def reached_from(self, root: FuncOp) -> list[FuncOp]:
+        """`root`, and each function that a call of it may run."""
+        reached = [root]
+        for function in reached:  # it grows as callees are met
+            reached += [x for x in dict.fromkeys(self.callees(function)) if x not in reached]
+        return reached
+
 
 @dataclass
 class InlineCall(RewritePattern):

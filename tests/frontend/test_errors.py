@@ -177,7 +177,7 @@ CASES = [
     ("K504", "handle maximum(x, x) with «forwardMode»(x)", "2 tangents"),
     # Habits from Python and its array libraries.
     ("K103", "«~»(x > 0)", "`!`"),
-    ("K103", "s > 0 «?» x : x", "then a else b"),
+    ("K105", "s > 0 «?» x : x", "then a else b"),
     ("K105", "def «f»(a): a", "fn(x)"),
     ("K105", "let f = fn(a) { return «a» } in x", "no `return`"),
     ("K105", "let f = lambda «a»: a in x", "fn(x)"),

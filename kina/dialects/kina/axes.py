@@ -95,7 +95,8 @@ class SlidingOp(AxisOp, ABC):
 
 
 def _require_windows_fit(length: Size, count: Size, size: Size, stride: int, dilation: int) -> None:
-    for each in count, size, stride, dilation:
+    # A run-time count may be 0, as that of `x[1::2]` is for one element.
+    for each in count if isinstance(count, int) else count + 1, size, stride, dilation:
         require_at_most(1, each, "sizes and steps must be positive")
     last = (count - 1) * stride + (size - 1) * dilation
     require_at_most(last + 1, length, "the last window is out of range")

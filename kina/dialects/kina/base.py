@@ -1,7 +1,9 @@
 """What the ops of the dialect share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Self
 
 from xdsl.dialects.builtin import UnitAttr
@@ -15,7 +17,7 @@ from xdsl.utils.exceptions import VerifyException
 from kina.dialects.kina.types import DType, Tensor, Types, read_size, spell_size
 from kina.symbolic import Size, less
 
-_SIZES = {"length", "limit", "size"}
+SIZE_PROPERTIES = {"length", "limit", "size"}
 """The properties that hold a `SizeAttr`."""
 
 SIGNATURE = "attr-dict `:` functional-type(operands, results)"
@@ -34,9 +36,25 @@ def require(condition: bool, message: str) -> None:
         raise VerifyException(message)
 
 
+_UNPROVED: ContextVar[list[tuple[Size, str]] | None] = ContextVar("unproved", default=None)
+
+
 def require_at_most(a: Size, b: Size, message: str) -> None:
     """What depends on a run-time size is left to the requirements of the export."""
     require(not less(b, a), message)
+    if (margins := _UNPROVED.get()) is not None:
+        margins.append((b - a, message))
+
+
+@contextmanager
+def unproved_margins() -> Generator[list[tuple[Size, str]]]:
+    """The sizes that the verifiers which run in here trust to be 0 or more, with their messages."""
+    margins: list[tuple[Size, str]] = []
+    token = _UNPROVED.set(margins)
+    try:
+        yield margins
+    finally:
+        _UNPROVED.reset(token)
 
 
 def require_dtype(tensor: Tensor, allowed: frozenset[DType]) -> None:
@@ -147,7 +165,7 @@ class InferredOp(IRDLOperation, ABC):
     ) -> None:
         kept = self.get_irdl_definition().properties
         properties = {
-            name: SizeAttr(value) if name in _SIZES else _attribute(value)
+            name: SizeAttr(value) if name in SIZE_PROPERTIES else _attribute(value)
             for name, value in parameters.items()
             if name in kept and value is not False
         }

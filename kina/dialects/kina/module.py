@@ -9,8 +9,8 @@ from xdsl.ir import Attribute, Operation
 
 from kina.symbolic import RunTimeSizes
 
-FORMAT_VERSION = 1
-"""The version of the printed dialect. Text that names none is read as this one."""
+FORMAT_VERSION = 2
+"""The version of the printed dialect. Version 1 had no run-time sizes."""
 
 VERSION_ATTRIBUTE = "kina.version"
 SIGNATURE_ATTRIBUTE = "kina.signature"

@@ -13,11 +13,12 @@ from kina.dialects.kina.base import (
     IntsAttr,
     TensorOp,
     require,
+    require_at_most,
     require_types,
     size_along,
 )
 from kina.dialects.kina.types import Tensor
-from kina.symbolic import Size, less, product
+from kina.symbolic import Size, product
 
 
 def broadcasts(source: Sequence[Size], target: Sequence[Size]) -> bool:
@@ -57,9 +58,9 @@ class ReshapeOp(_ToShapeOp):
 
     @classmethod
     def infer(cls, x: Tensor, shape: Sequence[Size]) -> Tensor:
-        size = product(shape)
-        differs = less(size, x.size) or less(x.size, size)
-        require(not differs, f"cannot reshape {list(x.shape)} to {list(shape)}")
+        if (size := product(shape)) != x.size:
+            for a, b in (size, x.size), (x.size, size):
+                require_at_most(a, b, f"cannot reshape {list(x.shape)} to {list(shape)}")
         return x.with_shape(shape)
 
 

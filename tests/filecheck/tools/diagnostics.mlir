@@ -1,9 +1,9 @@
 // RUN: kina-opt %s --split-input-file --verify-diagnostics | filecheck %s
 // RUN: not kina-opt %s --split-input-file 2>&1 | filecheck %s --check-prefix=FIRST
 
-builtin.module attributes {kina.version = 2 : i64} {}
-// CHECK: version 2 of the kina dialect{{.*}}upgrade Kina
-// FIRST: diagnostics.mlir:4:1: error: this IR is of version 2
+builtin.module attributes {kina.version = 3 : i64} {}
+// CHECK: version 3 of the kina dialect{{.*}}upgrade Kina
+// FIRST: diagnostics.mlir:4:1: error: this IR is of version 3
 
 // -----
 
