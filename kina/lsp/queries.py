@@ -13,9 +13,10 @@ from kina.frontend.elaborate.names import has_member
 from kina.frontend.elaborate.values import Value
 from kina.frontend.source import Span
 from kina.frontend.syntax import tree as s
-from kina.frontend.syntax.lexer import CONSTANTS, KEYWORDS
+from kina.frontend.syntax.lexer import CONSTANTS
 from kina.frontend.syntax.recovery import HOLE
 from kina.lsp.analysis import Analysis
+from kina.names import KEYWORDS
 
 _WIDTH = 2_000
 _VARIANTS = 8

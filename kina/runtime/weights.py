@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from kina.errors import ArgumentError, LoadError
+from kina.names import spellable
 from kina.runtime.arrays import Array, as_array, describe
 from kina.runtime.saving import verify
 from kina.runtime.tensor_files import StoredTensor, open_tensors
@@ -33,9 +34,16 @@ def load_weights(path: str | os.PathLike[str], *, convert: Convert | None = None
     with ExitStack() as open_files:
         file = _choose_file(Path(path))
         read = _read_index if file.suffix == ".json" else _read_file
-        stored = read(file, open_files)
-        tree = _Reader(stored, convert).tree(_group(stored, file))
+        return nest(read(file, open_files), file, convert)
+
+
+def nest(stored: Mapping[str, StoredTensor], file: object, convert: Convert | None = None) -> Any:
+    tree = _Reader(stored, convert).tree(_group(stored, file))
     return {} if tree is None else tree
+
+
+def is_sequence(keys: Collection[str]) -> bool:
+    return bool(keys) and set(keys) == set(map(str, range(len(keys))))
 
 
 def _choose_file(path: Path) -> Path:
@@ -80,7 +88,7 @@ def _read_index(index: Path, open_files: ExitStack) -> dict[str, StoredTensor]:
     return unlisted | {name: shards[shard][name] for name, shard in shard_of.items()}
 
 
-def _group(stored: Mapping[str, StoredTensor], file: Path) -> _Names:
+def _group(stored: Mapping[str, StoredTensor], file: object) -> _Names:
     root: dict[str, _Names] = {}
     for name in sorted(stored):  # so `a` comes before `a.b`
         *parents, last = name.split(".")
@@ -102,7 +110,7 @@ class _Reader:
         """The tensors under `names`, or None if `convert` drops them all."""
         if isinstance(names, str):
             return self._tensor(names)
-        if names and names.keys() == set(map(str, range(len(names)))):
+        if is_sequence(names):
             return self._sequence([names[str(index)] for index in range(len(names))])
         # The largest tensors come first, when there is most room for what `convert` needs.
         order = sorted(names, key=lambda key: self._largest(names[key]), reverse=True)
@@ -121,12 +129,12 @@ class _Reader:
     def _sequence(self, siblings: Sequence[_Names]) -> Any:
         """Each sibling moves into the stack as it is read, so that only one is held twice."""
         rows = [self.tree(siblings[0])]
-        kind = _type_of(rows[0])
+        kind = type_of(rows[0])
         stack = None if rows[0] is None else _new_stack(rows[0], len(siblings))
         for index in range(len(siblings)):
             if index:
                 rows.append(self.tree(siblings[index]))
-            if stack is not None and _type_of(rows[index]) == kind:
+            if stack is not None and type_of(rows[index]) == kind:
                 rows.append(_move_into(stack, index, stack.flatten(rows.pop())))
             else:
                 stack = None
@@ -138,15 +146,9 @@ class _Reader:
 
 
 def _record(children: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A field cannot start with a digit, so a number gets `_` before it."""
-    fields: dict[str, Any] = {}
-    for key, child in sorted(children.items()):
-        field = f"_{key}" if key.isdecimal() else key
-        if field != key and field in children:
-            raise LoadError(f"the weights have siblings `{key}` and `{field}`, which is its field")
-        if child is not None:
-            fields[field] = child
-    return fields or None
+    fields = spellable(children)
+    found = {fields[key]: child for key, child in sorted(children.items()) if child is not None}
+    return found or None
 
 
 def _require_array(leaf: object, name: str) -> Array:
@@ -155,7 +157,7 @@ def _require_array(leaf: object, name: str) -> Array:
     return array
 
 
-def _type_of(tree: Any) -> Any:
+def type_of(tree: Any) -> Any:
     return tree if tree is None else map_leaves(lambda leaf, _: [leaf.dtype, leaf.shape], tree)
 
 

@@ -13,6 +13,10 @@ def kina_opt() -> int:
     return _start_short("kina.tools.kina_opt")
 
 
+def kina_import() -> int:
+    return _start("kina.tools.kina_import")
+
+
 def kina_lsp() -> int:
     return _start("kina.tools.kina_lsp")
 

@@ -6,7 +6,17 @@ import sys
 import pytest
 from kit import ROOT
 
-BASE = {"errors", "files", "limits", "settings", "signature", "sizes", "specialisation", "symbolic"}
+BASE = {
+    "errors",
+    "files",
+    "limits",
+    "names",
+    "settings",
+    "signature",
+    "sizes",
+    "specialisation",
+    "symbolic",
+}
 MAY_IMPORT = {
     **dict.fromkeys(BASE, BASE),
     "dialects": BASE | {"xdsl", "numpy"},
@@ -19,7 +29,7 @@ MAY_IMPORT = {
     "runtime": BASE | {"numpy"},
 }
 MAY_IMPORT["compiler"] = {*MAY_IMPORT, "kina", "xdsl", "numpy"}
-MAY_IMPORT["torch"] = BASE | {"compiler", "runtime"}
+MAY_IMPORT["torch"] = BASE | {"compiler", "frontend", "runtime", "numpy"}
 MAY_IMPORT["notebook"] = BASE | {"compiler"}
 MAY_IMPORT["lsp"] = {"kina", "dialects", "frontend", "lsprotocol", "pygls"}
 MAY_IMPORT["highlight"] = {"pygments"}

@@ -11,7 +11,8 @@ from pygments.lexers import get_lexer_for_filename
 
 from kina.frontend import Source, tokenize
 from kina.frontend.builtins import BUILTINS, PREDEFINED
-from kina.frontend.syntax.lexer import CONSTANTS, KEYWORDS
+from kina.frontend.syntax.lexer import CONSTANTS
+from kina.names import KEYWORDS
 
 EXTENSION = ROOT / "editors" / "vscode"
 SCOPES = {

@@ -7,7 +7,8 @@ from kina import limits
 from kina.frontend.diagnostics import Code, Failure, Label
 from kina.frontend.source import Span
 from kina.frontend.syntax import tree as syntax
-from kina.frontend.syntax.lexer import CONSTANTS, KEYWORDS, Token
+from kina.frontend.syntax.lexer import CONSTANTS, Token
+from kina.names import KEYWORDS
 
 
 class Cursor:

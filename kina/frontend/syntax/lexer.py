@@ -9,19 +9,12 @@ from kina import limits
 from kina.dialects.kina import Placement
 from kina.frontend.diagnostics import Code, Failure, suggestion
 from kina.frontend.source import Source, Span
-
-KEYWORDS = frozenset(
-    {"as", "else", "fn", "handle", "if", "import", "in", "let", "tensor", "then", "type"}
-    | {"while", "with", "_"}
-)
+from kina.names import KEYWORDS, WORD_CONSTANTS
 
 Constant = bool | int | float | str | Placement
 
 CONSTANTS: dict[str, Constant] = {
-    "true": True,
-    "false": False,
-    "inf": math.inf,
-    "nan": math.nan,
+    **WORD_CONSTANTS,
     **{placement.value: placement for placement in Placement},
 }
 
