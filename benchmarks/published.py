@@ -65,7 +65,7 @@ def lora(flags: argparse.Namespace) -> Engines:
 
 def resnet50(flags: argparse.Namespace) -> Engines:
     weights, logits = resnet.load(resnet.DEFAULT_MODEL).weights, kina.jit(resnet.SOURCE).logits
-    pixels = np.random.default_rng(0).integers(0, 256, (flags.batch, 224, 224, 3), np.uint8)
+    pixels = np.random.default_rng(0).standard_normal((flags.batch, 224, 224, 3), np.float32)
     if flags.report:
         sys.exit(print(logits.report(weights, pixels)))
 
@@ -74,7 +74,7 @@ def resnet50(flags: argparse.Namespace) -> Engines:
             resnet.DEFAULT_MODEL, use_kernels=False
         )
         peer = peer.eval().to(memory_format=layout)
-        images = (torch.tensor(pixels) / 255).permute(0, 3, 1, 2).contiguous(memory_format=layout)
+        images = torch.tensor(pixels).permute(0, 3, 1, 2).contiguous(memory_format=layout)
         return torch.inference_mode()(lambda: peer(images).logits)
 
     return {

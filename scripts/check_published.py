@@ -164,7 +164,7 @@ def check_families(_: str) -> bool:
             w.data += 0.2 * torch.randn_like(w) * (w.ndim == 1)
         with tempfile.TemporaryDirectory() as name:
             peer.save_pretrained(name, max_shard_size="30KB")
-            loaded = model.load(Path(name), architecture.read(Path(name)), 32)
+            loaded = model.load(Path(name), architecture.Architecture(Path(name)), 32)
         got, want = decoder_of(loaded).read(tokens), logits_of(peer, tokens)[-1]
         passed &= report(f"logits of a tiny {family}", got, want, 1e-3)
     return passed
@@ -181,7 +181,7 @@ def check_resnet(_: str) -> bool:
     image = Image.fromarray(blotches).resize((501, 375))
     with tempfile.NamedTemporaryFile(suffix=".png") as file:
         image.save(file.name)
-        pixels = loaded.pixels(Path(file.name))
+        pixels = loaded.pixels(resnet.open_image(Path(file.name)))
     got = kina.jit(resnet.SOURCE).logits(loaded.weights, pixels[None])
     want = peer(**processor(image, return_tensors="pt")).logits.numpy()
     return report("ResNet-50's logits", got, want, 1e-3)

@@ -4,14 +4,13 @@ import argparse
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from common import command
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-# isort: split
 import numpy as np
 
 import kina
-from common import corpus
+from common import command, corpus
 from common.text import Text, add_encoding_flag, python_help
 from common.tokens import Characters
 
@@ -22,7 +21,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's help topics")
     add_encoding_flag(parser)
-    parser.add_argument("--steps", type=command.whole(1), default=10_000, help="default: 10000")
+    parser.add_argument("--steps", type=command.count, default=10_000, help="default: 10000")
     parser.add_argument("--seed", type=command.seed, default=0, help="default: 0")
     flags = parser.parse_args()
 
@@ -54,4 +53,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(command.run(main))
+    sys.exit(command.start(main))

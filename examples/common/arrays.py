@@ -1,7 +1,7 @@
 """Trees of arrays, on the host or on the GPU."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,20 +15,20 @@ def place(tree: Any, placement: str) -> Any:
 
 def zeros(tree: Any) -> Any:
     """Arrays for a parameter or a result of a compiled function."""
-    if isinstance(tree, dict):
+    if isinstance(tree, kina.TensorType):
+        dtype = {"F32": np.float32, "F64": np.float64, "I32": np.int32}[tree.dtype]
+        return place(np.zeros(tree.shape, dtype), tree.placement)
+    if hasattr(tree, "keys"):
         return {name: zeros(child) for name, child in tree.items()}
-    if isinstance(tree, tuple):
-        return tuple(map(zeros, tree))
-    dtype = {"F32": np.float32, "F64": np.float64, "I32": np.int32}[tree.dtype]
-    return place(np.zeros(tree.shape, dtype), tree.placement)
+    return tuple(map(zeros, tree))
 
 
 def leaves(tree: Any) -> Iterator[Any]:
     """In the order of the C interface: depth first, with fields sorted by name."""
     if isinstance(tree, dict):
-        tree = tuple(tree[name] for name in sorted(tree))
+        tree = tuple(child for _, child in sorted(cast(dict[str, Any], tree).items()))
     if isinstance(tree, tuple):
-        for child in tree:
+        for child in cast(tuple[Any, ...], tree):
             yield from leaves(child)
     else:
         yield tree

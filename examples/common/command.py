@@ -2,25 +2,49 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from types import ModuleType
+from typing import cast
 
 import numpy as np
 
 import kina
+
+Advance = Callable[[float, int], None]
 
 
 class Refusal(Exception):
     """A fault in what the user gave or asked for."""
 
 
+@contextmanager
+def refusing(failure: str) -> Generator[None]:
+    """For a library whose errors have no common base, and that is given the user's files."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except Exception as error:
+        raise Refusal(f"{failure}: {' '.join(str(error).split())}") from None
+
+
+def start(main: Callable[[], None]) -> int:
+    """`run`, for a command that has the process to itself."""
+    # transformers would take seconds to import PyTorch, or else say that it is missing.
+    cast(dict[str, object], sys.modules)["torch"] = None
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TQDM_DELAY", "1")  # The hub's files that are on disk need no bar.
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="replace")
+    return run(main)
+
+
 def run(main: Callable[[], None]) -> int:
     """Gives the exit status of `main`."""
-    sys.stdout.reconfigure(errors="replace")
     try:
         main()
         sys.stdout.flush()
@@ -30,9 +54,6 @@ def run(main: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         note("\ninterrupted")
         return 130
-    except kina.CompileError as error:
-        note(str(error))
-        return 1
     except (Refusal, kina.KinaError, MemoryError, OSError) as error:
         report(error)
         return 1
@@ -40,8 +61,9 @@ def run(main: Callable[[], None]) -> int:
 
 
 def report(error: Exception) -> None:
-    is_of_a_file = isinstance(error, OSError) and error.filename
-    note(f"error: {error.filename}: {error.strerror}" if is_of_a_file else f"error: {error}")
+    if isinstance(error, OSError) and error.filename:
+        return note(f"error: {error.filename}: {error.strerror}")
+    note(str(error) if isinstance(error, kina.CompileError) else f"error: {error}")
 
 
 def note(message: str) -> None:
@@ -49,9 +71,7 @@ def note(message: str) -> None:
 
 
 @contextmanager
-def progress(
-    done: int, steps: int, shown: bool = True, delay: float = 0
-) -> Iterator[Callable[[float, int], None]]:
+def progress(done: int, steps: int, shown: bool = True, delay: float = 0) -> Generator[Advance]:
     """Gives the function to call with each step's loss and its count of tokens."""
     started, total = time.perf_counter(), 0
     with optional("tqdm", "examples").tqdm(
@@ -80,55 +100,34 @@ def optional(module: str, extra: str) -> ModuleType:
         raise Refusal(f"this needs {module}: in the checkout, pip install '.[{extra}]'") from None
 
 
-def whole(least: int, most: int = 2**31 - 1) -> Callable[[str], int]:
-    def whole_number(word: str) -> int:
-        if not least <= int(word) <= most:
+def within(kind: type[int | float], least: float, most: float) -> Callable[[str], float]:
+    def number(word: str) -> float:
+        if not least <= kind(word) <= most:
             raise argparse.ArgumentTypeError(f"must be from {least} to {most}, but is {word}")
-        return int(word)
+        return kind(word)
 
-    whole_number.__name__ = "whole number"  # for the message of argparse
-    return whole_number
-
-
-def amount(word: str) -> float:
-    if not 0 <= float(word) <= 1e30:
-        raise argparse.ArgumentTypeError(f"must be from 0 to 1e30, but is {word}")
-    return float(word)
+    number.__name__ = kind.__name__  # for the message of argparse
+    return number
 
 
-def fraction(word: str) -> float:
-    if not 0 < float(word) <= 1:
-        raise argparse.ArgumentTypeError(f"must be above 0 and at most 1, but is {word}")
-    return float(word)
-
-
-def precision(word: str) -> str:
-    if word.lower() not in ("f32", "bf16"):
-        raise argparse.ArgumentTypeError(f"must be f32 or bf16, but is {word}")
-    return word.lower()
-
-
-seed = whole(0, 2**64 - 1)
+whole, count, seed = within(int, 0, 2**31 - 1), within(int, 1, 2**31 - 1), within(int, 0, 2**64 - 1)
+amount, positive = within(float, 0, 1e30), within(float, 1e-30, 1e30)
+PRECISIONS = ["f32", "bf16"]
 
 
 def add_device_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--device",
-        dest="placement",
-        action="store_const",
-        const="device",
-        default="host",
-        help="run on an NVIDIA GPU",
-    )
+    add, about = parser.add_argument, "run on an NVIDIA GPU"
+    add("--device", dest="placement", action="store_const", const="device", help=about)
+    parser.set_defaults(placement="host")
 
 
-def add_sampling_flags(parser: argparse.ArgumentParser, tokens: int) -> None:
-    """A `temperature` or a `top_k` that is not given is None."""
+def add_sampling_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that are not given are None, but for the seed."""
     add, heat = parser.add_argument, parser.add_mutually_exclusive_group().add_argument
-    add("--tokens", type=whole(0), default=tokens, help=f"the most to write (default: {tokens})")
+    add("--tokens", type=whole, help="the most to write")
     heat("--temperature", type=amount, help="divides the logits, so higher is more varied")
     heat("--argmax", dest="temperature", action="store_const", const=0.0, help="temperature 0")
-    add("--top-k", type=whole(0), metavar="K", help="choose among the K likeliest tokens; 0 is all")
+    add("--top-k", type=whole, metavar="K", help="choose among the K likeliest tokens; 0 is all")
     add("--seed", type=seed, default=0, help="default: 0")
 
 

@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
-from common import published
-from llama import architecture, template
+from common import published, tokens
+from llama.architecture import Architecture
+from llama.template import GENERATION, Template
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -16,8 +17,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     add("--adapter", type=Path, metavar="DIR", help="a LoRA adapter in PEFT's format")
 
 
-def open_model(source: str) -> tuple[Path, architecture.Architecture, template.Template]:
+def open_model(source: str, adapter: Path | None = None) -> tuple[Path, Architecture, Template]:
     """All but the weights, which take longest, so that other faults are reported first."""
-    folder = published.fetch(source, template.FILES, architecture.read, "llama")
-    sizes = architecture.read(folder)
-    return folder, sizes, template.Template(folder, sizes.vocab)
+    folder = published.fetch(source, [*tokens.FILES, GENERATION], Architecture)
+    sizes = Architecture(folder)
+    return folder, sizes, Template(tokens.load(source, folder, sizes.vocab, adapter), folder)

@@ -6,13 +6,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 import kina
 from common import published
-from common.arrays import leaves, place
+from common.arrays import place
 from common.command import Refusal, key_of, optional
 from llama.architecture import MODULES, Architecture
 
@@ -21,8 +21,7 @@ CHUNK = 64  # the tokens of a prompt that are read at once
 _PACKED_ROWS = 128
 
 
-@dataclass
-class Model:
+class Model(NamedTuple):
     architecture: Architecture
     weights: dict[str, Any]
     precision: np.dtype  # of the activations that go into products, and of the cache
@@ -47,28 +46,25 @@ def load(folder: Path, a: Architecture, bits: int, precision: str | None = None)
     bf16 = np.dtype(optional("ml_dtypes", "llama").bfloat16)
     pack = kina.jit(SOURCE).pack
 
-    def convert(name: str, tensor: np.ndarray) -> Any:
+    def convert(tensor: np.ndarray) -> Any:
         if tensor.ndim == 1 or bits == 32:
             return tensor.astype(np.float32, copy=False)
         if bits == 16:
             return tensor if tensor.itemsize == 2 else tensor.astype(bf16)
         return _packed(pack, tensor, bits)
 
-    tables = ["embed_tokens.weight", "lm_head.weight"]
-    tree = published.load_weights(folder, a.shapes(), convert, "model", tables * a.is_tied)
+    tied = ["embed_tokens", "lm_head"] * a.is_tied
+    tree = published.load_weights(folder, a.shapes(), "model", tied, convert)
     if isinstance(layers := tree["layers"], tuple):
         raise Refusal(f"the layers in {folder} have different dtypes: pass --bits 32")
 
     def matrix(module: dict[str, Any]) -> dict[str, Any]:
         return module if bits >= 16 else {"packed": module.pop("weight"), **module}
 
-    found = [matrix(tree[name]) for name in ("embed_tokens", "lm_head") if name in tree]
-    if not found:
-        raise Refusal(f"{published.CONFIG} needs {tables[0]}, but {folder} has none")
-    weights = {"tokens": found[0], "norm": tree["norm"]["weight"], "frequencies": a.frequencies}
-    # As in transformers, a head that differs is used, whatever the config says.
-    if found[1:] and not all(map(np.array_equal, leaves(found[0]), leaves(found[1]))):
-        weights["head"] = found[1]
+    table = matrix(tree["embed_tokens"])
+    weights = {"tokens": table, "norm": tree["norm"]["weight"], "frequencies": a.frequencies}
+    if "lm_head" in tree:
+        weights["head"] = matrix(tree["lm_head"])
     modules = layers["self_attn"] | layers["mlp"]
     weights["layers"] = {name: matrix(modules[f"{name}_proj"]) for name in MODULES} | {
         "norm1": layers["input_layernorm"]["weight"],
@@ -76,29 +72,24 @@ def load(folder: Path, a: Architecture, bits: int, precision: str | None = None)
     }
     if precision is None:
         # Rounding F16 weights to BF16 would lose bits, and F16 activations can overflow.
-        is_f16 = bits == 16 and found[0]["weight"].dtype == np.float16
+        is_f16 = bits == 16 and table["weight"].dtype == np.float16
         precision = "f32" if bits == 32 or is_f16 else "bf16"
     return Model(a, weights, bf16 if precision == "bf16" else np.dtype(np.float32))
 
 
 def _packed(pack: Callable[..., Any], matrix: np.ndarray, bits: int) -> dict[str, np.ndarray]:
     """A few rows at a time, so that there is one build for each width, with a small workspace."""
-    packed, rows = {}, np.zeros((_PACKED_ROWS, matrix.shape[1]), matrix.dtype)
-    for first in range(0, len(matrix), _PACKED_ROWS):
-        count = min(len(matrix) - first, _PACKED_ROWS)
-        rows[:count] = matrix[first : first + count]
-        for name, leaf in pack(rows, bits).items():
-            if name not in packed:
-                packed[name] = np.empty((len(matrix), *leaf.shape[1:]), leaf.dtype)
-            packed[name][first : first + count] = leaf[:count]
-    return packed
+    starts, shape = range(0, len(matrix), _PACKED_ROWS), (_PACKED_ROWS, matrix.shape[1])
+    parts = [pack(np.resize(matrix[n : n + _PACKED_ROWS], shape), bits) for n in starts]
+    return {name: np.concatenate([p[name] for p in parts])[: len(matrix)] for name in parts[0]}
 
 
-@dataclass
-class Sampler:
+class Sampler(NamedTuple):
     temperature: float
     top_k: int = 0
     top_p: float = 1
+    min_p: float = 0
+    repetition_penalty: float = 1
     seed: int = 0
 
 
@@ -146,7 +137,7 @@ class Decoder:
 
     def generate(self, prompt: Sequence[int]) -> Iterator[int]:
         """The tokens that follow `prompt`, until the context is full."""
-        self.writing, started = Rate(), time.perf_counter()
+        started = time.perf_counter()
         self.read(prompt)
         self.reading.seconds = time.perf_counter() - started
         while len(self._cached) < self.context:
@@ -169,7 +160,11 @@ class Decoder:
     def _pick(self) -> int:
         logits, s = self._results[1], self._sampler
         self._picked += 1
-        token = self._library.pick(logits, self._key, self._picked, s.temperature, s.top_k, s.top_p)
+        if s.repetition_penalty != 1:
+            seen = place(np.bincount(self._cached, minlength=logits.shape[0]) > 0, self._placement)
+            logits = self._library.penalise(logits, seen, s.repetition_penalty)
+        cuts = s.top_k, s.top_p, s.min_p
+        token = self._library.pick(logits, self._key, self._picked, s.temperature, *cuts)
         if (token := int(kina.to_host(token))) < 0:
             raise Refusal("the model's logits are not finite: its weights or adapter are damaged")
         return token

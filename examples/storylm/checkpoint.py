@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 import kina
 from common import published
-from common.command import Refusal
+from common.command import Refusal, optional
 from common.tokens import Characters, Pieces
 from storylm import gpt2
 from storylm.model import Model
@@ -24,8 +24,8 @@ _DRAFTS = ".checkpoint-drafts"
 class Run:
     model: Model
     settings: dict[str, Any]  # the flags that decide the result, and a digest of the text
-    state: dict[str, Any] | None  # the optimiser's, once there is a step
-    losses: np.ndarray  # one for each step that is done
+    state: dict[str, Any] | None = None  # the optimiser's, once there is a step
+    losses: np.ndarray = field(default_factory=lambda: np.zeros(0, np.float32))  # of each step
 
 
 def save(folder: Path, run: Run) -> None:
@@ -51,7 +51,8 @@ def load(path: Path) -> Run:
         raise Refusal(f"{path} is of format {version}, and this StoryLM reads up to {FORMAT}")
     try:
         if "tokenizer" in metadata:
-            tokenizer = Pieces(metadata["tokenizer"])
+            read = optional("tokenizers", "gpt2").Tokenizer.from_str
+            tokenizer = Pieces(read(metadata["tokenizer"]))
         else:
             tokenizer = Characters([metadata["alphabet"]])
         model = Model(json.loads(metadata["sizes"]), tree["params"], tokenizer)

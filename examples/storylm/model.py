@@ -28,7 +28,7 @@ class Model:
 
     def generate(
         self,
-        prompt: Sequence[int],
+        prompt: Sequence[int] | np.ndarray,
         temperature: float,
         top_k: int = 0,
         seed: int = 0,

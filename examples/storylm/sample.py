@@ -5,7 +5,9 @@ import sys
 from itertools import chain, islice
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
 from common import command
 from common.text import typed
 from common.tokens import show
@@ -19,9 +21,9 @@ def main() -> None:
     add = parser.add_argument
     add("--from", dest="source", required=True, metavar="DIR", help="a folder, or a hub name")
     add("--prompt", default="", metavar="TEXT", help="the text to continue")
-    command.add_sampling_flags(parser, tokens=500)
+    command.add_sampling_flags(parser)
     command.add_device_flag(parser)
-    parser.set_defaults(temperature=TEMPERATURE, top_k=0)
+    parser.set_defaults(tokens=500, temperature=TEMPERATURE, top_k=0)
     flags = parser.parse_args()
     prompt, model = typed(flags.prompt), open_model(flags.source)
     tokens = model.generate(
@@ -31,4 +33,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(command.run(main))
+    sys.exit(command.start(main))

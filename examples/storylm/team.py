@@ -14,6 +14,7 @@ _SIZE_VARIABLES = ["PMI_SIZE", "OMPI_COMM_WORLD_SIZE"]
 class Team:
     def __init__(self) -> None:
         self.rank, self.size = 0, 1
+        self.leads = True  # Only the leader reads and writes files, and prints.
 
     def join(self, placement: str = "host") -> None:
         launched = max(int(os.environ.get(name, 1)) for name in _SIZE_VARIABLES)
@@ -25,7 +26,7 @@ class Team:
             raise Refusal("mpi4py found no MPI library: install one, such as mpich") from None
         # This wrapper has no limit of 2 GiB on a message.
         self._world = optional("mpi4py.util.pkl5", "mpi").Intracomm(self._mpi.COMM_WORLD)
-        self.rank, self.size = self._world.rank, self._world.size
+        self.rank, self.size, self.leads = self._world.rank, self._world.size, self._world.rank == 0
         if self.size < launched:
             raise Refusal("this mpiexec belongs to another MPI than the one that mpi4py loaded")
         neighbours = self._world.Split_type(self._mpi.COMM_TYPE_SHARED)
@@ -35,11 +36,6 @@ class Team:
         if placement == "device":
             # A scheduler may show each process only its own GPU.
             os.environ.setdefault("KINA_GPU", str(neighbours.rank % max(kina.gpu_count(), 1)))
-
-    @property
-    def leads(self) -> bool:
-        """Whether this is the process that reads and writes files, and prints."""
-        return self.rank == 0
 
     def broadcast(self, value: Any) -> Any:
         """The leader's `value`."""

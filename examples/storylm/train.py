@@ -3,16 +3,16 @@
 import argparse
 import shlex
 import sys
+import traceback
 from itertools import islice
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from common import command
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-# isort: split
 import numpy as np
 
-from common import corpus, runs
+from common import command, corpus, runs
 from common.command import Refusal, note, optional
 from common.tokens import show
 from storylm import checkpoint
@@ -96,9 +96,9 @@ def main(team: Team) -> None:
 if __name__ == "__main__":
     team = Team()
     try:
-        status = command.run(lambda: main(team))
+        status = command.start(lambda: main(team))
     except Exception:
-        sys.excepthook(*sys.exc_info())
+        traceback.print_exc()
         status = 1
     if status:
         team.abort()

@@ -2,6 +2,7 @@
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from storylm.checkpoint import Run
 from storylm.model import build
 from storylm.team import Team
 
+_ACCUMULATE = Path(__file__).with_name("accumulate.kina")
 _PROBED_TOKENS = 1024  # enough that a few hard ones do not look like divergence
 
 
@@ -43,9 +45,7 @@ class Trainer:
         self._total = zeros(self.library.gradient.result) if shares > 1 else None
         if parts > 1:
             self._part = zeros(self.library.gradient.result)
-            self._add = kina.jit(
-                Path(__file__).with_name("accumulate.kina"), placement=placement
-            ).add
+            self._add = kina.jit(_ACCUMULATE, placement=placement).add
         self._schedule = {
             "peak": settings["rate"],
             "warmup": settings["warmup"],
@@ -54,8 +54,8 @@ class Trainer:
 
     def examples(self, tokens: corpus.Tokens | None) -> np.ndarray:
         """This process's rows for the next step, each with one token more than the context."""
-        starts = None
-        if tokens is not None:
+        starts = np.zeros(0)
+        if tokens is not None and self.run.state:
             places = len(tokens) - self.run.settings["context"]
             starts = kina.to_host(self.library.draw(self._key, self.run.state["step"], places))
         return self._share(tokens, starts)
@@ -99,11 +99,11 @@ class Trainer:
                 advance(total / count, scored)
         return total / count
 
-    def _share(self, tokens: corpus.Tokens | None, starts: np.ndarray | None) -> np.ndarray:
+    def _share(self, tokens: corpus.Tokens | None, starts: np.ndarray) -> np.ndarray:
         rows = None if tokens is None else tokens.rows(starts, self.shape[-1]).reshape(self.shape)
         return self.team.broadcast(rows)[self.team.rank]
 
-    def _tokens_and_targets(self, rows: np.ndarray) -> tuple:
+    def _tokens_and_targets(self, rows: np.ndarray) -> tuple[Any, Any]:
         return place((rows[:, :-1].clip(0), rows[:, 1:]), self.placement)
 
     def _score(self, examples: np.ndarray) -> tuple[float, int]:

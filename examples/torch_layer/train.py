@@ -2,34 +2,38 @@
 
 import argparse
 import statistics
-import time
+import timeit
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 
 import kina.torch
 
+Gate = Callable[..., Tensor]
 
-def eager_gate(a, b, gain):
+
+def eager_gate(a: Tensor, b: Tensor, gain: Tensor) -> Tensor:
     return functional.rms_norm(functional.gelu(a, approximate="tanh") * b, gain.shape, gain, 1e-6)
 
 
 class Model(nn.Module):
-    def __init__(self, gate, width):
+    def __init__(self, gate: Gate, width: int) -> None:
         super().__init__()
         self.gate, self.gain = gate, nn.Parameter(torch.ones(width))
         self.a, self.b, self.out = nn.Linear(8, width), nn.Linear(8, width), nn.Linear(width, 1)
 
-    def forward(self, x):
+    def forward(self, x: Tensor) -> Tensor:
         return self.out(self.gate(self.a(x), self.b(x), self.gain))
 
 
-def train(model, rows):
+def train(model: Model, rows: int) -> None:
     x = torch.randn(rows, 8)
     target = x[:, :1] * x[:, 1:2]
-    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-3), []
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-3), list[float]()
     for _ in range(30):
         optimizer.zero_grad()
         loss = functional.mse_loss(model(x), target)
@@ -39,35 +43,25 @@ def train(model, rows):
     print(f"30 steps take the loss {losses[0]:.3f} to {losses[-1]:.3f}")
 
 
-def median_ms(work, repeats):
-    times = []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        work()
-        times.append(time.perf_counter() - start)
-    return 1000 * statistics.median(times)
-
-
-def compare(kina_gate, rows, width, repeats):
+def compare(kina_gate: Gate, rows: int, width: int, repeats: int) -> None:
     a, b, cotangent = torch.randn(3, rows, width)
     inputs = [x.requires_grad_() for x in (a, b, torch.randn(width))]
 
-    def forward(gate):
+    def forward(gate: Gate) -> Tensor:
         with torch.no_grad():
             return gate(*inputs)
 
-    def both(gate):
+    def both(gate: Gate) -> tuple[Tensor, ...]:
         return torch.autograd.grad(gate(*inputs), inputs, cotangent)
 
     for title, run in ("forward", forward), ("forward and backward", both):
         torch.testing.assert_close(run(kina_gate), run(eager_gate), rtol=1e-3, atol=1e-3)
-        eager, ours = (
-            median_ms(lambda g=g, run=run: run(g), repeats) for g in (eager_gate, kina_gate)
-        )
+        timers = (timeit.Timer(partial(run, gate)) for gate in (eager_gate, kina_gate))
+        eager, ours = (1000 * statistics.median(timer.repeat(repeats, 1)) for timer in timers)
         print(f"{title}: eager {eager:.2f} ms, Kina {ours:.2f} ms, eager / Kina {eager / ours:.2f}")
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=4096)
     parser.add_argument("--width", type=int, default=512)

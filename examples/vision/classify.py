@@ -4,11 +4,11 @@ import argparse
 import sys
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from common import command
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-# isort: split
 import kina
+from common import command
 from common.arrays import place
 from vision import resnet
 
@@ -18,7 +18,7 @@ def main() -> None:
     add, about = parser.add_argument, f"a hub name or a folder (default: {resnet.DEFAULT_MODEL})"
     add("images", nargs="+", type=Path, metavar="IMAGE", help="a JPEG, a PNG or the like")
     add("--from", dest="source", default=resnet.DEFAULT_MODEL, metavar="MODEL", help=about)
-    add("--top", type=command.whole(1), default=5, metavar="K", help="classes to list (default: 5)")
+    add("--top", type=command.count, default=5, metavar="K", help="classes to list (default: 5)")
     command.add_device_flag(parser)
     flags = parser.parse_args()
 
@@ -28,14 +28,14 @@ def main() -> None:
     unread = 0
     for path in flags.images:
         try:
-            pixels = place(model.pixels(path), flags.placement)
-        except (command.Refusal, OSError) as error:
+            pixels = place(model.pixels(resnet.open_image(path)), flags.placement)
+        except command.Refusal as error:
             if not flags.images[1:]:
                 raise
             command.report(error)
             unread += 1
             continue
-        chances, classes = kina.to_host(classify(weights, pixels, top))
+        chances, classes = kina.to_host(classify(weights, pixels, top, model.is_multi_label))
         if flags.images[1:]:
             print(f"{path}:")
         for chance, index in zip(chances, classes, strict=True):
@@ -45,4 +45,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(command.run(main))
+    sys.exit(command.start(main))

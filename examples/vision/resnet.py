@@ -1,140 +1,113 @@
 """A published ResNet's weights as `model.kina` takes them, and the pixels that it expects."""
 
-from dataclasses import dataclass
+import warnings
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from common import published
-from common.command import Refusal, optional
-from common.published import Config
+from common.command import Refusal, optional, refusing
+from common.published import Config, Shapes
 
 SOURCE = Path(__file__).with_name("model.kina")
 DEFAULT_MODEL = "microsoft/resnet-50"
 
-_PREPROCESSOR = "preprocessor_config.json"
-_HARMLESS = """_name_or_path _out_features _out_indices architectures dtype label2id out_features
-    out_indices problem_type stage_names torch_dtype transformers_version"""
+_PREPROCESSOR, _PROCESSOR = "preprocessor_config.json", "ConvNextImageProcessor"
+_HARMLESS = "*out_features *out_indices architectures label2id stage_names"
 _SQUASHED_FROM = 384  # At this size and above, transformers scales to a square and crops nothing.
-_LONGEST_SCALED = 4096  # Of a longer strip only the centre is scaled, or it could take gigabytes.
+_LONGEST_STRIP = 20  # Of a longer one only the centre is scaled, or it could take gigabytes.
+_MULTI_LABEL = "multi_label_classification"
+_ORIENTATION = 0x0112
 
 
-@dataclass
-class Model:
+class Model(NamedTuple):
     weights: dict[str, Any]
     labels: list[str]
-    size: int  # the side of the square that the model sees
-    crop: float  # the share of an image's shorter side that is in that square
-    resample: int  # Pillow's number for a filter
+    is_multi_label: bool
+    processor: Any  # transformers', which scales, crops and normalises
 
-    def pixels(self, path: Path) -> np.ndarray:
-        """Bytes of the shape [size, size, 3]."""
-        image, size = _open_upright(path), self.size
-        if size >= _SQUASHED_FROM:
-            return np.asarray(image.resize((size, size), self.resample))
-        width, height = (int(int(size / self.crop) * side / min(image.size)) for side in image.size)
-        left, top = (width - size) // 2, (height - size) // 2
-        box = (left, top, left + size, top + size)
-        if max(width, height) > _LONGEST_SCALED:
-            box = tuple(np.multiply(box, 2 * image.size) / (2 * (width, height)))
-            return np.asarray(image.resize((size, size), self.resample, box))
-        return np.asarray(image.resize((width, height), self.resample).crop(box))
+    def pixels(self, image: Any) -> np.ndarray:
+        """Floats of the shape [height, width, 3], from an RGB image of Pillow."""
+        if self.processor.size["shortest_edge"] < _SQUASHED_FROM:
+            x, y = (max(side - _LONGEST_STRIP * min(image.size), 0) // 2 for side in image.size)
+            image = image.crop((x, y, image.width - x, image.height - y))
+        found = self.processor(image, input_data_format="channels_last")["pixel_values"][0]
+        return np.ascontiguousarray(found.transpose(1, 2, 0), np.float32)
 
 
-def _open_upright(path: Path) -> Any:
+def open_image(path: Path) -> Any:
+    """As a viewer shows it: upright, and white where it is transparent."""
     pillow, operations = optional("PIL.Image", "vision"), optional("PIL.ImageOps", "vision")
-    with path.open("rb") as file:
-        try:
-            image = operations.exif_transpose(saved := pillow.open(file))
-        except pillow.UnidentifiedImageError:
-            raise Refusal(f"{path} is not an image of a kind that Pillow reads") from None
-        except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-            raise Refusal(f"cannot read the image {path}: {error}") from None
-    # `convert` would clip deeper greys at 255, and not scale them.
-    if image.mode.startswith("I;16") or (image.mode, saved.format) == ("I", "PPM"):
-        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    elif image.mode in ("I", "F"):
-        grey = np.asarray(image)
-        if not 0 <= grey.min() <= grey.max() <= 1:
-            raise Refusal(
-                f"{path} has values from {grey.min():g} to {grey.max():g}, and does not say "
-                "which is white: save it with 8 or 16 unsigned bits"
-            )
-        image = pillow.fromarray(np.rint(255 * grey).astype(np.uint8))
-    # What is transparent shows white, as it does in a viewer.
-    white = pillow.new("RGBA", image.size, "white")
-    return pillow.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    quietly = warnings.catch_warnings(action="ignore")  # Pillow warns of odd metadata.
+    with refusing(f"cannot read the image {path}"), quietly, pillow.open(path) as saved:
+        # `convert` would clip deeper greys at 255, and not scale them.
+        is_deep = saved.mode.startswith(("I", "F"))
+        image = (pillow.fromarray(_grey_bytes(saved, path)) if is_deep else saved).convert("RGBA")
+        image = pillow.alpha_composite(pillow.new("RGBA", image.size, "white"), image)
+        # Turning an image writes its tags again, which can fail, so it gets only this one.
+        with suppress(Exception):
+            image.getexif()[_ORIENTATION] = saved.getexif()[_ORIENTATION]
+    return operations.exif_transpose(image).convert("RGB")
+
+
+def _grey_bytes(image: Any, path: Path) -> np.ndarray:
+    has_16_bits = image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM")
+    grey, white = np.asarray(image), 65535 if has_16_bits else 1
+    if not 0 <= grey.min() <= grey.max() <= white:
+        raise Refusal(
+            f"{path} has values from {grey.min():g} to {grey.max():g}, and does not say "
+            "which is white: save it with 8 or 16 unsigned bits"
+        )
+    shown = np.where(grey == image.info.get("transparency", -1), 1, grey / white)
+    return np.rint(255 * shown).astype(np.uint8)
 
 
 def load(source: str) -> Model:
-    folder = published.fetch(source, [_PREPROCESSOR], _read_config, "vision")
-    shapes, labels = _read_config(folder)
-    tree = published.load_weights(folder, shapes, _outputs_last, "resnet")
+    folder = published.fetch(source, [_PREPROCESSOR], _read_config)
+    shapes, labels, is_multi_label = _read_config(folder)
+    tree = published.load_weights(folder, shapes, "resnet", [], _outputs_last)
+    stages = (stage["layers"] for stage in tree["encoder"]["stages"])
     weights = {
         "stem": tree["embedder"]["embedder"],
-        "stages": tuple(_stage(stage["layers"]) for stage in tree["encoder"]["stages"]),
+        "stages": tuple({"first": first, "rest": _stacked(*rest)} for first, *rest in stages),
         "classifier": tree["classifier"]["_1"],
     }
-    config = Config.load(folder / _PREPROCESSOR)
-    for name in "do_resize", "do_rescale", "do_normalize":
-        config.choice(name, True)
-    config.choice("rescale_factor", 1 / 255)
-    for ours, theirs in ("mean", "image_mean"), ("deviation", "image_std"):
-        weights[ours] = _channels(config, theirs)
-    if not weights["deviation"].all():
-        raise config.refusal("image_std", "pixels cannot be divided by 0")
-    if isinstance(size := config.get("size", int | dict), dict):
-        config.values["size"] = size.get("shortest_edge")
-    size, crop = config.size("size"), config.number("crop_pct", 0.875)
-    if crop > 1:
-        raise config.refusal("crop_pct", "it is a share of the image, so at most 1")
-    model = Model(weights, labels, size, crop, config.choice("resample", 3, 0, 1, 2, 4, 5))
-    config.refuse_unread("feature_extractor_type image_processor_type")
+    config, pillow = Config.load(folder / _PREPROCESSOR), optional("PIL.Image", "vision")
+    config.choice("feature_extractor_type", "ConvNextFeatureExtractor")
+    config.choice("image_processor_type", *(_PROCESSOR + kind for kind in ("", "Fast", "Pil")))
+    kind = published.transformers().ConvNextImageProcessorPil
+    with refusing(f"{config.where} cannot prepare an image"), np.errstate(all="raise"):
+        model = Model(weights, labels, is_multi_label, kind.from_dict(config.values))
+        model.pixels(pillow.new("RGB", (8, 8)))
     return model
 
 
-def _channels(config: Config, name: str) -> np.ndarray:
-    """A number for each of red, green and blue."""
-    values = config.get(name, object, 0.5)
-    values = values if isinstance(values, list) else [values] * 3
-    if len(values) != 3 or not all(type(v) in (int, float) and abs(v) < 1e30 for v in values):
-        raise config.refusal(name, "it must be a number, or a list of three")
-    return np.array(values, np.float32)
-
-
-def _outputs_last(_: str, tensor: np.ndarray) -> np.ndarray:
+def _outputs_last(tensor: np.ndarray) -> np.ndarray:
     """PyTorch keeps a kernel as [out, in, height, width], and Kina as [height, width, in, out]."""
     moved = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T
     return np.ascontiguousarray(moved, np.float32)
 
 
-def _stage(blocks: tuple[Any, ...]) -> dict[str, Any]:
-    def stack(*trees: Any) -> Any:
-        if isinstance(trees[0], dict):
-            return {name: stack(*(tree[name] for tree in trees)) for name in trees[0]}
-        return tuple(map(stack, *trees)) if isinstance(trees[0], tuple) else np.stack(trees)
-
-    return {"first": blocks[0], "rest": stack(*blocks[1:])}
+def _stacked(*trees: Any) -> Any:
+    if hasattr(trees[0], "keys"):
+        return {name: _stacked(*(tree[name] for tree in trees)) for name in trees[0]}
+    return tuple(map(_stacked, *trees)) if isinstance(trees[0], tuple) else np.stack(trees)
 
 
-def _read_config(folder: Path) -> tuple[dict[str, tuple[int, ...] | None], list[str]]:
-    """The tensors that the model has, and the names of its classes."""
-    config = Config.load(folder / published.CONFIG)
-    fixed = {"model_type": "resnet", "layer_type": "bottleneck", "hidden_act": "relu"}
-    fixed |= {
-        "num_channels": 3,
-        "downsample_in_first_stage": False,
-        "downsample_in_bottleneck": False,
-    }
-    for name, value in fixed.items():
-        config.choice(name, value)
-    depths, widths = (config.get(name, list, []) for name in ("depths", "hidden_sizes"))
+def _read_config(folder: Path) -> tuple[Shapes, list[str], bool]:
+    """The tensors that the model has, the names of its classes, and whether several can hold."""
+    config = Config.of_model(folder, "resnet")
+    config.require(layer_type="bottleneck", hidden_act="relu", num_channels=3)
+    config.require(downsample_in_first_stage=False, downsample_in_bottleneck=False)
+    depths, widths = config.get("depths", []), config.get("hidden_sizes")
     for name, sizes in ("depths", depths), ("hidden_sizes", widths):
-        if len(sizes) != 4 or not all(type(size) is int and size > 1 for size in sizes):
+        if len(sizes) != 4 or min(sizes) < 2:
             raise config.refusal(name, "it needs four whole numbers above 1")
-    names = config.get("id2label", dict, {"0": "LABEL_0", "1": "LABEL_1"})
-    labels = [names.get(str(n), str(n)) for n in range(len(names))]
+    names = config.get("id2label")
+    labels = [names.get(n, str(n)) for n in range(len(names))]
+    problem = config.choice("problem_type", "single_label_classification", _MULTI_LABEL)
     inputs = config.size("embedding_size")
     config.refuse_unread(_HARMLESS)
 
@@ -149,12 +122,11 @@ def _read_config(folder: Path) -> tuple[dict[str, tuple[int, ...] | None], list[
             shapes |= _unit(f"{block}.layer.2", width // 4, width, 1)
             inputs = width
     shapes |= {"classifier.1.weight": (len(labels), inputs), "classifier.1.bias": (len(labels),)}
-    return shapes, labels
+    return shapes, labels, problem == _MULTI_LABEL or len(labels) == 1
 
 
-def _unit(name: str, inputs: int, outputs: int, size: int) -> dict[str, tuple[int, ...] | None]:
-    parts = dict.fromkeys(["weight", "bias", "running_mean", "running_var"], (outputs,))
-    norm = {
-        f"{name}.normalization.{k}": v for k, v in (parts | {"num_batches_tracked": None}).items()
-    }
-    return norm | {f"{name}.convolution.weight": (outputs, inputs, size, size)}
+def _unit(name: str, inputs: int, outputs: int, size: int) -> Shapes:
+    shapes: Shapes = {f"{name}.convolution.weight": (outputs, inputs, size, size)}
+    for part in "weight", "bias", "running_mean", "running_var":
+        shapes[f"{name}.normalization.{part}"] = (outputs,)
+    return shapes | {f"{name}.normalization.num_batches_tracked": None}

@@ -26,6 +26,7 @@ LLAMA = {
     "max_position_embeddings": 160,
     "rms_norm_eps": 1e-5,
     "tie_word_embeddings": True,
+    "eos_token_id": END,
 }
 # All that differs from the above: biases, a head of its own, a window and scaled positions.
 QWEN = LLAMA | {
@@ -44,7 +45,7 @@ def publish(folder, config):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     rng, weights = np.random.default_rng(0), {}
-    for name, shape in architecture.read(folder).shapes().items():
+    for name, shape in architecture.Architecture(folder).shapes().items():
         if shape and not (name == "lm_head.weight" and config["tie_word_embeddings"]):
             w = rng.normal("norm" in name, 0.15, shape).astype(ml_dtypes.bfloat16)
             weights[name if name == "lm_head.weight" else f"model.{name}"] = w
@@ -56,7 +57,7 @@ def publish(folder, config):
     tokenizer = ByteLevelBPETokenizer({piece: n for n, piece in enumerate(alphabet)}, [])
     tokenizer.add_special_tokens(["<end>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"eos_token": {"content": "<end>"}, "chat_template": TEMPLATE}
+    settings = {"eos_token": "<end>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return {name: w.astype(np.float64) for name, w in weights.items()}
 

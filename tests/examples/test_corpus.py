@@ -1,12 +1,13 @@
 """Reading text, however it was saved."""
 
 import os
+import tempfile
 import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 
 from common import corpus, text
 from common.command import Refusal
@@ -17,9 +18,8 @@ TEXT = "café, кошка\n\n猫 🐈 قطة\n"
 
 
 @pytest.fixture(autouse=True, params=[1, 7, 1 << 16])
-def piece_size(request, monkeypatch, tmp_path):
-    monkeypatch.setattr(text, "PIECE_BYTES", request.param)
-    monkeypatch.setenv("KINA_CACHE_DIR", str(tmp_path))
+def piece_size(request, monkeypatch):
+    monkeypatch.setattr(text, "PIECE_CHARACTERS", request.param)
 
 
 def whole(tokens):
@@ -53,7 +53,7 @@ def test_a_named_encoding(tmp_path):
         (b"\xef\xbb\xbf", None, "is empty$"),
         (b" \r\n", None, "is empty, but for white space"),
         (b"a\r\ncaf\xe9 b", None, "cannot decode .* line 2 has the byte 0xe9.*--encoding"),
-        ("plain".encode("utf-16-le"), None, "cannot decode .* NUL bytes"),
+        ("plain".encode("utf-16-le"), None, "cannot decode .* line 1 has the byte 0x00"),
         ("odd".encode("utf-16")[:-1], None, "cannot decode .* as utf-16"),
         (b"text", "hex", "no text encoding named 'hex'"),
     ],
@@ -72,12 +72,11 @@ def test_a_pipe():
     os.close(reader)
 
 
-def test_a_file_that_changes_while_it_is_read(tmp_path):
+def test_a_file_may_change_after_it_is_opened(tmp_path):
     (tmp_path / "t").write_text("one " * 9999)
     read = Text(tmp_path / "t")
     (tmp_path / "t").write_text("two " * 9999)
-    with pytest.raises(Refusal, match="changed"):
-        list(read)
+    assert "".join(read) == "one " * 9999
 
 
 def test_nine_tenths_train():
@@ -92,30 +91,16 @@ def test_pieces_get_the_tokens_of_the_whole_text():
     sample = "it's  a cat.\n\n  Isn't\tit?   \n猫 12 345\n"
     trained = ByteLevelBPETokenizer()
     trained.train_from_iterator([sample] * 3, show_progress=False)
-    pieces = Pieces(trained.to_str())
+    pieces = Pieces(Tokenizer.from_str(trained.to_str()))
     training, _ = corpus.split(Text(sample * 10), pieces, least=(2, 2))
     assert whole(training) == trained.encode(sample * 9).ids
 
 
-def test_a_text_is_tokenised_once_unless_its_file_is_damaged(monkeypatch):
-    characters, read = Characters(TEXT), Text(TEXT)
-    want = whole(corpus.split(read, characters, (1, 1))[0])
-    with monkeypatch.context() as patch:
-        patch.setattr(characters, "encode", None)
-        assert whole(corpus.split(read, characters, (1, 1))[0]) == want
-    (path,) = corpus.cache_folder().iterdir()
-    for size in 20, 5, 0:
-        os.truncate(path, size)
-        assert whole(corpus.split(read, characters, (1, 1))[0]) == want
-
-
-def test_the_cache_is_bounded_and_may_be_unwritable(tmp_path, monkeypatch):
-    for n in range(1, 12):
-        corpus.split(Text(TEXT * n), Characters(TEXT), (1, 1))
-    assert len(os.listdir(corpus.cache_folder())) == 8
-    (tmp_path / "file").touch()
-    monkeypatch.setenv("KINA_CACHE_DIR", str(tmp_path / "file"))
-    assert sum(map(len, corpus.split(Text(TEXT), Characters(TEXT), (1, 1)))) == len(TEXT)
+def test_no_file_is_left_for_others_to_read(tmp_path, monkeypatch):
+    monkeypatch.setenv("KINA_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    parts = corpus.split(Text(TEXT), Characters(TEXT), (1, 1))
+    assert sum(map(len, parts)) == len(TEXT) and not os.listdir(tmp_path)
 
 
 @pytest.mark.parametrize("count", [1, 6, 7])

@@ -75,7 +75,7 @@ def test_published_weights_give_gpt2s_logits(published):
     model = checkpoint.open_model(str(folder))
     tokens = model.tokenizer.encode("a 猫 is")
     np.testing.assert_allclose(forward(model, tokens), gpt2_in_numpy(weights, tokens), atol=1e-4)
-    assert [*model.tokenizer.stream(tokens.tolist())] == ["a", " ", "", "", "猫", " ", "i", "s"]
+    assert [*model.tokenizer.stream(tokens.tolist())] == ["a", " ", "", "", "猫", " ", "i", "s", ""]
 
 
 def test_a_stream_ends_with_what_it_held_back(published):
@@ -149,7 +149,7 @@ def test_a_fine_tuned_run_stands_alone(published, text, call):
         ({"n_layer": 3}, "needs h.2."),
         ({"n_positions": 9}, "wpe.weight of shape [9, 16]"),
         ({"tie_word_embeddings": False}, "needs lm_head.weight"),
-        ({"n_head": None}, "whole number for n_head"),
+        ({"n_head": None}, "n_head"),
         ({"vocab_size": 100}, "257 tokens"),
     ],
 )

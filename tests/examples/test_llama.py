@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 
+import ml_dtypes
 import numpy as np
 import pytest
 from kit import ROOT, command, needs
@@ -39,7 +40,7 @@ def ask(llama, call, monkeypatch):
 
 
 def decoder_of(folder, bits):
-    loaded = model.load(folder, architecture.read(folder), bits)
+    loaded = model.load(folder, architecture.Architecture(folder), bits)
     return model.Decoder(loaded, 160, model.Sampler(0))
 
 
@@ -76,19 +77,20 @@ def test_fewer_bits_differ_only_by_rounding(llama, bits):
     want = logits_in_numpy(LLAMA, weights, TOKENS[:30])[-1]
     got = decoder_of(llama[0], bits).read(TOKENS[:30])
     assert 1e-4 < np.linalg.norm(got - want) / np.linalg.norm(want) < 0.08
+    assert (got != got.astype(ml_dtypes.bfloat16)).mean() > 0.9  # The logits are not rounded.
 
 
 @pytest.mark.parametrize(
-    ("top_k", "top_p", "want"),
-    [(0, 1, [0.1, 0.2, 0.7]), (2, 0.9, [0, 2 / 9, 7 / 9]), (0, 0.6, [0, 0, 1])],
+    ("cuts", "want"),
+    [((0, 1, 0), [0.1, 0.2, 0.7]), ((2, 0.9, 0), [0, 2 / 9, 7 / 9]), ((0, 0.8, 0.3), [0, 0, 1])],
 )
-def test_the_sampler(top_k, top_p, want):
+def test_the_sampler(cuts, want):
     pick, key = kina.jit(model.SOURCE).pick, np.zeros(2, np.uint32)
     logits = np.float32([-99, *2 * np.log([0.1, 0.2, 0.7])])
-    counts = np.bincount([pick(logits, key, n, 2.0, top_k, top_p) for n in range(3000)])
+    counts = np.bincount([pick(logits, key, n, 2.0, *cuts) for n in range(3000)])
     np.testing.assert_allclose(counts[1:] / 3000, want, atol=0.025)
-    assert pick(logits, key, 0, 0.0, top_k, top_p) == 3
-    assert pick(logits * np.nan, key, 0, 0.0, top_k, top_p) == -1
+    assert pick(logits, key, 0, 0.0, *cuts) == 3
+    assert pick(logits * np.nan, key, 0, 0.0, *cuts) == -1
 
 
 def test_a_prompt_and_raw_text(llama, ask):
@@ -121,10 +123,34 @@ def test_a_reply_ends_at_a_stop_token_or_a_full_context(llama, ask):
     status, _, errors = ask("--raw", "--prompt", "x" * 99, "--context=50")
     assert status == 1 and "99 tokens" in errors and "--context may be up to 160" in errors
     prompt = open_model(str(llama[0]))[2].raw("hi")
-    advice = {"eos_token_id": [3, *greedy_in_numpy(LLAMA, llama[1], prompt, 1)], "min_p": 0.1}
+    advice = {"eos_token_id": [3, *greedy_in_numpy(LLAMA, llama[1], prompt, 1)]}
     (llama[0] / "generation_config.json").write_text(json.dumps(advice))
-    _, output, errors = ask("--argmax", "--raw", "--prompt=hi")
-    assert output == "hi\n" and "min_p = 0.1" in errors
+    assert ask("--argmax", "--raw", "--prompt=hi")[1] == "hi\n"
+
+
+def test_a_full_context_drops_its_oldest_turns_and_clear_drops_all(llama, ask):
+    first, long = reply_in_numpy(llama, "u:one<end>a:"), "x" * 135
+    _, output, errors = ask("--argmax", typed=f"{long}\none\n/clear\none")
+    assert "dropped its 2 oldest turns" in errors and "tokens is full" not in errors
+    assert output.endswith(f"\n{first}\n") and errors.count("wrote 6 tokens") == 3
+
+
+def test_the_repetition_penalty_covers_the_prompt_and_the_reply(llama, ask):
+    (llama[0] / "generation_config.json").write_text('{"repetition_penalty":0.5,"num_beams":1}')
+    pieces = open_model(str(llama[0]))[2].pieces
+    tokens = pieces.encode("u:hi<end>a:").tolist()
+    for _ in range(6):
+        z = logits_in_numpy(LLAMA, llama[1], tokens)[-1]
+        z[tokens] = np.where(z[tokens] < 0, z[tokens] * 0.5, z[tokens] / 0.5)
+        tokens.append(int(z.argmax()))
+    want, plain = pieces.inner.decode(tokens[-6:]), reply_in_numpy(llama, "u:hi<end>a:")
+    assert ask("--argmax", "--prompt=hi")[1] == f"{want}\n" != f"{plain}\n"
+    assert ask("--argmax", "--prompt=hi", "--repetition-penalty=1")[1] == f"{plain}\n"
+
+
+def test_a_reply_ends_where_a_template_of_plain_text_ends_a_turn():
+    assert "".join(chat.until("\nUser:", ["a\n", "Us", "age\nU", "ser: b", "c"])) == "a\nUsage"
+    assert [*chat.until("", ["a", "b"])] == ["a", "b", ""]
 
 
 @pytest.mark.parametrize(
@@ -134,11 +160,11 @@ def test_a_reply_ends_at_a_stop_token_or_a_full_context(llama, ask):
         ({"hidden_act": "gelu"}, "hidden_act = 'gelu'"),
         ({"no_rope_layers": [1, 0]}, "no_rope_layers = [1, 0]"),
         ({"sliding_window": 8}, "sliding_window = 8"),
-        ({"rope_scaling": {"type": "longrope"}}, "rope_type = 'longrope'"),
+        ({"rope_scaling": {"type": "longrope"}}, "'longrope'"),
         ({"rope_scaling": {"type": "yarn", "factor": 2, "mscale": 1}}, "mscale = 1"),
         (QWEN | {"max_window_layers": 1}, "max_window_layers = 1"),
         ({"num_key_value_heads": 3}, "num_key_value_heads = 3"),
-        ({"rms_norm_eps": "small"}, "number for rms_norm_eps"),
+        ({"rms_norm_eps": "small"}, "rms_norm_eps"),
         ({"attention_bias": True}, "needs layers.0.self_attn.k_proj.bias"),
         ({"tie_word_embeddings": False}, "needs lm_head.weight"),
         ({"num_hidden_layers": 1}, "has the tensor layers.1."),
@@ -157,7 +183,9 @@ def test_a_head_that_differs_is_used_although_the_config_ties_it(llama):
     for sign in 1, -1:
         head = (sign * weights["model.embed_tokens.weight"]).astype(np.float32)
         save_file(tensors | {"lm_head.weight": head}, folder / "model.safetensors")
-        assert ("head" in model.load(folder, architecture.read(folder), 32).weights) == (sign < 0)
+        assert ("head" in model.load(folder, architecture.Architecture(folder), 32).weights) == (
+            sign < 0
+        )
 
 
 @pytest.mark.parametrize(
@@ -173,7 +201,10 @@ def test_scaled_rotary_positions(tmp_path, scaling, slowed, scale):
     (tmp_path / "config.json").write_text(
         json.dumps(LLAMA | {"head_dim": 8, "rope_scaling": scaling})
     )
-    sizes, want = architecture.read(tmp_path), 0.1 ** np.arange(4) * (1 - 0.75 * np.array(slowed))
+    sizes, want = (
+        architecture.Architecture(tmp_path),
+        0.1 ** np.arange(4) * (1 - 0.75 * np.array(slowed)),
+    )
     np.testing.assert_allclose(sizes.frequencies, want, rtol=3e-3)
     assert sizes.scale == pytest.approx(scale / np.sqrt(8))
 
@@ -182,9 +213,9 @@ def test_templates(llama):
     folder, messages = llama[0], [{"role": "user", "content": "é"}]
     for source, want in [
         ("{{ messages[0] | tojson }}{{ eos_token }}", '{"role": "user", "content": "é"}<end>'),
-        ("{{ raise_exception('no system') }}", "refused the conversation: no system"),
-        ("{{ messages.append(1) }}", "refused the conversation: .*unsafe"),
-        ("{% if %}", "cannot read the chat template"),
+        ("{{ raise_exception('no system') }}", "failed: no system"),
+        ("{{ messages.append(1) }}", "failed: .*unsafe"),
+        ("{% if %}", "failed: Expected an expression"),
         ("", "no chat template"),
     ]:
         (folder / "chat_template.jinja").write_text(source, "utf-8")
@@ -195,13 +226,13 @@ def test_templates(llama):
 
 
 def test_sentencepiece_tokens_keep_their_spaces_and_bytes():
-    names = ["▁a", "▁b", "<0xC3>", "<0xA9>"]
+    names = ["▁a", "▁b", "<0xC3>", "<0xA9>", "<0x0A>"]
     tokenizer = Tokenizer(models.BPE({name: n for n, name in enumerate(names)}, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    pieces = Pieces(tokenizer.to_str())
-    assert "".join(pieces.stream([1, 2, 3], after=[0])) == " bé"
-    assert b"".join(export.spellings(pieces, 4)).decode() == " a bé"
+    pieces = Pieces(tokenizer)
+    assert "".join(pieces.stream([1, 2, 3])) == " bé"
+    assert "".join(pieces.stream([0, 4, 2, 1, 99, 2], is_start=True)) == "a\n\ufffd b\ufffd"
 
 
 def test_the_c_program(llama, call, tmp_path_factory):
@@ -244,7 +275,11 @@ def test_a_model_may_advise_the_likeliest_token(llama, ask, advice):
         ("generation_config.json", b'{"top_k": true}', "True, but it must be a whole number"),
         ("generation_config.json", b'{"eos_token_id": ["2"]}', "id is a whole number"),
         ("generation_config.json", b'{"top_k": 1,}', "not valid JSON"),
-        ("tokenizer_config.json", b'{"chat_template": ["a"]}', "no chat template"),
+        ("generation_config.json", b'{"num_beams": 4}', "num_beams = 4"),
+        ("generation_config.json", b'{"forced_eos_token_id": 0}', "forced_eos_token_id = 0"),
+        ("generation_config.json", b'{"stop_strings": ["a"]}', "stop_strings = ['a']"),
+        ("generation_config.json", b'{"presence_penalty": 1}', "presence_penalty = 1"),
+        ("tokenizer_config.json", b'{"chat_template": ["a"]}', "cannot read the tokenizer"),
         ("chat_template.jinja", b"caf\xe9", "chat_template.jinja is not UTF-8"),
     ],
 )
@@ -252,6 +287,32 @@ def test_a_bad_setting_is_named(llama, ask, name, data, message):
     (llama[0] / name).write_bytes(data)
     status, _, errors = ask("--prompt=hi")
     assert status == 1 and message in errors
+
+
+def test_a_template_beside_an_adapter_is_used(llama, tmp_path_factory):
+    def prompt():
+        return open_model(str(llama[0]), adapter)[2].render([{"role": "user", "content": "a"}])
+
+    adapter = tmp_path_factory.mktemp("adapter")
+    (llama[0] / "chat_template.jinja").write_text("base")
+    assert prompt() == "base"
+    (adapter / "tokenizer_config.json").write_text('{"chat_template": "older"}', "utf-8-sig")
+    assert prompt() == "older"
+    (adapter / "chat_template.jinja").write_text("newer\r\nfile", "utf-8-sig")
+    assert prompt() == "newer\nfile"
+
+
+def test_a_command_needs_no_pytorch_and_an_import_changes_nothing(llama):
+    check = f"""import sys
+sys.path.append({str(ROOT / "examples")!r})
+before = [*sys.path], sys.excepthook
+from llama import chat, finetune
+from storylm import sample, train
+from vision import classify
+assert before == (sys.path, sys.excepthook) and "torch" not in sys.modules
+assert chat.command.start(lambda: chat.open_model({str(llama[0])!r})) == 0
+assert not sys.modules["torch"]"""
+    assert command(sys.executable, "-c", check).stderr == ""
 
 
 def test_utf16_on_standard_input_is_refused(ask):

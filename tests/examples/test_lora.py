@@ -3,10 +3,12 @@
 import io
 import json
 import sys
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import pytest
-from llama_kit import LLAMA, logits_in_numpy, publish
+from llama_kit import END, LLAMA, TEMPLATE, logits_in_numpy, publish
 from safetensors.numpy import load_file, save_file
 from story_kit import log_softmax
 
@@ -26,6 +28,8 @@ def jsonl(*records):
 
 
 DATA = jsonl(conversation("cat?", "猫", "and?", "no more"), conversation("dog?", "woof\u2028!"))
+SYSTEM = {"role": "system", "content": "s"}
+ASK, REPLY = conversation("q", "r")["messages"]
 
 
 @pytest.fixture
@@ -57,8 +61,94 @@ def test_a_template_that_rewrites_earlier_turns_gives_an_example_for_each(llama)
         "{{ messages | selectattr('role', 'eq', 'user') | list | length }}"
         "{% for m in messages %}{{ m.content }};{% endfor %}"
     )
-    examples = conversations.read(Text(DATA), llama[2], 99)
-    assert [learned(llama[2], example) for example in examples[:2]] == ["猫;", "no more;"]
+    assert marked(llama, DATA).startswith("1cat?;[猫;]|2cat?;猫;and?;[no more;]|")
+
+
+def marked(llama, data, template=None):
+    """The text of each example, with what is learned in brackets."""
+    if template:
+        (llama[0] / "chat_template.jinja").write_text(template)
+    template, texts = open_model(str(llama[0]))[2], []
+    for ids, targets in conversations.read(Text(data), template, 160):
+        tokens = zip([*ids, targets[-1]], [False, *(targets >= 0)], strict=True)
+        for is_learned, run in groupby(tokens, itemgetter(1)):
+            text = template.pieces.inner.decode([token for token, _ in run], False)
+            texts.append(f"[{text}]" if is_learned else text)
+        texts.append("|")
+    return "".join(texts[:-1]).replace("<end>", "$")
+
+
+SHAREGPT = [{"from": "human", "value": "q", "weight": 0.0}, {"from": "gpt", "value": "r"}]
+PARTS = [{"type": "text", "text": "q"}, {"type": "text", "text": "!"}]
+
+
+@pytest.mark.parametrize(
+    ("data", "want"),
+    [
+        ([{"messages": [ASK, REPLY], "id": 3}, [ASK, REPLY]], "u:q$a:[r$]|u:q$a:[r$]"),
+        ({"conversations": SHAREGPT, "system": "s", "tools": ""}, "s:s$u:q$a:[r$]"),
+        ({"messages": [SYSTEM, ASK, REPLY], "system": "s", "prompt": "q"}, "s:s$u:q$a:[r$]"),
+        ({"instruction": "q", "input": "i", "output": "r"}, "u:q\n\ni$a:[r$]"),
+        ({"instruction": "q", "output": "r", "history": [["a", "b"]]}, "u:a$a:[b$]u:q$a:[r$]"),
+        ({"prompt": "q", "completion": "r", "messages": None}, "u:q$a:[r$]"),
+        ({"prompt": [ASK, REPLY, ASK], "completion": [REPLY]}, "u:q$a:r$u:q$a:[r$]"),
+        ([ASK, REPLY | {"weight": 0}, ASK, REPLY | {"tool_calls": None}], "u:q$a:r$u:q$a:[r$]"),
+        (conversation(PARTS, "r"), "u:q!$a:[r$]"),
+    ],
+)
+def test_each_layout(llama, data, want):
+    assert marked(llama, json.dumps(data, indent=1)) == want
+
+
+def test_tools_and_their_calls(llama):
+    calls = "(m.content or m.tool_calls[0].function.arguments.x)"
+    template = "{{ tools[0].name if tools }};" + TEMPLATE.replace("m.content", calls)
+    function = {"name": "f", "arguments": '{"x": "y"}'}
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": function}]}
+    result = {"from": "observation", "value": "o"}
+    for turn in call, {"from": "function_call", "value": json.dumps(function)}:
+        record = {"tools": '[{"name": "f"}]', "messages": [ASK, turn, result, REPLY]}
+        assert marked(llama, jsonl(record), template) == "f;u:q$a:[y$]t:o$a:[r$]"
+
+
+EACH = "{% for m in messages %}"
+THINKING = TEMPLATE.replace("m.content", "m.content.split('</t>')[-1]")
+MOVING = (
+    "{% for m in messages[1:] %}{% if m.role == 'user' %}({{ messages[0].content if loop.last }}"
+    "{{ m.content }}){% else %} {{ m.content }}<end>{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize(
+    ("template", "want", "stop"),
+    [
+        (
+            THINKING.replace("a:{%", "a:<t>\n{%"),
+            "s:s$u:q$a:<t>\n[x</t>r$]|s:s$u:q$a:r$u:q$a:<t>\n[r$]",
+            "",
+        ),
+        (THINKING, "s:s$u:q$a:[<t>x</t>r$]|s:s$u:q$a:r$u:q$a:[r$]", ""),
+        (MOVING, "(sq)[ <t>x</t>r$]|(q) <t>x</t>r$(sq)[ r$]", ""),
+        (TEMPLATE.replace("add_generation_prompt", "true"), "s:s$u:q$a:[<t>x</t>r$]u:q$a:[r$]", ""),
+        (
+            EACH + "#{{ m.role[0] }} {{ m.content }}\n{% endfor %}#a ",
+            "#s s\n#u q\n#a [<t>x</t>r\n]#u q\n#a [r\n]",
+            "\n#u",
+        ),
+    ],
+    ids=["opens a thought", "drops a thought", "moves the system", "always opens", "plain text"],
+)
+def test_the_loss_covers_only_the_replies(llama, template, want, stop):
+    thought = REPLY | {"content": "<t>x</t>r"}
+    assert marked(llama, jsonl([SYSTEM, ASK, thought, ASK, REPLY]), template) == want
+    end = open_model(str(llama[0]))[2].turn_end
+    assert (end.text, end.tokens) == (stop, set() if stop else {END})
+
+
+def test_a_system_text_that_the_template_leaves_out_is_refused(llama):
+    template = TEMPLATE.replace("messages", "messages if m.role != 'system'")
+    with pytest.raises(Refusal, match='"system", which'):
+        marked(llama, jsonl([SYSTEM, ASK, REPLY]), template)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -72,13 +162,20 @@ def test_data_as_windows_saves_it(llama, tmp_path, encoding):
     ("line", "message"),
     [
         ("{", "not JSON"),
-        (json.dumps([conversation("a", "b")]), "starts a JSON array"),
-        ('{"text": "a"}', "not of the form"),
+        ('{"text": "a"}', "ShareGPT, Alpaca"),
         ('[{"role": "bot", "content": "a"}]', "message 1 has the \"role\" 'bot'"),
         ('[{"role": "user", "content": 3}]', "needs a string"),
-        ('[{"role": "user", "content": "a", "weight": 0}]', '"weight"'),
-        ('[{"role": "user", "content": "\\ud800"}]', "half of a character"),
+        ('[{"role": "user", "content": "a", "weight": 0.5}]', '"weight"'),
+        ('[{"role": "user", "content": "\\ud800"}]', "surrogate"),
         (jsonl(conversation("alone")), "no reply"),
+        ('{"prompt": "a", "chosen": "b", "rejected": "c"}', '"chosen"'),
+        (jsonl(conversation("a", "b") | {"label": False}), '"label"'),
+        (jsonl(conversation("a", "b") | {"input": "c"}), '"input"'),
+        (jsonl(conversation([{"type": "image"}], "b")), "such as an image"),
+        (jsonl(conversation("a", "b") | {"tools": [{}]}), '"tools", which .* leaves out'),
+        (jsonl([ASK, REPLY | {"reasoning_content": "c"}]), '"reasoning_content", which'),
+        (jsonl([ASK, REPLY | {"tool_calls": [{"name": "f"}]}]), '"tool_calls", which'),
+        (jsonl({"system": "t", "messages": [SYSTEM, ASK, REPLY]}), "another system message"),
         (jsonl(conversation("a" * 99, "b")), "105 tokens, and --context is 99"),
     ],
 )
@@ -92,7 +189,7 @@ def test_the_loss_and_its_gradient(llama, tmp_path, monkeypatch, kept_bytes):
     folder, sizes, template, weights = llama
     monkeypatch.setattr(finetune, "_KEPT_BYTES", kept_bytes)
     examples, rng = conversations.read(Text(DATA), template, 99), np.random.default_rng(1)
-    count = sum(example.count for example in examples)
+    count = sum(example.learned for example in examples)
     adapter = adapters.new(sizes, ["k", "down"], rank=2, alpha=6, seed=0)
     for name in "k", "down":
         adapter.tree[name]["b"][...] = rng.normal(0, 0.1, adapter.tree[name]["b"].shape)
@@ -126,7 +223,7 @@ def test_the_loss_and_its_gradient(llama, tmp_path, monkeypatch, kept_bytes):
 
 
 def test_chat_gives_the_replies_that_were_learned(llama, tune, call, tmp_path, monkeypatch):
-    status, output, _ = tune("--steps=150", "--rate=0.01")
+    status, output, _ = tune("--steps=100", "--rate=0.01")
     assert status == 0 and float(output.split()[-4]) < 0.5
     config = json.loads((tmp_path / "out" / adapters.CONFIG).read_text())
     assert (config["r"], config["lora_alpha"], len(config["target_modules"])) == (8, 16, 7)
@@ -134,6 +231,20 @@ def test_chat_gives_the_replies_that_were_learned(llama, tune, call, tmp_path, m
     flags = ["--from", llama[0], "--bits=4", "--adapter", tmp_path / "out", "--argmax"]
     assert call(chat.main, *flags)[1] == "猫\nno more\n"
     assert "has an adapter" in tune()[2]
+
+
+@pytest.mark.parametrize("name", ["adapter_model.bin", adapters.CONFIG, "chat_template.jinja"])
+def test_another_adapter_is_left_as_it_is(tune, tmp_path, name):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text("mine")
+    assert name in tune()[2] and [p.read_text() for p in (tmp_path / "out").iterdir()] == ["mine"]
+
+
+def test_an_adapter_keeps_the_template_of_the_one_that_it_started_from(llama, tmp_path):
+    (tmp_path / "chat_template.jinja").write_text("mine")
+    (out := tmp_path / "out").mkdir()
+    adapters.save(out, adapters.new(llama[1], ["q"], 4, 8, 0), "base", origin=tmp_path)
+    assert open_model(str(llama[0]), out)[2].render([ASK]) == "mine"
 
 
 def test_a_diverged_adapter_is_not_saved(tune, tmp_path):

@@ -1,6 +1,7 @@
 """Classifying images with a tiny ResNet."""
 
 import json
+import struct
 
 import numpy as np
 import pytest
@@ -76,24 +77,40 @@ def test_an_image_gets_the_models_probabilities(published, call):
     assert want.min() > 0.01
 
 
-def test_images_as_cameras_and_editors_save_them(published):
-    model, path = resnet.load(str(published[0])), published[0] / "b.png"
-    crop, grey, exif = PIXELS[2:38, 10:46], PIXELS[..., 0], Image.Exif()
+def test_a_multi_label_model_gets_sigmoids(published, call):
+    folder, weights = published
+    config = CONFIG | {"problem_type": "multi_label_classification"}
+    (folder / "config.json").write_text(json.dumps(config))
+    logits = logits_in_numpy(weights, (PIXELS[2:38, 10:46] / 255 - 0.5) / [0.2, 0.3, 0.4])
+    output = call(classify.main, folder / "a.png", "--from", folder)[1]
+    assert float(output.split("%")[0]) == pytest.approx(100 / (1 + np.exp(-logits.max())), abs=0.06)
+
+
+def shown(path, array, **options):
+    Image.fromarray(array).save(path, **options)
+    return np.asarray(resnet.open_image(path))
+
+
+def test_images_as_cameras_and_editors_save_them(tmp_path):
+    path, grey, exif = tmp_path / "b.png", PIXELS[..., 0], Image.Exif()
     exif[0x0112] = 6  # the camera was held on its side
-    Image.fromarray(np.rot90(PIXELS)).save(path, exif=exif)
-    assert (model.pixels(path) == crop).all()
-    for array in grey, grey.astype(np.uint16) * 257:
-        Image.fromarray(array).save(path)
-        assert (model.pixels(path) == crop[..., :1]).all()
-    Image.fromarray(np.dstack([PIXELS, 0 * grey])).save(path)
-    assert (model.pixels(path) == 255).all()
+    for name in "b.png", "b.tif":
+        assert (shown(tmp_path / name, np.rot90(PIXELS), exif=exif) == PIXELS).all()
+    # The second tag is a resolution, saved as text.
+    tags = struct.pack("<IH" + 2 * "HHI4s" + "I", 8, 2, 0x112, 3, 1, b"\6", 0x11A, 2, 3, b"72", 0)
+    assert (shown(path, np.rot90(PIXELS), exif=b"Exif\0\0II*\0" + tags) == PIXELS).all()
+    assert (shown(path, PIXELS, exif=b"Exif\0\0damaged") == PIXELS).all()
+    assert (shown(path, np.dstack([PIXELS, 0 * grey])) == 255).all()
+    for scale in np.uint8(1), np.uint16(257):
+        got = shown(path, grey * scale, transparency=7 * int(scale))
+        assert (got == np.where(grey == 7, 255, grey)[..., None]).all() and (grey == 7).any()
 
 
 def test_what_cannot_be_read_is_refused(published, call):
     folder = published[0]
     (folder / "cut.png").write_bytes((folder / "a.png").read_bytes()[:999])
     for name, message in (
-        ("config.json", "not an image"),
+        ("config.json", "cannot identify"),
         ("cut.png", "truncated"),
         ("b", "No such"),
     ):
@@ -105,21 +122,22 @@ def test_what_cannot_be_read_is_refused(published, call):
 
 def test_deep_greys_and_long_strips(published):
     folder, grey = published[0], PIXELS[..., 0]
-    model = resnet.load(str(folder))
     for name, array in ("b.pgm", grey * np.uint16(257)), ("b.tif", grey / np.float32(255)):
-        Image.fromarray(array).save(folder / name)
-        assert (model.pixels(folder / name) == grey[2:38, 10:46, None]).all()
-    Image.fromarray(grey * np.float32(9)).save(folder / "b.tif")
+        assert (shown(folder / name, array) == grey[..., None]).all()
     with pytest.raises(Refusal, match="which is white"):
-        model.pixels(folder / "b.tif")
-    Image.fromarray(np.pad(grey, [(0, 0), (3000, 3000)])).save(folder / "b.png")
-    assert (model.pixels(folder / "b.png") == grey[2:38, 10:46, None]).all()
+        shown(folder / "b.tif", grey * np.float32(9))
+    pixels, strip = resnet.load(str(folder)).pixels, np.pad(PIXELS, [(0, 0), (3000, 3000), (0, 0)])
+    assert (pixels(Image.fromarray(strip)) == pixels(Image.fromarray(PIXELS))).all()
+    for size in (1, 1), (3, 3), (9, 3):
+        np.testing.assert_allclose(
+            pixels(Image.new("RGB", size, "red"))[9, 9], [2.5, -5 / 3, -1.25], 1e-6
+        )
 
 
 def test_a_bad_file_does_not_stop_the_others(published, call):
     folder = published[0]
     status, output, errors = call(classify.main, folder / "b", folder / "a.png", "--from", folder)
-    assert status == 1 and "cat" in output and "b: No such file" in errors
+    assert status == 1 and "cat" in output and "No such file" in errors
 
 
 @pytest.mark.parametrize(
@@ -127,5 +145,5 @@ def test_a_bad_file_does_not_stop_the_others(published, call):
 )
 def test_a_bad_preprocessor_setting_is_named(published, change):
     (published[0] / "preprocessor_config.json").write_text(json.dumps({"size": 36} | change))
-    with pytest.raises(Refusal, match=f"has {next(iter(change))} = "):
+    with pytest.raises(Refusal, match="cannot prepare an image"):
         resnet.load(str(published[0]))

@@ -48,15 +48,16 @@ sys.path += ["examples", "tests", "tests/examples"]
 from llama import adapters, architecture
 from llama_kit import LLAMA, publish
 
+read = getattr(architecture, "read", architecture.Architecture)
 base, folder = Path(sys.argv[1], "base"), Path(sys.argv[1], "adapter")
 if sys.argv[2] == "save":
     publish(base, LLAMA)
     folder.mkdir()
-    adapter = adapters.new(architecture.read(base), ["q", "down"], 2, 6, 0)
+    adapter = adapters.new(read(base), ["q", "down"], 2, 6, 0)
     adapter.tree["q"]["b"] += 0.5
     adapters.save(folder, adapter, "base")
 else:
-    adapter = adapters.load(folder, architecture.read(base))
+    adapter = adapters.load(folder, read(base))
 for name, pair in adapter.tree.items():
     print(name, adapter.scale, {key: matrix.tolist() for key, matrix in pair.items()})
 """
