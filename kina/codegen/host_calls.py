@@ -61,6 +61,8 @@ class Frame:
         leaves = function.body.block.args
         self.places: dict[SSAValue, Place] = {leaf: Place(leaf.index) for leaf in leaves}
         """Where each buffer starts. A target adds those that its ops make."""
+        self.pointers: dict[SSAValue, SSAValue] = {}
+        """The buffers whose addresses LLVM should see, since it can then follow their elements."""
         self.call, self.slots = (function.body.block.insert_arg(POINTER, n) for n in range(2))
         self.slot_count = self._reserved = self._next = len(leaves)
         self.arena_slot = self.reserve_slot()
@@ -113,12 +115,17 @@ class Frame:
 
     def address(self, e: Builder, view: View) -> SSAValue:
         """That of the first element of `view`."""
-        slot, offset = self._static_place(view)
+        if (base := self.pointers.get(view.buffer)) is None:
+            slot, offset = self._static_place(view)
+            base = load(e, element_address(e, self.slots, slot))
+        else:
+            offset = view.offset * plan.itemsize(view.buffer)
+        if offset == 0 and not view.dynamic:
+            return base
         distance = self.size(e, offset)
         for index, stride, _ in view.dynamic:
             step = self.size(e, stride * plan.itemsize(view.buffer))
             distance = e("addi", distance, e("muli", index, step))
-        base = load(e, element_address(e, self.slots, slot))
         moved = [e.convert("index_cast", distance, i64)]
         return e.add(llvm.GEPOp(base, [llvm.GEP_USE_SSA_VAL], i8, moved)).result
 

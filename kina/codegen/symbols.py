@@ -1,7 +1,7 @@
 """The constant tables and the declarations that the host's code uses."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 from xdsl.dialects import func, llvm
 from xdsl.dialects.builtin import (
@@ -38,10 +38,18 @@ class Symbols:
         self._block = module.body.block
         self.functions = {f.sym_name.data: f for f in module.ops if isinstance(f, func.FuncOp)}
         self._data: dict[bytes, str] = {}
+        self._shared: dict[Hashable, str] = {}
 
     def add(self, function: func.FuncOp) -> None:
         self.functions[function.sym_name.data] = function
         self._block.add_op(function)
+
+    def shared(self, stem: str, key: Hashable, define: Callable[[str], func.FuncOp]) -> str:
+        """The name of a function that `define` makes, the first time that `key` is seen."""
+        if key not in self._shared:
+            self._shared[key] = name = f"{stem}_{len(self._shared)}"
+            self.add(define(name))
+        return self._shared[key]
 
     def declare(self, name: str, inputs: Sequence[Attribute]) -> str:
         if name not in self.functions:

@@ -11,6 +11,7 @@ from xdsl.dialects.builtin import (
     MemRefType,
     NoneAttr,
     StringAttr,
+    UnitAttr,
 )
 from xdsl.ir import Attribute, Data, SSAValue
 from xdsl.ir.affine import AffineMap
@@ -89,13 +90,15 @@ def is_positions(buffer: SSAValue) -> bool:
 class AllocOp(IRDLOperation):
     """A temporary buffer. Once planned, it lies `offset` bytes into the arena.
 
-    Inside a `plan.kernel`, only the rows that a thread is working on exist.
+    Inside a `plan.kernel`, only the rows that a thread is working on exist. One that is `local` is
+    a variable of its function, and no part of the arena.
     """
 
     name = "plan.alloc"
     offset = opt_prop_def(IntAttr)
+    local = opt_prop_def(UnitAttr)
     buffer = result_def(MemRefType)
-    assembly_format = "(`at` $offset^)? attr-dict `:` type($buffer)"
+    assembly_format = "(`at` $offset^)? (`local` $local^)? attr-dict `:` type($buffer)"
 
     @staticmethod
     def of(element: Attribute, size: Size, space: Attribute = HOST) -> "AllocOp":

@@ -3,9 +3,16 @@
 from collections.abc import Sequence
 from typing import Self
 
-from xdsl.dialects.builtin import ArrayAttr, MemRefType, StringAttr
+from xdsl.dialects.builtin import ArrayAttr, MemRefType, StringAttr, UnitAttr
 from xdsl.ir import Block, Operation, Region, SSAValue
-from xdsl.irdl import IRDLOperation, irdl_op_definition, prop_def, region_def, traits_def
+from xdsl.irdl import (
+    IRDLOperation,
+    irdl_op_definition,
+    opt_prop_def,
+    prop_def,
+    region_def,
+    traits_def,
+)
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 from xdsl.traits import NoTerminator
@@ -120,14 +127,16 @@ class KernelOp(IRDLOperation):
 
     Its nests share their first `outer` axes, and run one after another on a few rows at a time. A
     target that keeps accumulators in memory may put a contraction first: the nest then runs on
-    each finished block. Outlining leaves a launch in place of the nests.
+    each finished block. Outlining leaves a launch in place of the nests, unless the kernel is
+    `unrolled`: then its function runs them itself.
     """
 
     name = "plan.kernel"
     outer = prop_def(IntAttr)
+    unrolled = opt_prop_def(UnitAttr)
     body = region_def("single_block")
     traits = traits_def(NoTerminator())
-    assembly_format = "`outer` $outer attr-dict-with-keyword $body"
+    assembly_format = "`outer` $outer (`unrolled` $unrolled^)? attr-dict-with-keyword $body"
 
     def __init__(self, ops: Sequence[Operation], outer: int):
         super().__init__(properties={"outer": IntAttr(outer)}, regions=[Region(Block(ops))])

@@ -1,7 +1,9 @@
 """Lowers the host's steps to calls into the support code."""
 
+from functools import partial
+
 from xdsl.dialects import llvm
-from xdsl.dialects.builtin import IntegerType
+from xdsl.dialects.builtin import IntegerType, i64
 from xdsl.ir import Operation, SSAValue
 
 from kina.codegen.bodies import CompiledBody
@@ -18,6 +20,10 @@ from kina.targets.cpu.checked import CheckedArena
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import ProductCall
+from kina.targets.cpu.small.elements import Cursor
+from kina.targets.cpu.small.product_shapes import is_small_product
+from kina.targets.cpu.small.products import SmallProduct
+from kina.targets.cpu.small.straight_line import emit_unrolled
 from kina.targets.cpu.tables import LaunchOperand, LaunchTable, SizeOf, Slot
 from kina.transforms.plan.rewriting import enclosing_loops
 
@@ -51,10 +57,13 @@ class CpuCalls(Calls):
         match op:
             case plan.AllocOp() if op.offset is not None:
                 frame.places[op.buffer] = self._allocate(e, op.buffer)
+            case plan.AllocOp() if op.local is not None:
+                self._make_local(op.buffer)
             case plan.PositionsOp():
                 frame.places[op.buffer] = Place(Slot.NULL)
             case plan.ConstantOp():
                 address = frame.symbols.data(e, bytes.fromhex(op.contents.data))
+                frame.pointers[op.buffer] = address
                 frame.places[op.buffer] = Place(frame.set_slot(e, frame.reserve_slot(), address))
             case plan.LoadOp():
                 op.element.replace_all_uses_with(self._element(e, op.source))
@@ -62,6 +71,12 @@ class CpuCalls(Calls):
                 frame.check_index(e, op, self._element(e, op.index))
             case plan.CopyOp() if op.is_contiguous:
                 self._copy(e, op)
+            case plan.KernelOp() if op.unrolled is not None:
+                for alloc in op.temporaries:
+                    self._make_local(alloc.buffer)
+                emit_unrolled(e, op, partial(self._cursor, e))
+            case plan.ContractOp() if is_small_product(op):
+                self._small_product(e, SmallProduct(op, self._processor))
             case plan.ContractOp():
                 self._product(e, op)
             case plan.KernelOp() if op.product:
@@ -90,6 +105,16 @@ class CpuCalls(Calls):
             return self._checked.allocate(e, buffer, offset)
         return Place(self.frame.arena_slot, offset)
 
+    def _make_local(self, buffer: SSAValue) -> None:
+        """At the start of the function, which is the only place from which LLVM promotes one."""
+        e = Builder.before(next(iter(self.frame.function.body.ops)))
+        count = self.frame.size(e, plan.size_of(buffer), i64)
+        self.frame.pointers[buffer] = e.add(llvm.AllocaOp(count, plan.element_of(buffer))).res
+
+    def _cursor(self, e: Builder, view: View) -> Cursor:
+        locate = self._position if plan.is_positions(view.buffer) else self.frame.address
+        return Cursor(locate(e, view), plan.element_of(view.buffer))
+
     def _element(self, e: Builder, view: View) -> SSAValue:
         return load(e, self.frame.address(e, view), plan.element_of(view.buffer))
 
@@ -110,6 +135,18 @@ class CpuCalls(Calls):
     ) -> None:
         call = ProductCall(self.frame, e, self._place)
         self._products.add(call.emit(op, epilogue, self._processor))
+
+    def _small_product(self, e: Builder, product: SmallProduct) -> None:
+        frame, views = self.frame, product.arguments
+        name, grid = frame.symbols.shared("product", product.key, product.define), views[0].shape
+        if product.tasks == 1 and len(grid) == 1:
+            starts = [self._cursor(e, view).start for view in views]
+            e.call(name, [*starts, frame.size(e, grid[0]), e.constant(1)])
+            return
+        self._is_parallel |= product.tasks != 1
+        operands = [LaunchOperand.of(self._place(e, view), view, len(grid)) for view in views]
+        table = LaunchTable(grid, operands, product.tile, tasks=product.tasks)
+        frame.run(e, "kina_launch", frame.table(e, table), entry(frame.symbols, e, name))
 
     def _kernel(self, e: Builder, kernel: plan.KernelOp, launch: plan.LaunchOp) -> None:
         if _is_tiny(kernel, launch) and any(enclosing_loops(kernel)):

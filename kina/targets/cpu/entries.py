@@ -43,7 +43,7 @@ def as_memref(e: Builder, address: SSAValue, type: Attribute) -> SSAValue:
 def _operand(e: Builder, address: SSAValue, type: Attribute) -> SSAValue:
     if type == INDEX:
         return e.convert("index_cast", load(e, address, i64), INDEX)
-    return as_memref(e, load(e, address), type)
+    return load(e, address) if type == POINTER else as_memref(e, load(e, address), type)
 
 
 def entry(symbols: Symbols, e: Builder, kernel: str) -> SSAValue:

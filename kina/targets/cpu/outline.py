@@ -91,7 +91,9 @@ class OutlineKernel(RewritePattern):
         self._names: dict[Hashable, str] = {}
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if not isinstance(op, plan.KernelOp) or op.placement is not Placement.HOST or op.product:
+        if not isinstance(op, plan.KernelOp) or op.placement is not Placement.HOST:
+            return
+        if op.product or op.unrolled is not None:
             return
         nests, work = op.nests, describe_nests(op)
         tiling = tile_rows(nests, op.outer.data)

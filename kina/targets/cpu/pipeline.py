@@ -10,6 +10,7 @@ from kina.targets.cpu.description import Processor
 from kina.targets.cpu.expand_math import ExpandMathPass
 from kina.targets.cpu.outline import OutlineKernelsPass
 from kina.targets.cpu.select import SelectKernelsPass
+from kina.targets.cpu.small.unroll import UnrollSmallStepsPass
 from kina.targets.cpu.sparse_updates import SparseUpdatesPass
 from kina.targets.cpu.vectorize import VectorizePass
 
@@ -18,7 +19,7 @@ def cpu_target(processor: Processor) -> Target:
     return Target(
         has_attention_kernel=has_kernel,
         prepare=[SparseUpdatesPass()],
-        select=[SelectKernelsPass()],
+        select=[SelectKernelsPass(), UnrollSmallStepsPass()],
         outline=[OutlineKernelsPass(), LowerBF16Pass()],
         calls=partial(CpuCalls, processor=processor),
         finish=[VectorizePass(processor.vector_bytes // 4), ExpandMathPass(processor.has_fma)],

@@ -52,10 +52,15 @@ def _reaches(size: Size, threshold: int) -> Size:
     return minimum(size // threshold, 1)
 
 
+def tasks_for(work: Size) -> Size:
+    """For this many operations and accesses. It is 0 if they do not repay waking other threads."""
+    return minimum(work // _WORK_OF_A_TASK, _MOST_TASKS) * _reaches(work, _LEAST_SHARED_WORK)
+
+
 def task_count(tiling: Tiling) -> Size:
     """Where the tiles are of a run-time size, the launch may find that it has fewer of them."""
     work = sum(operations(n) + 2 * len(n.views) * product(n.shape) for n in tiling.nests)
-    tasks = minimum(work // _WORK_OF_A_TASK, _MOST_TASKS) * _reaches(work, _LEAST_SHARED_WORK)
+    tasks = tasks_for(work)
     if isinstance(tiling.tile, int):
         *outer, last = tiling.grid
         tasks = minimum(tasks, product(outer) * ((last - 1) // tiling.tile + 1))

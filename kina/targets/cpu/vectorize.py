@@ -67,22 +67,49 @@ class _Vectorizer:
             if counts or not self._varying.isdisjoint(each.operands):
                 self._varying.update(each.results)
 
+        most_held = 2 * lanes
         # Polynomials and reductions are chains of dependent ops. A second register's chain runs
         # while the first one waits.
         if any(op.name in FUNCTIONS and op.results[0] in self._varying for op in self._ops):
             lanes *= 2 if not isinstance(length, int) or length >= 4 * lanes else 1
         elif self._across and (not isinstance(length, int) or length >= 16 * lanes):
             lanes *= 2
+        down = [
+            n
+            for n, m in enumerate(self._outputs)
+            if self._combines[n] and self._last in m.loops and self._last - 1 not in m.loops
+        ]
+        self._down = down if self._last and isinstance(length, int) and length <= most_held else []
+        """The sums down the columns of short rows. Each row is then one vector, and they stay in
+        registers, since a load would have to wait for the masked store of the row before."""
+        self._held: dict[int, SSAValue] = {}
         if isinstance(length, int):
-            lanes = min(lanes, 1 << (length - 1).bit_length())
+            lanes = min(most_held if self._down else lanes, 1 << (length - 1).bit_length())
         self._lanes = lanes
 
     def emit(self, e: Builder, indices: Sequence[SSAValue] = ()) -> list[SSAValue]:
-        if len(indices) < self._last:
+        if self._down and len(indices) == self._last - 1:
+            self._rows_with_held_sums(e, indices)
+        elif len(indices) < self._last:
             e.loop(self._sizes[len(indices)], lambda e, i, _: self.emit(e, [*indices, i]))
         else:
             self._row(e, indices)
         return []
+
+    def _rows_with_held_sums(self, e: Builder, outer: Sequence[SSAValue]) -> None:
+        def row(e: Builder, index: SSAValue, sums: Sequence[SSAValue]) -> list[SSAValue]:
+            self._held = dict(zip(self._down, sums, strict=True))
+            self._row(e, [*outer, index])
+            return list(self._held.values())
+
+        length, mask = e.constant(cast(int, self._sizes[-1])), None
+        if self._sizes[-1] != self._lanes:
+            mask = e.value("vector.create_mask", [length], vector_of(i1, self._lanes))
+        lanes, at = Lanes(e, self._lanes, mask), [*outer, e.constant(0), e.constant(0)]
+        outputs = [self._outputs[n] for n in self._down]
+        sums = e.loop(self._sizes[-2], row, [lanes.load(memory, at) for memory in outputs])
+        for memory, total in zip(outputs, sums, strict=True):
+            lanes.store(total, memory, at)
 
     def _row(self, e: Builder, outer: Sequence[SSAValue]) -> None:
         lanes, length, start = self._lanes, self._sizes[-1], [*outer, e.constant(0)]
@@ -109,7 +136,10 @@ class _Vectorizer:
         sums: Sequence[SSAValue] = [self._identity(e, n) for n in self._across]
         if isinstance(length, int):
             whole = length - length % lanes
-            sums = e.loop(whole, iteration, sums, lanes) if whole else sums
+            if whole == lanes and self._down:
+                sums = iteration(e, start[-1], sums)
+            elif whole:
+                sums = e.loop(whole, iteration, sums, lanes)
             if whole < length:
                 sums = tail(e, e.constant(whole), e.constant(length - whole), sums)
         else:
@@ -220,6 +250,8 @@ class _Vectorizer:
                 old = sums[len(following)]
                 new = e(self._combiner(n), old, value)
                 following.append(e.select(mask, new, old) if mask else new)
+            elif n in self._held:
+                self._held[n] = e(self._combiner(n), self._held[n], value)
             elif self._combines[n]:
                 lanes.store(e(self._combiner(n), lanes.load(memory, at), value), memory, at)
             else:

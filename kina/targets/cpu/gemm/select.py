@@ -11,6 +11,11 @@ from kina.dialects.plan import ContractOp, NestOp, View
 from kina.symbolic import Polynomial, Size, at_most, typical
 from kina.targets.cpu.gemm.byte_formats import byte_operands
 from kina.targets.cpu.gemm.operands import Operand, result_matrix
+from kina.targets.cpu.small.product_shapes import (
+    is_small_product,
+    is_smaller_transposed,
+    store_right_operand,
+)
 from kina.transforms.plan.rewriting import allocate, detach_epilogue, insert_after
 
 _LEAST_CALL, _LEAST_COLUMNS = 256, 16
@@ -99,12 +104,17 @@ class SelectProduct(RewritePattern):
     """Leaves a contraction that writes one matrix with contiguous rows.
 
     Any epilogue becomes a nest that follows it in a kernel, and runs on each finished block.
+    A small product keeps its epilogue, and may write in any order.
     """
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, ContractOp) or op.placement is not Placement.HOST:
             return
         op.merge_loops()
+        if is_smaller_transposed(op):
+            _transpose(op)
+        if is_small_product(op):
+            return store_right_operand(op)
         if _is_better_transposed(op):
             _transpose(op)
         _lengthen_last_loop(op)

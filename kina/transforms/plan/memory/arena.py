@@ -38,7 +38,8 @@ def room_for(buffer: SSAValue) -> Size:
 
 def _in_arena(buffer: SSAValue) -> bool:
     owner = buffer.owner
-    return isinstance(owner, plan.AllocOp) and not isinstance(owner.parent_op(), plan.KernelOp)
+    is_shared = isinstance(owner, plan.AllocOp) and owner.local is None
+    return is_shared and not isinstance(owner.parent_op(), plan.KernelOp)
 
 
 def _overwrite_a_dead_input(kernel: plan.KernelOp, result: SSAValue, order: ProgramOrder) -> None:
