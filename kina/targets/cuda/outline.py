@@ -18,6 +18,7 @@ from kina.dialects.kina import IntAttr, Placement
 from kina.dialects.kina.base import SizeAttr
 from kina.dialects.plan import View
 from kina.errors import CompileError
+from kina.symbolic import fixed
 from kina.targets.cuda.description import Gpu
 from kina.targets.cuda.horizontal_fusion import JOINS_NEXT_ATTRIBUTE, forbid_sharing_within
 from kina.targets.cuda.operands import (
@@ -147,7 +148,7 @@ class _Outliner:
                 "help: do the work in a `fold` over smaller parts"
             )
         pairs = list(zip(steps, works, strict=True))
-        step, largest = max(pairs, key=lambda pair: pair[1].traffic)
+        step, largest = max(pairs, key=lambda pair: fixed(pair[1].traffic))
         others = f", beside {len(steps) - 1} more" if len(steps) > 1 else ""
         launch = plan.LaunchOp.on(
             list(operands.extents),
