@@ -31,14 +31,16 @@ _LEAST_ROWS_PER_UPDATE = 8
 _LEAST_TABLE = 4096
 """Elements. A smaller table is as quickly done whole."""
 _FEW_UPDATES = 64
-"""What a run-time number of updates is taken to be."""
+"""What a run-time number of updates to a table of a fixed height is taken to be."""
 
 
 def _is_sparse(op: k.ScatterAddOp | k.GatherOp) -> bool:
     table, count = Tensor.of(op.table), Tensor.of(op.index).size
     # Taking a dense scatter for a sparse one costs a constant factor, and the reverse any factor.
-    updates = count if isinstance(count, int) else min(typical(count), _FEW_UPDATES)
-    is_tall = typical(table.shape[0]) >= _LEAST_ROWS_PER_UPDATE * updates
+    height, updates = table.shape[0], typical(count)
+    if isinstance(height, int) and not isinstance(count, int):
+        updates = min(updates, _FEW_UPDATES)
+    is_tall = typical(height) >= _LEAST_ROWS_PER_UPDATE * updates
     is_large = typical(table.size) >= _LEAST_TABLE and is_tall
     return is_large and count != 0 and table.placement is Placement.HOST
 
