@@ -13,3 +13,10 @@ def test_random_programs(seed, checked_build):
     failures = differential.check(differential.generate(seed, 200), counts)
     assert not failures, "\n\n".join(map(str, failures))
     assert counts["results free"] < counts["results exact"] / 5, "the bounds let too much pass"
+
+
+def test_random_programs_with_run_time_sizes(checked_build):
+    counts = Counter()
+    failures = differential.check(differential.generate(0, 120, marks=True), counts)
+    assert not failures, "\n\n".join(map(str, failures))
+    assert counts["other sizes compared"] > counts["programs"] and counts["other sizes refused"]
