@@ -4,7 +4,14 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from xdsl.dialects import memref
-from xdsl.dialects.builtin import DYNAMIC_INDEX, IntegerAttr, MemRefType, StridedLayoutAttr, i64
+from xdsl.dialects.builtin import (
+    DYNAMIC_INDEX,
+    IntegerAttr,
+    MemRefType,
+    StridedLayoutAttr,
+    UnitAttr,
+    i64,
+)
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Block, Region, SSAValue
 
@@ -17,6 +24,8 @@ from kina.transforms.to_linalg.builder import identity, indexing_map, iterators
 from kina.transforms.to_linalg.tensors import REASSOCIATE
 
 PREFETCH_ATTRIBUTE = "plan.prefetch"
+RUN_TIME_ROW_ATTRIBUTE = "plan.run_time_row"
+"""Marks a generic whose last loop has a run-time size, and so may be short in every call."""
 STREAM_BYTES = 2048
 """How far ahead to prefetch an operand of which each tile has its own part."""
 
@@ -209,13 +218,22 @@ class Generic:
             value = self.inner.value(f"arith.{combiner}", [old, value], value.type, **flags)
         self._results.append(value)
 
-    def finish(self) -> None:
+    def finish(self, has_run_time_row: bool = False) -> None:
         self._body.add_op(linalg.YieldOp(*self._results))
         rank, (outputs, kept) = len(self._sizes), zip(*self._outputs, strict=True)
         maps = [indexing_map(rank, axes) for axes in (*[identity(rank)] * len(self._inputs), *kept)]
         parallel = tuple(axis for axis in range(rank) if all(axis in axes for axes in kept))
         loops = iterators(rank, parallel)
-        self._e.add(linalg.GenericOp(self._inputs, outputs, Region(self._body), maps, loops))
+        op = self._e.add(linalg.GenericOp(self._inputs, outputs, Region(self._body), maps, loops))
+        if has_run_time_row:
+            op.attributes[RUN_TIME_ROW_ATTRIBUTE] = UnitAttr()
+
+
+def _has_run_time_row(sizes: Sequence[Length]) -> bool:
+    """A tile has a band only if the axis that it cuts may turn out short."""
+    has_band = any(isinstance(size, Given) and size.is_often_one for size in sizes)
+    last = sizes[-1] if sizes else 1
+    return isinstance(last, Polynomial) or (has_band and isinstance(last, Given))
 
 
 def emit_loops(
@@ -238,4 +256,4 @@ def emit_loops(
     values = evaluate(nest.body.block, [*elements, *tables], generic.inner.add)
     for write in zip(outputs, nest.combiner_names, values, strict=True):
         generic.write(*write)
-    generic.finish()
+    generic.finish(_has_run_time_row(tile.sizes))

@@ -22,6 +22,7 @@ from kina.codegen.math import FUNCTIONS
 from kina.dialects.builder import INDEX, Builder, element_type, lanes_of, vector_of
 from kina.dialects.plan.scalars import identity_of
 from kina.targets.cpu.lanes import Lanes, Memory, linear
+from kina.targets.cpu.tile_loops import RUN_TIME_ROW_ATTRIBUTE
 
 _RUN = 128
 """Terms that one lane adds up before their sum is set aside, in a row of a run-time length."""
@@ -38,7 +39,10 @@ def _resized(e: Builder, x: SSAValue, like: SSAValue) -> SSAValue:
 
 
 class _Vectorizer:
-    def __init__(self, op: linalg.GenericOp, lanes: int):
+    """With `is_short`, a row is known to fit in one vector."""
+
+    def __init__(self, op: linalg.GenericOp, lanes: int, is_short: bool = False):
+        self._is_short = is_short
         maps = [[cast(AffineDimExpr, e).position for e in m.data.results] for m in op.indexing_maps]
         operands = [Memory(*pair) for pair in zip(op.operands, maps, strict=True)]
         known = {n: size for m in operands for n, size in zip(m.loops, m.sizes(), strict=True)}
@@ -70,9 +74,12 @@ class _Vectorizer:
         most_held = 2 * lanes
         # Polynomials and reductions are chains of dependent ops. A second register's chain runs
         # while the first one waits.
-        if any(op.name in FUNCTIONS and op.results[0] in self._varying for op in self._ops):
+        has_math = any(op.name in FUNCTIONS and op.results[0] in self._varying for op in self._ops)
+        if has_math and not is_short:
             lanes *= 2 if not isinstance(length, int) or length >= 4 * lanes else 1
-        elif self._across and (not isinstance(length, int) or length >= 16 * lanes):
+        elif (
+            self._across and not is_short and (not isinstance(length, int) or length >= 16 * lanes)
+        ):
             lanes *= 2
         down = [
             n
@@ -86,6 +93,14 @@ class _Vectorizer:
         if isinstance(length, int):
             lanes = min(most_held if self._down else lanes, 1 << (length - 1).bit_length())
         self._lanes = lanes
+
+    @property
+    def lanes(self) -> int:
+        return self._lanes
+
+    @property
+    def length(self) -> int | SSAValue:
+        return self._sizes[-1]
 
     def emit(self, e: Builder, indices: Sequence[SSAValue] = ()) -> list[SSAValue]:
         if self._down and len(indices) == self._last - 1:
@@ -142,6 +157,8 @@ class _Vectorizer:
                 sums = e.loop(whole, iteration, sums, lanes)
             if whole < length:
                 sums = tail(e, e.constant(whole), e.constant(length - whole), sums)
+        elif self._is_short:
+            sums = tail(e, start[-1], length, sums)
         else:
             left = e("remui", length, lanes)
             end = e("subi", length, left)
@@ -265,7 +282,13 @@ class VectorizeGeneric(RewritePattern):
 
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if isinstance(op, linalg.GenericOp) and op.iterator_types.data and not op.results:
-            _Vectorizer(op, self.lanes).emit(Builder.before(op))
+            e, any_row = Builder.before(op), _Vectorizer(op, self.lanes)
+            if RUN_TIME_ROW_ATTRIBUTE in op.attributes and any_row.lanes > self.lanes:
+                short_row = _Vectorizer(op, self.lanes, is_short=True)
+                e.when(e.compare("ule", any_row.length, self.lanes), short_row.emit)
+                e.when(e.compare("ugt", any_row.length, self.lanes), any_row.emit)
+            else:
+                any_row.emit(e)
             rewriter.erase(op)
 
 

@@ -9,7 +9,7 @@ from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.plan import NestOp, View
 from kina.symbolic import at_most, is_fixed
-from kina.transforms.editing import LONGEST_F32_SUM, terminator
+from kina.transforms.editing import may_be_long, terminator
 from kina.transforms.plan.rewriting import allocate, insert_after
 
 _LONGEST_ROW = 1024
@@ -50,7 +50,7 @@ class WidenGradients(RewritePattern):
         gradients, end = op.input_gradients, terminator(op.pullback.block)
         e = Builder.before(end)
         for n, view in enumerate(gradients):
-            if any(not stride and not at_most(size, LONGEST_F32_SUM) for size, stride in view.axes):
+            if any(not stride and may_be_long(size) for size, stride in view.axes):
                 gradients[n] = _summed_in(f64, op, view)
                 end.operands[1 + n] = e.convert("extf", end.operands[1 + n], f64)
         op.input_gradients = gradients
