@@ -81,10 +81,9 @@ def main() -> None:
     for name in options.programs:
         build(BODIES[name], (2, 3))  # The support code is compiled once, and then cached.
         once, seconds = build(BODIES[name], None)
-        extra = cost_of_new_sizes(once, weights) * 1e6
-        print(
-            f"{name}: one build takes {seconds:.1f} s, and new sizes add {extra:.0f} µs to a call"
-        )
+        print(f"{name}: one build takes {seconds:.1f} s")
+        if name == "encode":  # the noise of a longer call would hide it
+            print(f"New sizes add {cost_of_new_sizes(once, weights) * 1e6:.0f} µs to a call")
         print("| Sizes | One build, ms | Its own build, ms | Speed | Its own build takes |")
         print("|---|---|---|---|---|")
         for b, t in SIZES:

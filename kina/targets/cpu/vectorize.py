@@ -5,6 +5,7 @@ buffer of a parameter. Here each iteration loads before it stores, so that is si
 short and odd rows use masks; and the order of a reduction is fixed by the target alone.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -74,12 +75,10 @@ class _Vectorizer:
         most_held = 2 * lanes
         # Polynomials and reductions are chains of dependent ops. A second register's chain runs
         # while the first one waits.
-        has_math = any(op.name in FUNCTIONS and op.results[0] in self._varying for op in self._ops)
-        if has_math and not is_short:
-            lanes *= 2 if not isinstance(length, int) or length >= 4 * lanes else 1
-        elif (
-            self._across and not is_short and (not isinstance(length, int) or length >= 16 * lanes)
-        ):
+        longest = length if isinstance(length, int) else lanes if is_short else math.inf
+        if any(op.name in FUNCTIONS and op.results[0] in self._varying for op in self._ops):
+            lanes *= 2 if longest >= 4 * lanes else 1
+        elif self._across and longest >= 16 * lanes:
             lanes *= 2
         down = [
             n
