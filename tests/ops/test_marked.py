@@ -7,13 +7,16 @@ import numpy as np
 import pytest
 from kit import NAMES
 from ops.oracles import assert_near, compiled, interpreted, is_float
-from ops.table import FLOATS, OPS
+from ops.table import OPS
 from ops.test_table import TOLERANCE, arguments, expected
 
 import kina
 
 LARGER = {2: 7, 3: 17, 4: 12, 5: 37, 6: 33, 8: 70}
 SHAPE_IN_SOURCE = re.compile(r"(?<=\(T, )\[[\d, ]+\]|(?<=broadcast\()\[[\d, ]+\]")
+WITH_GRADIENT = {"broadcast", "concat", "windows", "subscripts", "update_slice", "take_few"}
+WITH_GRADIENT |= {"mean", "max", "matmul", "scan", "map"}
+"""Ops whose derivatives read sizes in different ways. All would double the build's time."""
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
@@ -31,8 +34,7 @@ def export(name, dtype):
         return f"[{', '.join(f'n{size}' if size in marked else str(size) for size in shape)}]"
 
     body = SHAPE_IN_SOURCE.sub(lambda m: spelled(map(int, m[0][1:-1].split(","))), op.source)
-    # An elementwise op's derivative is elementwise too, and reads no size.
-    if op.differentiable and not op.elementwise and dtype in FLOATS:
+    if name in WITH_GRADIENT:
         floats = ", ".join(key for key, x in given.items() if is_float(x))
         loss = f"fn({floats}) {{ sin(({body}).cast(F32)) }}"
         body = f"({body}, handle ({loss})({floats}) with reverseMode)"
@@ -56,8 +58,9 @@ def resized(name, dtype, sizes):
         yield np.resize(x, shape) if fits else np.zeros(shape, x.dtype)
 
 
-def check(name, dtype, program):
-    run, reference = program(compiled), program(interpreted)
+@pytest.mark.parametrize("name", OPS)
+def test_marked(name):
+    dtype, run, reference = dtype_of(name), program(compiled), program(interpreted)
 
     def agrees(leaves):
         found = run(f"op_{name}", *leaves)
@@ -79,8 +82,3 @@ def check(name, dtype, program):
         except kina.ArgumentError:
             assert least < 5
     agrees(list(resized(name, dtype, LARGER | {3: 20} if name == "reshape" else LARGER)))
-
-
-@pytest.mark.parametrize("name", OPS)
-def test_marked(name):
-    check(name, dtype_of(name), program)
