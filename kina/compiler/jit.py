@@ -65,7 +65,7 @@ class Specialiser(Generic[Built]):
         self.builds: dict[tuple[Key, ...], Built] = {}
         self._build = build
         marks = ((n, axes) for n, p in enumerate(parameters) for axes in p.marked)
-        self._marks = list(marks) if placement == "host" else []
+        self.marks = list(marks) if placement == "host" else []
         self._on_device: set[tuple[Key, ...]] = set()
         """The general keys whose calls have `@device` code, and so need a build for each size."""
         self._lock = threading.Lock()
@@ -86,7 +86,7 @@ class Specialiser(Generic[Built]):
             return tuple(
                 [
                     OMITTED if value is _DEFAULT else key_of(value, name, has_type, leaves)
-                    for value, (name, has_type, *_) in zip(arguments, parameters, strict=True)
+                    for value, (name, has_type, _, _) in zip(arguments, parameters, strict=True)
                 ]
             )
         except RecursionError:
@@ -94,10 +94,8 @@ class Specialiser(Generic[Built]):
 
     def general(self, keys: tuple[Key, ...]) -> tuple[Key, ...]:
         """Without the sizes that are marked."""
-        if not self._marks:
-            return keys
         general = list(keys)
-        for n, (path, start, stop) in self._marks:
+        for n, (path, start, stop) in self.marks:
             general[n] = with_any_size(general[n], path, start, stop)
         return tuple(general)
 
@@ -109,7 +107,7 @@ class Specialiser(Generic[Built]):
 
     def build_general(self, keys: tuple[Key, ...]) -> Built | None:
         """The build for keys that `general` gave, unless each size needs its own."""
-        if not self._marks or keys in self._on_device:
+        if not self.marks or keys in self._on_device:
             return None
         if not has_device_arguments(self.call_of(keys)):
             with suppress(DeviceSizesError):
@@ -157,7 +155,7 @@ class JitFunction(LoadedCode):
         specialiser, leaves = self._specialiser, list[Any]()
         try:
             keys = specialiser.keys_of(arguments, named, key_of, leaves)
-            general = specialiser.general(keys)
+            general = specialiser.general(keys) if specialiser.marks else keys
             function = (
                 specialiser.builds.get(general)
                 or specialiser.build_general(general)
