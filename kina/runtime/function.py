@@ -3,7 +3,6 @@
 import inspect
 import keyword
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -121,16 +120,22 @@ class Function(LoadedCode):
         """Follows a call that failed: tries again with ready arrays, or says what is wrong."""
         if status not in (Status.BAD_DESCRIPTOR, Status.OVERLAPPING_RESULTS):
             raise failure(status, self._explain(status))
-        sizes = self._sizes.read(leaves) if self._sizes else {}
-        needed, given = self._inputs.leaves, self._outputs.leaves
-        if sizes:
-            needed, given = ([tensor.at(sizes) for tensor in each] for each in (needed, given))
-        with ExitStack() as stack:
-            with naming_sizes(self._export, sizes):
-                inputs = list(map(as_argument, leaves, needed, self._inputs.paths))
-                ready = stack.enter_context(
-                    as_results(zip(outs, given, self._outputs.paths, strict=True))
-                )
+        types = self._inputs.leaves, self._outputs.leaves
+        if self._sizes is None:
+            return self._call_converted(leaves, outs, *types)
+        sizes = self._sizes.read(leaves)
+        with naming_sizes(self._export, sizes):
+            self._call_converted(leaves, outs, *([t.at(sizes) for t in each] for each in types))
+
+    def _call_converted(
+        self,
+        leaves: Sequence[Any],
+        outs: list[Any],
+        leaf_types: list[TensorType],
+        out_types: list[TensorType],
+    ) -> None:
+        inputs = list(map(as_argument, leaves, leaf_types, self._inputs.paths))
+        with as_results(zip(outs, out_types, self._outputs.paths, strict=True)) as ready:
             if status := self._call(*inputs, *ready.values()):
                 raise failure(status, self._explain(status))
 

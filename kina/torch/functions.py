@@ -11,7 +11,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 from kina.compiler.cached import Files, load_outline, load_with_files, new_request, path_of
 from kina.compiler.jit import Specialiser, has_device_arguments, require_unchanged
@@ -23,7 +23,7 @@ from kina.runtime.arrays import describe, numpy_dtype
 from kina.runtime.trees import Structure
 from kina.signature import ELEMENTS, TensorType
 from kina.specialisation import Call, Declaration, Parameter
-from kina.symbolic import Maximum, Quotient, Size, Variable
+from kina.torch.traced_sizes import concrete, concrete_sizes, shape_at
 
 # By name, so that the types here do not depend on whether PyTorch is installed.
 torch: Any = importlib.import_module("torch")
@@ -37,8 +37,6 @@ _MOVE_TO = {
     "device": "; it must be dense, and on the GPU",
 }
 _FORWARD_MODE = torch.autograd.forward_ad
-_concrete = importlib.import_module("torch.fx.experimental.symbolic_shapes").guard_scalar
-"""Makes `torch.compile` trace again for another value of a number, and not keep it symbolic."""
 
 
 class _TorchStructure(Structure):
@@ -146,9 +144,9 @@ class _SpecialisingFunction(TorchFunction):
         self, arguments: tuple[Any, ...], named: dict[str, Any], leaves: list[Any]
     ) -> "_Program":
         keys = self._specialiser.keys_of(arguments, named, _key_of, leaves)
-        general = _concrete_sizes(self._specialiser.general(keys))
+        general = concrete_sizes(self._specialiser.general(keys))
         key = _specialise(self._key, general, True) or _specialise(
-            self._key, _concrete_sizes(keys), False
+            self._key, concrete_sizes(keys), False
         )
         return getattr(_PROGRAMS, key)
 
@@ -170,20 +168,6 @@ def _specialise(function_key: str, keys: tuple[Key, ...], is_general: bool) -> s
     return specialiser.builds.get(keys) or build(keys) or ""
 
 
-def _concrete_sizes(key: Key) -> Key:
-    """A traced size that is still in a key is one that the build depends on."""
-    if not torch.compiler.is_compiling():
-        return key
-    return tuple(
-        [
-            _concrete_sizes(cast(Key, part))
-            if isinstance(part, tuple)
-            else (_concrete(part) if isinstance(part, int | torch.SymInt) else part)
-            for part in key
-        ]
-    )
-
-
 def _key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
     if isinstance(value, torch.Tensor | torch.dtype):
         dtype = value if isinstance(value, torch.dtype) else value.dtype
@@ -198,7 +182,7 @@ def _key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
     elif isinstance(value, _TorchStructure.tuples):
         value = list(value) if isinstance(value, list | torch.Size) else tuple(value)
     elif isinstance(value, int | float) and not has_type:
-        value = _concrete(value)
+        value = concrete(value)
     if key := plain_key(value, name, has_type, leaves, _key_of):
         return key
     raise ArgumentError(f"`{name}` holds {describe(value)}, which is not a torch.Tensor")
@@ -270,15 +254,13 @@ class _Program:
         devices = {"host": "cpu", "device": gpu}
         sources = self.export.sizes.sources.items()
         sizes = {name: tensors[leaf].shape[axis] for name, (leaf, axis) in sources}
-        # A negative size breaks a requirement, which the call then names.
-        shapes = ([_evaluate(size, sizes) for size in each.shape] for each in self.outputs.leaves)
         return [
             torch.empty(
-                [max(size, 0) if isinstance(size, int) else size for size in shape],
+                shape_at(result.shape, sizes) if sizes else result.shape,
                 dtype=_DTYPES[result.dtype],
                 device=devices[result.placement],
             )
-            for shape, result in zip(shapes, self.outputs.leaves, strict=True)
+            for result in self.outputs.leaves
         ]
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
@@ -290,25 +272,6 @@ class _Program:
         arguments = self.inputs.unflatten(values).values()
         self.function(*arguments, out=self.outputs.unflatten(map(_view, results)))
         return results
-
-
-def _evaluate(size: Size, values: Mapping[str, Any]) -> Any:
-    """As `kina.symbolic.evaluate`, but a value may be a size that PyTorch is tracing."""
-    if isinstance(size, int):
-        return size
-    total: Any = 0
-    for monomial, term in size.terms:
-        for atom in monomial:
-            if isinstance(atom, Variable):
-                term *= values[atom.name]
-                continue
-            left, right = _evaluate(atom.left, values), _evaluate(atom.right, values)
-            if isinstance(atom, Quotient):
-                term *= left // right if right else 0
-            else:
-                term *= (torch.sym_max if isinstance(atom, Maximum) else torch.sym_min)(left, right)
-        total += term
-    return total
 
 
 _PROGRAMS = SimpleNamespace()

@@ -10,6 +10,7 @@ import pytest
 from kit import f32, i32, normal, same
 
 import kina
+from gpu.emulator import Program
 from gpu.small_library import program
 
 
@@ -21,6 +22,11 @@ def m():
 @pytest.fixture
 def x(m):
     return normal(2, 3, dtype="f")
+
+
+def test_a_library_for_the_gpu_may_have_host_exports_with_run_time_sizes():
+    source = "let f = fn<?n>(x: tensor<F32, [n], @host>) { x * n } in tensor<F32, [2]> * 2"
+    same(Program(source, tiles=False).library.f(f32([1, 2, 3])), f32([3, 6, 9]))
 
 
 def test_trees_move_both_ways(m):

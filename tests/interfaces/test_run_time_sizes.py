@@ -143,6 +143,19 @@ def test_jit_builds_once_for_all_marked_sizes(tmp_path, recwarn):
             m.f(*arguments)
 
 
+@pytest.mark.parametrize(
+    ("body", "placement"), [("x.to(@device).to(@host) * n", "host"), ("x * n", "device")]
+)
+def test_jit_builds_device_code_for_each_size(tmp_path, body, placement):
+    (path := tmp_path / "m.kina").write_text(f"let f = fn<?n>(x: tensor<F32, [n]>) {{ {body} }} in")
+    f = kina.jit(path, placement=placement, trap_nan=True).f
+    same((f(ones(2)), f(ones(1))), (f32([2, 2]), f32([1])))
+    path.write_text("any new build would now fail")
+    same(f(ones(2)), f32([2, 2]))
+    with pytest.raises(kina.CompileError):
+        f(ones(3))
+
+
 def test_many_builds_suggest_the_mark(tmp_path):
     (path := tmp_path / "m.kina").write_text("let f = fn(x) { x } in")
     f = kina.jit(path, trap_nan=True).f

@@ -42,8 +42,9 @@ typedef struct {
   const int64_t *words;  // the variables' come first
   const kina_size_step *steps;
   const kina_requirement *requirements;
-  int32_t slot;    // where the body finds the words
-  int32_t layout;  // the words of the arena's and the scratch's bytes, then each leaf's and its sizes
+  int32_t slot;  // where the body finds the words
+  // Where the words have the bytes of the arena and the scratch, then each leaf's bytes and sizes.
+  int32_t layout;
 } kina_sizing;
 
 typedef struct kina_export kina_export;

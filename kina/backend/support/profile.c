@@ -66,8 +66,8 @@ static void write_report(FILE *out) {
     if (!t->runs) continue;
     const double rate = 1e-9 / t->seconds;
     fprintf(out, "%5.1f%% %10.3f %9lld %10.1f %8.1f %7.1f  %s\n", 100 * t->seconds / total,
-            1e3 * t->seconds, (long long)t->runs, 1e6 * t->seconds / t->runs,
-            t->operations * rate, t->bytes * rate, t->text);
+            1e3 * t->seconds, (long long)t->runs, 1e6 * t->seconds / t->runs, t->operations * rate,
+            t->bytes * rate, t->text);
   }
   fprintf(out, "%6s %10.3f\n", "total", 1e3 * total);
 }

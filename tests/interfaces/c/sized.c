@@ -137,8 +137,12 @@ static void thread_count(void) {
 }
 
 int main(int count, char **names) {
+  const char *known[] = {"descriptors", "trees", "listed", "threads", "memory", "thread_count"};
+  void (*cases[])(void) = {descriptors, trees, listed, threads, memory, thread_count};
   for (int i = 1; i < count; i++) {
-#define CASE(name) !strcmp(names[i], #name) ? name
-    (CASE(descriptors) : CASE(trees) : CASE(listed) : CASE(threads) : CASE(memory) : thread_count)();
+    int number = 0;
+    while (number < 6 && strcmp(names[i], known[number])) number++;
+    CHECK(number < 6);
+    cases[number]();
   }
 }
