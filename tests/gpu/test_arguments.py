@@ -25,7 +25,7 @@ def x(m):
 
 
 def test_a_library_for_the_gpu_may_have_host_exports_with_run_time_sizes():
-    source = "let f = fn<?n>(x: tensor<F32, [n], @host>) { x * n } in tensor<F32, [2]> * 2"
+    source = "let f = fn<?n>(x: tensor<F32, [n], @host>) { x * n } in ones(F32, [2])"
     same(Program(source, tiles=False).library.f(f32([1, 2, 3])), f32([3, 6, 9]))
 
 

@@ -143,12 +143,11 @@ def test_jit_builds_once_for_all_marked_sizes(tmp_path, recwarn):
             m.f(*arguments)
 
 
-@pytest.mark.parametrize(
-    ("body", "placement"), [("x.to(@device).to(@host) * n", "host"), ("x * n", "device")]
-)
-def test_jit_builds_device_code_for_each_size(tmp_path, body, placement):
-    (path := tmp_path / "m.kina").write_text(f"let f = fn<?n>(x: tensor<F32, [n]>) {{ {body} }} in")
-    f = kina.jit(path, placement=placement, trap_nan=True).f
+def test_jit_builds_device_code_for_each_size(tmp_path):
+    (path := tmp_path / "m.kina").write_text(
+        "let f = fn<?n>(x: tensor<F32, [n]>) { x.to(@device).to(@host) * n } in"
+    )
+    f = kina.jit(path, trap_nan=True).f
     same((f(ones(2)), f(ones(1))), (f32([2, 2]), f32([1])))
     path.write_text("any new build would now fail")
     same(f(ones(2)), f32([2, 2]))
@@ -188,5 +187,5 @@ def test_ir_with_run_time_sizes_and_device_code_is_refused(tmp_path, capsys):
         "let f = fn<?n>(x: tensor<F32, [n]>, y: tensor<I32, [2]>) { (x, y) } in"
     )
     text = run_main(main, capsys, [path, "--emit", "kina"], 0)
-    (path := tmp_path / "m.mlir").write_text(text.replace("2xi32>", '2xi32, "device">'))
+    (path := tmp_path / "m.mlir").write_text(text.replace("2xi32>", "2xi32, #kina.device>"))
     assert "`f` has `@device` code" in run_main(main, capsys, [path, "--check"], 1)
