@@ -147,7 +147,10 @@ def other_reduction(s):
     x, axis = _with_axis(s, ("Bool",) if name in ("any", "all") else NUMBERS)
     if axis is not None:
         shape = (*x.shape[:axis], *x.shape[axis + 1 :])
-        s.let(f"{name}({x}, {axis})", x.but("I32" if name == "argmin" else x.total_dtype, shape))
+        like = x.but("I32" if name == "argmin" else x.total_dtype, shape)
+        if name == "prod" and not is_fixed([x.shape[axis]]):
+            s.define(name := "looped_prod", "prod")  # see `Program.at`
+        s.let(f"{name}({x}, {axis})", like)
 
 
 def einsum(s):

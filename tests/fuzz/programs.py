@@ -14,6 +14,12 @@ from fuzz.sizes import size_at
 from kina.runtime.arrays import numpy_dtype
 
 _SPECIAL = [0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan, 1e-40, 6e4, -3e38, 2.0**31]
+# Over a run-time axis, `prod` pairs its factors as if ones filled it up to a power of two.
+_LOOPED_PROD = """fn(x, axis) {
+  let n = shape(x)[axis] in
+  let whole = fold(fn(p, _) { if p < n then 2 * p else p }, 1, range(20)) in
+  prod(x.pad(axis, 0, whole - n, 1), axis)
+}"""
 
 
 class Program(NamedTuple):
@@ -34,6 +40,7 @@ class Program(NamedTuple):
             return self
         function = re.sub(r"^fn<.*?>", "fn", self.function)
         function = re.sub(r"\bn\d\b", lambda name: str(values[name[0]]), function)
+        function = function.replace("looped_prod = prod", f"looped_prod = {_LOOPED_PROD}")
         inputs = [
             Input(
                 x.but(shape=[size_at(n, values) for n in x.shape]), limit and size_at(limit, values)
