@@ -79,7 +79,7 @@ def test_each_built_in_is_listed_with_its_parameters():
         assert list(builtin.parameters) in (listed, [*listed, "placement"]), name
 
 
-@pytest.mark.parametrize("module", ["nn", "optim", "random", "ad"])
+@pytest.mark.parametrize("module", ["nn", "optim", "random", "ad", "linalg", "fft"])
 def test_each_library_function_is_listed(module):
     text = (ROOT / f"kina/stdlib/{module}.kina").read_text("utf-8")
     section = PAGES["library"].split(f"## {module}\n")[1].split("\n## ")[0]

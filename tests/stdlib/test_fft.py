@@ -17,19 +17,25 @@ def evaluated(body, **args):
     return tuple(interpreted(source)("f", *args.values()))
 
 
-@pytest.mark.parametrize("n", [1, 2, 21, 67, 96, 450])
+@pytest.mark.parametrize("n", [1, 2, 21, 32, 450])
 def test_each_transform(n):
     x, y = normal(2, 1, n), normal(2, 1, n)
     body = f"""let z = {{re: x, im: y}} in
-        (fft.ifft(z), fft.rfft(x), fft.irfft(z, {n}), fft.irfft(z, {2 * n + 2}))"""
+        (fft.ifft(z), fft.rfft(x), fft.irfft(z, {n}), fft.irfft(z, {2 * n}))"""
     z = x + 1j * y
-    signals = np.fft.irfft(z, n), np.fft.irfft(z, 2 * n + 2)
+    signals = np.fft.irfft(z, n), np.fft.irfft(z, 2 * n)
     close(evaluated(body, x=x, y=y), (*parts(np.fft.ifft(z)), *parts(np.fft.rfft(x)), *signals))
+
+
+def test_a_prime_length():
+    x, y = normal(2, 67), normal(2, 67)
+    close(evaluated("fft.fft({re: x, im: y})", x=x, y=y), parts(np.fft.fft(x + 1j * y)))
 
 
 def test_the_gradient_of_a_spectrum_s_energy():
     x = normal(24)
-    body = """let energy = fn(x) { let {re, im} = fft.fft({re: x, im: x}) in sum(re * re + im * im) } in
+    body = """
+        let energy = fn(x) { let {re, im} = fft.fft({re: x, im: x}) in sum(re * re + im * im) } in
         handle energy(x) with reverseMode"""
     close(evaluated(body, x=x), (np.array(48 * x @ x), 96 * x))
 

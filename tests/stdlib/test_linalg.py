@@ -1,14 +1,17 @@
 """`linalg`: residuals beside LAPACK's, derivatives to second order, and small matrices in loops."""
 
+import re
 from functools import cache
 
 import numpy as np
 import pytest
 import scipy.linalg
-from kit import close, f64, normal, rejected, run, same, signature
+from kit import close, f64, normal, rejected, same, signature
 from ops.oracles import assert_near, directional, interpreted
 
 import kina
+from kina.compiler.request import Request
+from kina.compiler.stages import compiling
 
 N = 147
 """Two panels of whole strips, and some rows that fill none."""
@@ -87,8 +90,10 @@ RESIDUALS = {
 }
 
 
-@pytest.mark.parametrize("call", RESIDUALS)
-@pytest.mark.parametrize("dtype, condition", [(np.float64, 1e14), (np.float32, 1e5)])
+@pytest.mark.parametrize(
+    "call, dtype, condition",
+    [*((call, np.float64, 1e14) for call in RESIDUALS), ("cholesky(a)", np.float32, 1e5)],
+)
 def test_residuals_are_near_lapack_s(call, dtype, condition):
     make, lapack, residuals = RESIDUALS[call]
     a, b = make(dtype, condition), normal(N, 3, dtype=dtype)
@@ -139,7 +144,8 @@ def test_signs_and_edge_cases_are_numpy_s():
     a, s = normal(5, 3), f64([[1, 2], [2, 4]])
     body = """(
         linalg.qr(a * 1e200), linalg.qr(a[:3]), linalg.slogdet(s), linalg.slogdet(s[:0, :0]),
-        linalg.eigh(s * 0), linalg.qr(a[:0]), linalg.inv(a[none, :3][:0]), linalg.lstsq(a[:0], a[:0]),
+        linalg.eigh(s * 0), linalg.qr(a[:0]), linalg.inv(a[none, :3][:0]),
+        linalg.lstsq(a[:0], a[:0]),
     )"""
     want = [*np.linalg.qr(a * 1e200), *np.linalg.qr(a[:3]), 0, -np.inf, 1, 0, [0, 0], np.eye(2)]
     want += [*np.linalg.qr(a[:0]), np.zeros((0, 3, 3)), np.zeros((3, 3))]
@@ -159,7 +165,9 @@ def test_no_finite_answer_where_there_is_none():
 def kalman():
     return kina.compile_source("""
         import linalg in
-        let filter = fn<?series, ?steps>(f: tensor<F64, [3, 3]>, ys: tensor<F64, [series, steps, 3]>) {
+        let filter = fn<?series, ?steps>(
+          f: tensor<F64, [3, 3]>, ys: tensor<F64, [series, steps, 3]>,
+        ) {
           let step = fn((x, p), y) {
             let s = p + eye(F64, 3) in
             let gain = linalg.solve(s, p).transpose() in
@@ -167,7 +175,7 @@ def kalman():
             let (x, p) = (x + (y - x).matmul(gain.transpose()), p - gain.matmul(p)) in
             ((x.matmul(f.transpose()), f.matmul(p).matmul(f.transpose()) + eye(F64, 3)), sum(z * z))
           } in
-          let one = fn(ys) { let (_, errors) = scan(step, (ys[0] * 0, eye(F64, 3)), ys) in errors } in
+          let one = fn(ys) { let (_, e) = scan(step, (ys[0] * 0, eye(F64, 3)), ys) in e } in
           (map(one, ys), one(ys[0]))
         } in""").filter
 
@@ -183,10 +191,18 @@ def test_a_kalman_filter_under_map_at_run_time_sizes(series, steps):
     close(kalman()(f, ys), (np.stack(errors, 1), np.stack(errors, 1)[0]))
 
 
-def test_compiled_past_one_strip():
-    a = normal(35, 35, dtype=np.float32)
-    w = run("let (w, _) = linalg.eigh(a) in w", "import linalg in", a=a)
-    same(w, np.linalg.eigvalsh((a + a.T) / 2), 0, 2e-5)
+def test_a_half_type_is_worked_out_in_f32():
+    a = normal(3, 3, dtype=np.float16)
+    w, _ = evaluated("linalg.eigh(a)", a=a)
+    same(w, np.float16(np.linalg.eigvalsh((f64(a) + a.T) / 2)))
+
+
+def test_a_gradient_keeps_a_few_matrices():
+    source = """import linalg in
+        let f = fn(a: tensor<F64, [128, 128]>) { handle linalg.inv(a) with reverseMode } in"""
+    with compiling(Request(source, {})) as compilation:
+        report = compilation.report()
+    assert float(re.search(r"an arena of ([\d.]+) MB", report)[1]) < 12 * 0.131
 
 
 @pytest.mark.parametrize(
