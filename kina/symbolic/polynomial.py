@@ -208,6 +208,21 @@ def minimum(a: Size, b: Size) -> Size:
     return b if at_most(b, a) else _of(Minimum(*sorted((a, b), key=str, reverse=True)))
 
 
+def clamp(size: Size, least: int, most: Size) -> Size:
+    """`most` prevails. It tries no proofs, which suits a formula that is only evaluated."""
+    if isinstance(most, int) and most <= least:
+        return most
+    raised = max(size, least) if isinstance(size, int) else _of(Maximum(size, least))
+    if isinstance(raised, int) and isinstance(most, int):
+        return min(raised, most)
+    return _of(Minimum(raised, most))
+
+
+def quotient_of(dividend: Size, divisor: Size) -> Size:
+    """`dividend // divisor`, for such a formula."""
+    return dividend // divisor if isinstance(divisor, int) else _of(Quotient(dividend, divisor))
+
+
 def at_most(a: Size, b: Size) -> bool:
     """Whether `a <= b` is provable."""
     return _lower_bound(b - a) >= 0

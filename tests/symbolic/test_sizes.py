@@ -9,12 +9,14 @@ import pytest
 
 from kina.symbolic import (
     at_most,
+    clamp,
     divides,
     evaluate,
     less,
     maximum,
     minimum,
     parse_size,
+    quotient_of,
     typical,
     variable,
 )
@@ -47,6 +49,15 @@ def test_values_proofs_and_text_agree_with_integers():
         if min(ys) > 0 and divides(b, a):
             assert not any(map(operator.mod, xs, ys)), (a, b)
         assert parse_size(str(a)) == a == pickle.loads(pickle.dumps(a))
+
+
+def test_formulas_that_are_not_simplified():
+    rng = random.Random(1)
+    for _ in range(50):
+        (a, xs), (b, ys) = random_size(rng, rng.randrange(2)), random_size(rng, rng.randrange(2))
+        for point, x, y in zip(POINTS, xs, ys, strict=True):
+            assert evaluate(clamp(a, 2, b), point) == min(max(x, 2), y), (a, b)
+            assert y < 1 or evaluate(quotient_of(a, b), point) == x // y, (a, b)
 
 
 def test_equal_sizes_have_one_form():

@@ -149,7 +149,7 @@ class CpuCalls(Calls):
         frame.run(e, "kina_launch", frame.table(e, table), entry(frame.symbols, e, name))
 
     def _kernel(self, e: Builder, kernel: plan.KernelOp, launch: plan.LaunchOp) -> None:
-        if _is_tiny(kernel, launch) and any(enclosing_loops(kernel)):
+        if any(enclosing_loops(kernel)) and _is_tiny(kernel, launch):
             return self._call_directly(e, launch)
         frame, temporaries = self.frame, [alloc.buffer for alloc in kernel.temporaries]
         for number, buffer in enumerate(temporaries):

@@ -10,10 +10,11 @@ from kina.symbolic import (
     Polynomial,
     Size,
     at_most,
+    clamp,
     less,
     maximum,
-    minimum,
     product,
+    quotient_of,
     typical,
 )
 from kina.transforms.plan.estimates import operations
@@ -49,22 +50,22 @@ class Tiling(NamedTuple):
 
 def _reaches(size: Size, threshold: int) -> Size:
     """1 if it does, and otherwise 0."""
-    return minimum(size // threshold, 1)
+    return clamp(size // threshold, 0, 1)
 
 
 def tasks_for(work: Size) -> Size:
     """For this many operations and accesses. It is 0 if they do not repay waking other threads."""
-    return minimum(work // _WORK_OF_A_TASK, _MOST_TASKS) * _reaches(work, _LEAST_SHARED_WORK)
+    return clamp(work // _WORK_OF_A_TASK, 0, _MOST_TASKS) * _reaches(work, _LEAST_SHARED_WORK)
 
 
 def task_count(tiling: Tiling) -> Size:
     """Where the tiles are of a run-time size, the launch may find that it has fewer of them."""
     work = sum(operations(n) + 2 * len(n.views) * product(n.shape) for n in tiling.nests)
-    tasks = tasks_for(work)
+    tiles: Size = _MOST_TASKS
     if isinstance(tiling.tile, int):
         *outer, last = tiling.grid
-        tasks = minimum(tasks, product(outer) * ((last - 1) // tiling.tile + 1))
-    return maximum(tasks, 1)
+        tiles = maximum(product(outer) * ((last - 1) // tiling.tile + 1), 1)
+    return clamp(tasks_for(work), 1, tiles)
 
 
 def _transposed_axis(nest: NestOp, parallel: Sequence[int]) -> int | None:
@@ -125,13 +126,14 @@ def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
     least = 1
     if any(view.strides[axis] == 1 and view.extent(outer) != 1 for view in views):
         least = _LEAST_COLUMNS if any(nest.reduces for nest in nests) else _LEAST_BAND
-    while axis > 0 and (at_most(shape[axis], least) or at_most(shape[axis] * row, aim)):
+    low, high = (aim, aim) if isinstance(aim, int) else (_TILE_OF_STAGES, _TILE_OF_ONE_LOOP)
+    while axis > 0 and (at_most(shape[axis], least) or at_most(shape[axis] * row, low)):
         row, axis, least = maximum(row * shape[axis], 1), axis - 1, 1
     grid, length = shape[: axis + 1], shape[axis]
-    tile = maximum(minimum(maximum(aim // row, least), length), 1)
+    tile = clamp(quotient_of(aim, row), least, maximum(length, 1))
     band: Size = 1
-    if axis > 0 and not less(aim, 2 * row * length):
-        band = maximum(minimum(aim // (row * length), shape[axis - 1]), 1)
+    if axis > 0 and not less(high, 2 * row * length):
+        band = clamp(quotient_of(aim, row * length), 1, maximum(shape[axis - 1], 1))
     if len(nests) == 1 and row == 1 and length != 1:  # one kernel serves every length
         return Tiling(grid, tile, band, False, nests)
     even = None
