@@ -91,7 +91,7 @@ def _check_index(op: Operation) -> None:
             limit = k.Tensor.of(op.table).shape[0]
         case k.TakeAlongAxisOp():
             limit = k.Tensor.of(op.x).shape[op.axis.data]
-        case k.SliceOp() | k.UpdateSliceOp():
+        case k.SliceOp() | k.UpdateSliceOp() if k.size_in(op.start) is None:  # else it is verified
             window = op.result if isinstance(op, k.SliceOp) else op.update
             whole, part = (k.Tensor.of(value).shape[op.axis.data] for value in (op.x, window))
             limit = whole - part + 1

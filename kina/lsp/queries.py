@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kina.frontend.builtins import PREDEFINED
 from kina.frontend.diagnostics import Diagnostic
 from kina.frontend.elaborate import values as v
-from kina.frontend.elaborate.calls import is_fully_annotated
+from kina.frontend.elaborate.calls import is_export
 from kina.frontend.elaborate.describe import show
 from kina.frontend.elaborate.names import has_member
 from kina.frontend.elaborate.values import Value
@@ -92,7 +92,7 @@ def hints(analysis: Analysis, start: int, end: int) -> Iterator[Description]:
 
 def _shows_its_type(node: s.Expr) -> bool:
     if isinstance(node, s.Function):
-        return is_fully_annotated(node)
+        return is_export(node)
     return isinstance(node, s.Literal | s.TensorType)
 
 

@@ -3,11 +3,14 @@
 Both sides run on the reference evaluator, so this tests the frontend alone.
 """
 
+import json
+
 import numpy as np
 import pytest
 from kit import same
 from ops.oracles import interpreted
 
+import kina
 from kina import symbolic
 from kina.dialects.kina.module import run_time_sizes
 from kina.errors import DeviceSizesError, RunError
@@ -80,6 +83,11 @@ ASSERTIONS = [
     asserting("n == m + 2", "x[2:] + y"),
     asserting("!(n != 2 * m)", "x.reshape([m, 2])"),
     asserting("n == 4 && m == n / 2", "(x + ones(F64, [4]), if m == 2 then y else x)"),
+    asserting("2 * n == 3 * m", "concat((x, x), 0) + concat((y, y, y), 0)"),
+    asserting("n * m == 4", "x.broadcast([m, n]).reshape([-1]) + ones(F64, [4])"),
+    asserting("n * n == 4 * m", "eye(F64, n).reshape([-1]) + y.broadcast([4, m]).reshape([-1])"),
+    asserting("floor(n / 2) == ceil(m / 2)", "x[1::2] + y[::2]"),
+    "let z = x.broadcast([m, n]) in max(z.reshape([-1, 4]).reshape([-1]) + z.reshape([-1]))",
     asserting("n != 3 && (n < 5 || m > 1)"),
     asserting("n == 1 || 6 % (n - 1) == 0"),
     asserting("1 / n <= 0.25"),
@@ -213,3 +221,48 @@ def test_the_mark_is_formatted_and_spelled_as_an_s_expression(emit):
     written = to_sexp(Source("a.kina", text))
     assert "(fn <?n ?m> ((x" in written
     assert sizes_of(emit(Source("a.sexp", written)))["f"].sources == {"n": (0, 0), "m": (0, 1)}
+
+
+def built_from_ir(tmp_path, text):
+    (path := tmp_path / "m.mlir").write_text(text)
+    return kina.compile(path)
+
+
+def test_printed_ir_builds_with_the_same_requirements(emit, tmp_path):
+    text = str(emit(program(asserting("n == 2 * m - 1", "(x[::2] + y, x[1::2] * sqrt(n))"))))
+    f = built_from_ir(tmp_path, text).f
+    same(f(np.ones(1), np.ones(1)), (np.full(1, 2.0), np.ones(0)))
+    same(f(np.ones(9), np.ones(5)), (np.full(5, 2.0), np.full(4, 3.0)))
+    with pytest.raises(kina.ArgumentError, match=r"test\.kina:2:\d+: no"):
+        f(np.ones(2), np.ones(2))
+
+
+WRITTEN = """func.func @f(%x: tensor<?xf64, #kina.sizes<"n">>) -> tensor<3xf64> ATTRIBUTES {
+  %start = kina.size <"START"> : tensor<i64>
+  %y = kina.slice %x[%start] axis <0> : (tensor<?xf64, #kina.sizes<"n">>, tensor<i64>) -> tensor<3xf64>
+  func.return %y : tensor<3xf64>
+}"""  # noqa: E501
+
+
+def test_written_ir_gets_the_requirements_that_its_ops_trust(tmp_path):
+    f = built_from_ir(tmp_path, WRITTEN.replace("ATTRIBUTES", "").replace("START", "n - 4")).f
+    same(f(np.arange(5.0)), [1.0, 2.0, 3.0])
+    with pytest.raises(kina.ArgumentError, match=r"m\.mlir:3:\d+: kina\.slice"):
+        f(np.arange(3.0))
+
+
+@pytest.mark.parametrize(
+    "sizes, start, words",
+    [
+        ({"sources": {"n": [0, 0]}, "requirements": []}, "k", "no source for `k`"),
+        ({"sources": {"n": [0, 1]}, "requirements": []}, "n - 3", "no axis of an argument"),
+        ({"sources": {"n": [0, 0]}, "requirements": [["k", "", ""]]}, "n - 3", "no source"),
+        ({"sources": {"n": [0, 0]}, "requirements": [["n +", "", ""]]}, "n - 3", "must be JSON"),
+        ([], "n - 3", "must be JSON"),
+        ({"sources": {"n": [0, 0]}, "requirements": []}, "n", "out of range"),
+    ],
+)
+def test_written_ir_with_bad_sizes(tmp_path, sizes, start, words):
+    attributes = f"attributes {{kina.run_time_sizes = {json.dumps(json.dumps(sizes))}}}"
+    with pytest.raises(kina.CompileError, match=rf"m\.mlir:\d+:\d+: error: .*{words}"):
+        built_from_ir(tmp_path, WRITTEN.replace("ATTRIBUTES", attributes).replace("START", start))

@@ -12,7 +12,7 @@ from ops.test_table import TOLERANCE, arguments, expected
 
 import kina
 
-LARGER = {2: 7, 3: 17, 4: 12, 5: 37, 6: 33, 8: 70}
+LARGER = {size: 9 * size + 1 for size in range(2, 20)} | {2: 7, 3: 17, 4: 12, 5: 37}
 SHAPE_IN_SOURCE = re.compile(r"(?<=\(T, )\[[\d, ]+\]|(?<=broadcast\()\[[\d, ]+\]")
 WITH_GRADIENT = {"broadcast", "concat", "windows", "subscripts", "update_slice", "take_few"}
 WITH_GRADIENT |= {"mean", "max", "matmul", "scan", "map"}

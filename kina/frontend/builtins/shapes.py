@@ -53,10 +53,11 @@ def reshape(site: Site, x: Arg, shape: Arg) -> Value:
         ctx.require_zero(lambda: failure(help), count % known)
         return reshaped(site, var, [count // known if size == -1 else size for size in sizes])
     help = f"it has {count} elements, and that shape holds {known}"
-    is_equal = ctx.facts.holds(count - known) and ctx.facts.holds(known - count)
+    excess = ctx.facts.canonical(count - known)
+    is_equal = ctx.facts.holds(excess) and ctx.facts.holds(-excess)
     if not is_equal and not _differ_by_rounding(count, known):
         raise failure(help)
-    ctx.require_zero(lambda: failure(help), count - known)
+    ctx.require_zero(lambda: failure(help), excess)
     return reshaped(site, var, sizes)
 
 

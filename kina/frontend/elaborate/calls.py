@@ -56,7 +56,7 @@ def call(ctx: Context, invocation: Invocation) -> Value:
         slots = _slots(invocation, callee.name, callee.parameters, callee.is_variadic)
         result = callee.run(Site(ctx, span, callee.name), *slots)
         ctx.spend(span, v.size_of(result))
-        return result
+        return ctx.canonical(span, result)
     if isinstance(callee, v.Transformed):
         held = {name: Arg(f, at) for name, (f, at) in callee.open(callee.held).items() if f}
         return callee.run(Site(ctx, span, callee.name), invocation, **held)

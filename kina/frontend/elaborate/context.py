@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from kina import limits
-from kina.dialects.kina import CheckIndexOp, Placement, RegionOp, Tensor, TensorOp, Types
+from kina.dialects.kina import CheckIndexOp, Placement, RegionOp, ReshapeOp, Tensor, TensorOp, Types
 from kina.frontend import typed
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
 from kina.frontend.elaborate import values as v
@@ -231,6 +231,16 @@ class Context(ABC):
         result = op.infer(*(var.type for var in operands), **parameters)
         self.require_within_limits(result, span)
         return self.bind(typed.Primitive(span, operands, op, parameters), [result])[0]
+
+    def canonical(self, span: Span, value: Value) -> Value:
+        """What a built-in gave, reshaped so that sizes which are required to be equal look so."""
+        if not self.facts.sizes:
+            return value
+        tensors = list(v.vars_of(value))
+        for position, var in enumerate(tensors):
+            if (shape := tuple(map(self.facts.canonical, var.type.shape))) != var.type.shape:
+                tensors[position] = self.emit(span, ReshapeOp, var, shape=shape)
+        return v.with_vars(value, iter(tensors))
 
     def emit_regions(
         self, span: Span, op: type[RegionOp], operands: Vars, *regions: Region, **parameters: Any

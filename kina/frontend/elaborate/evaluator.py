@@ -136,7 +136,8 @@ class Evaluator(Context):
                 return names.member(self, left, node.name)
             case s.Index():
                 parts = [self.subscript(part, scope) for part in node.subscripts]
-                return subscripts.index(Site(self, node.span, "[]"), left, parts)
+                part = subscripts.index(Site(self, node.span, "[]"), left, parts)
+                return self.canonical(node.span, part)
             case s.Call():
                 return self.call(left, [], node.arguments, node.span, scope)
             case s.MethodCall() if names.has_member(left.value, node.name):

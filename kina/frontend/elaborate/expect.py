@@ -136,7 +136,7 @@ def _axis_size(ctx: Context, item: Arg, shape: Arg, least: int) -> Size:
         raise failure()
     found = size(ctx, item)
     ctx.require(lambda: failure(", which is negative"), found)
-    return found
+    return ctx.facts.canonical(found)
 
 
 def tensor_type(ctx: Context, element: Arg, sizes: Arg, place: Arg | None) -> Tensor:

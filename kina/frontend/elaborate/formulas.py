@@ -19,8 +19,9 @@ from kina.symbolic import Polynomial, Size
 Op = type[k.UniformOp]
 
 ROUNDINGS = (k.FloorOp, k.CeilOp, k.RoundOp)
-_KEEP_INTEGERS = (k.NegOp, k.AbsOp, k.SignOp, k.AddOp, k.SubOp, k.MulOp, k.RemOp)
-_KEEP_INTEGERS += (k.MaximumOp, k.MinimumOp)
+_KEEP_INTEGERS = (
+    k.NegOp, k.AbsOp, k.SignOp, k.AddOp, k.SubOp, k.MulOp, k.RemOp, k.MaximumOp, k.MinimumOp,
+)  # fmt: skip
 
 _HIGHEST_POWER = 16
 _FINEST_DENOMINATOR = 2**10

@@ -63,7 +63,7 @@ def sources(
     arguments: Mapping[s.Parameter, Value],
 ) -> dict[str, tuple[int, int]]:
     """The leaf and the axis from which a call would infer each of `marked`."""
-    places: dict[Size, tuple[int, int]] = {}
+    places: dict[symbolic.Polynomial, tuple[int, int]] = {}
     count = 0
 
     def labelled(var: Var) -> Var:

@@ -14,7 +14,7 @@ from kina.symbolic import Maximum, Minimum, Polynomial, Quotient, Requirement, S
 
 
 class Solved(Exception):
-    """An equality has given a generic a new value, so the export must be elaborated again."""
+    """An equality has changed how sizes are written, so the export must be elaborated again."""
 
 
 class Requirements:
@@ -24,6 +24,8 @@ class Requirements:
         self.tensors: dict[Tensor, str] = {}
         """Each type with run-time sizes, and where it was first made."""
         self._listed: list[Requirement] = []
+        self._zeros: list[Polynomial] = []
+        """Of equalities that give no generic, as `n * m == j * k` does not."""
         self._facts: dict[Size, None] = {}
         self._shifts: dict[str, Size] = {}
         """For a variable that is known to be at least 5, `n + 4`: proofs count from 1."""
@@ -35,7 +37,7 @@ class Requirements:
         if isinstance(margin, int):
             return margin >= 0
         if margin not in self._answers:
-            self._answers[margin] = self._proves(_reduced(margin))
+            self._answers[margin] = any(map(self._proves, {margin, _reduced(margin)}))
         return self._answers[margin]
 
     def _proves(self, margin: Size) -> bool:
@@ -71,26 +73,38 @@ class Requirements:
         return any(map(self.holds, doubts))
 
     def add(self, requirement: Requirement, zeros: Sequence[Size] = ()) -> None:
-        """It makes each of `zeros` 0. Raises `Solved` if that gives a generic a new value."""
+        """It makes each of `zeros` 0. Raises `Solved` if sizes can then be written alike."""
         self._listed.append(requirement)
         self._learn(requirement.margin)
-        before, pending = self.sizes, list(zeros)
+        before, pending = (self.sizes, [*self._zeros]), list(zeros)
         while pending:
-            if solution := self._solution(pending.pop(0)):
+            zero = self.canonical(pending.pop(0))
+            if isinstance(zero, Polynomial):
+                zero //= math.gcd(*(coefficient for _, coefficient in zero.terms))
+            if isinstance(zero, int):
+                continue
+            if solution := self._solution(zero):
                 self.sizes = {x: symbolic.substitute(n, solution) for x, n in self.sizes.items()}
-                pending = [symbolic.substitute(zero, solution) for zero in pending]
+                pending = [symbolic.substitute(x, solution) for x in (*self._zeros, *pending)]
+                self._zeros = []
                 for fact in [*self._facts, *(symbolic.variable(name) - 1 for name in solution)]:
                     self._learn(symbolic.substitute(fact, solution))
-        if self.sizes != before:
+            else:
+                self._zeros.append(zero)
+        if (self.sizes, self._zeros) != before:
             raise Solved
 
-    def _solution(self, zero: Size) -> dict[str, Size]:
+    def canonical(self, size: Size) -> Size:
+        """One form for the two sides of each equality that gave no generic."""
+        for zero in self._zeros:
+            leading, unit = zero.terms[0]
+            coefficient = dict(size.terms).get(leading, 0) if isinstance(size, Polynomial) else 0
+            if coefficient % unit == 0:
+                size -= coefficient // unit * zero
+        return size
+
+    def _solution(self, zero: Polynomial) -> dict[str, Size]:
         """A value for one generic with which `zero` cancels, as `4 * floor(n / 4)` does `n % 4`."""
-        if isinstance(zero, int):
-            return {}
-        common = math.gcd(*(coefficient for _, coefficient in zero.terms))
-        zero = zero // common
-        assert isinstance(zero, Polynomial)
         candidates = [
             {name: size - coefficient // unit * zero}
             for name, size in reversed(self.sizes.items())
@@ -102,7 +116,7 @@ class Requirements:
         solutions = [each for each in candidates if symbolic.substitute(zero, each) == 0]
         # Later passes can prove more of `n = m + 1` than of `m = n - 1`.
         positive = [x for x in solutions if all(symbolic.less(0, size) for size in x.values())]
-        return next(iter(positive or solutions), {})
+        return (positive or solutions)[0] if solutions else {}
 
     def _learn(self, margin: Size) -> None:
         margin = _reduced(margin)
@@ -173,6 +187,6 @@ def _conjuncts(margin: Size) -> Iterator[Size]:
         if isinstance(atom, Minimum if sign > 0 else Maximum):
             yield from (sign * operand + rest for operand in (atom.left, atom.right))
             return
-        if isinstance(atom, Quotient) and isinstance(atom.right, int) and isinstance(rest, int):
+        if type(atom) is Quotient and isinstance(atom.right, int) and isinstance(rest, int):
             yield sign * atom.left + atom.right * rest + (0 if sign > 0 else atom.right - 1)
             return
