@@ -158,6 +158,14 @@ def test_errors(refuse, body, code, words):
     assert isinstance(error, DeviceSizesError) == (code == "K414")
 
 
+@pytest.mark.parametrize("number", ["floor(sqrt(n)) * 100", "floor(sqrt(3 - n))"])
+def test_an_integer_that_is_no_size_is_checked_by_the_call(number):
+    run = interpreted(program(f"x.cast(I8) + {number}"))
+    assert run("f", np.zeros(3), np.zeros(1))[0][0] == (100 if "100" in number else 0)
+    with pytest.raises(RunError, match=r"test\.kina:2:"):
+        run("f", np.zeros(4), np.zeros(1))
+
+
 def sizes_of(module):
     return {op.sym_name.data: run_time_sizes(op) for op in module.ops if not op.sym_visibility}
 

@@ -115,6 +115,7 @@ def editor(tmp_path_factory):
 
 X = "let x = tensor<F32, [2, 3]> in\n"
 P = "let p = {w: x, norm: {gain: x, bias: x}} in\n"
+RUN_TIME = "tensor<F32, [n - 1]>"
 IMPORTS = 'import nn in import "model.kina" as model in\n'
 T23, T32 = "tensor<F32, [2, 3]>", "tensor<F32, [3, 2]>"
 
@@ -188,6 +189,7 @@ def test_columns_are_utf16_and_only_cr_and_lf_end_lines(editor):
         ("let f = fn(a, n = 2) { a } in §f(x)", ("f", f"fn(a: {T23}, n: 2) -> {T23}")),
         ("let f = fn(a) { let §b = a * 2 in b + } in\nf(x)", ("b", T23)),
         ("let f = fn(a) { §a } in", None),
+        ("let f = fn<?n>(a: tensor<F32, [n]>) { let §b = a[1:] in b } in", ("b", RUN_TIME)),
         ("§\n x", None),
     ],
 )

@@ -57,6 +57,8 @@ def _checked(ctx: Context, span: Span, x: Var, dtype: DType) -> Var:
     """No requirement can say that an integer such as `floor(sqrt(n))` fits, so the call checks."""
     least, stop = max(dtype.integers.start, -(2**53)), min(dtype.integers.stop, 2**53)
     offset = full(ctx, span, _DOUBLE, least)
-    position = _cast(ctx, span, ctx.emit(span, k.SubOp, x, offset), DType.I64)
+    is_number, outside = ctx.emit(span, k.EqOp, x, x), full(ctx, span, _DOUBLE, -1)
+    distance = ctx.emit(span, k.WhereOp, is_number, ctx.emit(span, k.SubOp, x, offset), outside)
+    position = _cast(ctx, span, distance, DType.I64)
     ctx.emit(span, k.CheckIndexOp, position, limit=stop - least)
     return x
