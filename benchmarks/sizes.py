@@ -8,16 +8,18 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+import timeit
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
+from numpy.typing import NDArray
 
 import kina
 
 WIDTH, HIDDEN, HEADS, LAYERS = 384, 1536, 12, 6
 SIZES = (1, 1), (1, 9), (1, 129), (1, 512), (32, 7), (8, 100)
-LEAST_RATIO = 0.9
+LEAST_RATIO, LEAST_ROUNDS = 0.9, 4
 SHAPES = {
     "square": (LAYERS, 4, WIDTH, WIDTH),
     "norm": (LAYERS, 4, WIDTH),
@@ -52,29 +54,28 @@ def build(body: str, size: tuple[int, int] | None) -> tuple[Callable[..., object
     return module.f, sum(os.times()[:4]) - start
 
 
-def best_times(calls: list[Callable[[], object]], rounds: int) -> list[float]:
-    """The calls take turns, so that a slow spell of the machine falls on all."""
-    best = [np.inf] * len(calls)
-    for _ in range(rounds):
-        for number, call in enumerate(calls):
-            start = time.perf_counter()
-            call()
-            best[number] = min(best[number], time.perf_counter() - start)
-    return best
+def times_in_turn(calls: Sequence[Callable[[], object]], seconds: float) -> NDArray[np.float64]:
+    """A row for each round. The calls take turns, so a slow spell of the machine falls on all."""
+    rounds, end = list[list[float]](), time.perf_counter() + seconds
+    while len(rounds) < LEAST_ROUNDS or time.perf_counter() < end:
+        rounds.append([timeit.timeit(call, number=1) for call in calls])
+    return np.array(rounds)
 
 
-def cost_of_new_sizes(function: Callable[..., object], weights: object) -> float:
+def cost_of_new_sizes(function: Callable[..., object], weights: object, seconds: float) -> float:
     """How much longer a call takes after one at other sizes than after one at its own."""
     short, other = (np.ones((1, t, WIDTH), np.float32) for t in (1, 2))
-    calls = [partial(function, weights, x) for x in (other, short, short)]
-    _, new, repeated = best_times(calls, 300)
-    return new - repeated
+    calls: list[Callable[[], object]] = [
+        partial(function, weights, x) for x in (other, short, short)
+    ]
+    _, new, repeated = times_in_turn(calls, seconds).T
+    return float(np.median(new - repeated))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--programs", nargs="+", choices=BODIES, default=BODIES)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=3, help="for each size")
     options = parser.parse_args()
     rng, ratios = np.random.default_rng(0), list[float]()
     weights = {name: rng.standard_normal(shape, np.float32) / 20 for name, shape in SHAPES.items()}
@@ -83,14 +84,15 @@ def main() -> None:
         once, seconds = build(BODIES[name], None)
         print(f"{name}: one build takes {seconds:.1f} s")
         if name == "encode":  # the noise of a longer call would hide it
-            print(f"New sizes add {cost_of_new_sizes(once, weights) * 1e6:.0f} µs to a call")
+            extra = cost_of_new_sizes(once, weights, 2 * options.seconds)
+            print(f"New sizes add {extra * 1e6:.0f} µs to a call")
         print("| Sizes | One build, ms | Its own build, ms | Speed | Its own build takes |")
         print("|---|---|---|---|---|")
         for b, t in SIZES:
             own, seconds = build(BODIES[name], (b, t))
             x = rng.standard_normal((b, t, WIDTH), np.float32)
-            calls = [partial(function, weights, x) for function in (once, own)]
-            shared, alone = (1e3 * each for each in best_times(calls, options.rounds))
+            calls = [partial(f, weights, x) for f in (once, own)]
+            shared, alone = 1e3 * times_in_turn(calls, options.seconds).min(0)
             ratios.append(alone / shared)
             cells = f"{shared:.2f} | {alone:.2f} | {ratios[-1]:.2f} | {seconds:.1f} s"
             print(f"| {b} x {t} | {cells} |", flush=True)

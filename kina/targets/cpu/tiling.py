@@ -133,7 +133,7 @@ def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
     tile = clamp(quotient_of(aim, row), least, maximum(length, 1))
     band: Size = 1
     if axis > 0 and not less(high, 2 * row * length):
-        band = clamp(quotient_of(aim, row * length), 1, maximum(shape[axis - 1], 1))
+        band = clamp(quotient_of(aim, row * length), 1, shape[axis - 1] + 1)
     if len(nests) == 1 and row == 1 and length != 1:  # one kernel serves every length
         return Tiling(grid, tile, band, False, nests)
     even = None
