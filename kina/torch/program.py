@@ -145,7 +145,7 @@ class _Program:
                 )
                 solved = text("$ / $", solved, expression_term(factor)) if factor != 1 else solved
                 symbols[symbol_term(new[0])] = solved
-        return generics, symbols, list(guards.range_checks(self._program, descriptions))
+        return generics, symbols, list(guards.range_checks(self._exported, descriptions))
 
     def source(self) -> str:
         parameters = self._bind_inputs()

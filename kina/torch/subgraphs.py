@@ -105,7 +105,8 @@ class Subgraph:
         translation.adopt([result], ())
         live = set(reachable([result]))
         root = grouped({term: () for term in translation.scopes if term in live}, [])
-        body = Body(Outliner(root, result, []), (), given | {name: name for name, _ in parameters})
+        names = [*generics, *(name for name, _ in parameters)]
+        body = Body(Outliner(root, result, []), (), given | {name: name for name in names})
         body.add(root.items)
         result = body.local(result)
         typed = [Parameter(name, body.local(annotation)) for name, annotation in parameters]

@@ -19,13 +19,14 @@ class Precedence(IntEnum):
     POSTFIX = 7
 
 
-OPERATORS = {
+_SYMBOLS = {
     "||": Precedence.OR,
     "&&": Precedence.AND,
     **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), Precedence.COMPARISON),
     **dict.fromkeys("+-", Precedence.SUM),
     **dict.fromkeys("*/%", Precedence.PRODUCT),
 }
+OPERATORS = {f"$ {symbol} $": precedence for symbol, precedence in _SYMBOLS.items()}
 
 
 class Term:
@@ -50,7 +51,7 @@ class Term:
     def precedence(self) -> Precedence:
         if self.template[:1] in ("-", "!"):
             return Precedence.UNARY
-        return OPERATORS.get(self.template.strip("$ "), Precedence.POSTFIX)
+        return OPERATORS.get(self.template, Precedence.POSTFIX)
 
     def with_operands(self, operands: Iterable["Term"]) -> Self:
         changed = copy.copy(self)

@@ -130,8 +130,23 @@ def _are_neighbours(axes: Sequence[int]) -> bool:
     return axes[-1] - axes[0] == len(axes) - 1
 
 
+def _take_all_in_order(x: Tensor, indices: Sequence[Tensor | None]) -> bool:
+    """As in `mask[arange(rows)[:, None, None], arange(length)]`."""
+    places: list[int] = []
+    for index, size in zip(indices, x.shape, strict=False):
+        source = index and index.array.before("reshape")
+        if not (index and source and source.template.startswith("iota(")):
+            return False
+        if source.shape != (size,) or size not in index.shape:
+            return False
+        places += [index.shape.index(size) - index.rank] * (size != 1)
+    return places == sorted(set(places))
+
+
 @rule("index.Tensor _unsafe_index.Tensor")
 def index(out: Result, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    if _take_all_in_order(x, indices):
+        return x.reshape(out.shape)
     axes, flat = _subscripts(x, indices)
     if not _are_neighbours(axes):
         x = x.permute([*axes, *(axis for axis in range(x.rank) if axis not in axes)])

@@ -90,6 +90,7 @@ def _window_sums(x: Tensor, window: _Window, padding_value: int = 0) -> Tensor:
     rank, first = len(window.size), x.rank - len(window.size)
     for i in reversed(range(rank)):
         x = x.pad(first + i, window.padding[i], window.padding[i], padding_value)
+    for i in reversed(range(rank)):
         x = x.pad(first + i, 0, window.overhang[i])
     for i in reversed(range(rank)):
         x = x.windows(first + i, window.size[i], window.stride[i])

@@ -175,6 +175,8 @@ class Body:
         if isinstance(term, Stored):
             if term.path[: len(self._path)] == self._path:
                 return self._subtree(term.tree, term.path)
+        elif term.inline and term.template == "$":  # it only gives a type
+            return self.local(term.operands[0])
         elif term.inline:
             return term.with_operands(map(self.local, term.operands))
         hint = term.hint if isinstance(term, Name | Stored) else default_hint(term)

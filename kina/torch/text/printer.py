@@ -221,7 +221,7 @@ class _Printer:
 
 
 def _least_precedences(term: Term) -> Iterable[int]:
-    if own := OPERATORS.get(term.template.strip("$ ")):
+    if own := OPERATORS.get(term.template):
         return own + (own == Precedence.COMPARISON), own + 1
     return (
         Precedence.POSTFIX if after[:1] in (".", "[") or before in ("-", "!") else 0
