@@ -28,8 +28,8 @@ import kina.torch
 from kina.compiler.cached import new_request
 from kina.compiler.stages import compiling
 from kina.torch import program
+from kina.torch.modules import KINA_DTYPES, as_numpy
 from kina.torch.preparation import decompositions
-from kina.torch.weights import as_numpy
 
 LAYERS = """adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d avg_pool1d avg_pool2d
 avg_pool3d batch_norm conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d elu
@@ -155,8 +155,9 @@ def backward_case(case):
 
 def run(folder, xs, seeds, compiled):
     def types(tensors):
-        names = {dtype: name for name, dtype in kina.torch.modules.TORCH_DTYPES.items()}
-        fields = (f"{key}: tensor<{names[x.dtype]}, {list(x.shape)}>" for key, x in tensors.items())
+        fields = (
+            f"{key}: tensor<{KINA_DTYPES[x.dtype]}, {list(x.shape)}>" for key, x in tensors.items()
+        )
         return f"{{{', '.join(fields)}}}"
 
     weights = kina.load_tree(folder / "weights.safetensors")[0]

@@ -5,7 +5,6 @@ of a program is another program, called in the same way, so autograd goes to any
 """
 
 import hashlib
-import importlib
 import json
 import os
 from abc import ABC, abstractmethod
@@ -19,18 +18,14 @@ from kina.compiler.request import Pullback, Request
 from kina.errors import ArgumentError, LoadError
 from kina.runtime.argument_keys import Key, dtype_key, plain_key, tensor_key
 from kina.runtime.arguments import bind, is_number, mismatch, require_kind, require_type
-from kina.runtime.arrays import describe, numpy_dtype
+from kina.runtime.arrays import describe
 from kina.runtime.trees import Structure
 from kina.signature import ELEMENTS, TensorType
 from kina.specialisation import Call, Declaration, Parameter
+from kina.torch.modules import KINA_DTYPES, TORCH_DTYPES, as_numpy, torch
 from kina.torch.traced_sizes import concrete, concrete_sizes, shape_at
 
-# By name, so that the types here do not depend on whether PyTorch is installed.
-torch: Any = importlib.import_module("torch")
-
-_DTYPES = {name: getattr(torch, element.numpy_name) for name, element in ELEMENTS.items()}
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
-_NUMPY_NAMES = {dtype: ELEMENTS[name].numpy_name for dtype, name in _NAMES.items()}
+_NUMPY_NAMES = {dtype: ELEMENTS[name].numpy_name for dtype, name in KINA_DTYPES.items()}
 _PLACEMENTS = {"cpu": "host", "cuda": "device"}
 _MOVE_TO = {
     "host": "; it must be dense, and on the CPU",
@@ -171,12 +166,14 @@ def _specialise(function_key: str, keys: tuple[Key, ...], is_general: bool) -> s
 def _key_of(value: Any, name: str, has_type: bool, leaves: list[Any]) -> Key:
     if isinstance(value, torch.Tensor | torch.dtype):
         dtype = value if isinstance(value, torch.dtype) else value.dtype
-        if dtype not in _NAMES:
+        if dtype not in KINA_DTYPES:
             raise ArgumentError(f"`{name}` has the dtype {dtype}, and Kina has no such dtype")
         if dtype is value:
-            return dtype_key(_NAMES[dtype])
+            return dtype_key(KINA_DTYPES[dtype])
         leaves.append(value)
-        return tensor_key(_NAMES[dtype], tuple(value.shape), "device" if value.is_cuda else "host")
+        return tensor_key(
+            KINA_DTYPES[dtype], tuple(value.shape), "device" if value.is_cuda else "host"
+        )
     if isinstance(value, _TorchStructure.records):
         value = dict(value.items())
     elif isinstance(value, _TorchStructure.tuples):
@@ -206,7 +203,7 @@ def _as_tensor(value: Any, needed: TensorType, name: str, marked_axes: tuple[int
     """The sizes of the marked axes are checked as the program runs."""
     if not needed.shape and is_number(value):
         require_kind(value, needed, name)
-        return _number_as_tensor(value, _DTYPES[needed.dtype])
+        return _number_as_tensor(value, TORCH_DTYPES[needed.dtype])
     if not isinstance(value, torch.Tensor):
         raise mismatch(name, needed, f"{describe(value)}, which is not a torch.Tensor")
     placement = _PLACEMENTS.get(value.device.type, "") if value.layout == torch.strided else ""
@@ -257,7 +254,7 @@ class _Program:
         return [
             torch.empty(
                 shape_at(result.shape, sizes) if sizes else result.shape,
-                dtype=_DTYPES[result.dtype],
+                dtype=TORCH_DTYPES[result.dtype],
                 device=devices[result.placement],
             )
             for result in self.outputs.leaves
@@ -312,16 +309,16 @@ def _program(key: str) -> _Program:
 
 def _holds_number(tensor: Any, needed: TensorType) -> bool:
     """Whether `_number_as_tensor` made it."""
-    return tensor.dtype != _DTYPES[needed.dtype] or tensor.is_cuda != (needed.placement == "device")
+    return tensor.dtype != TORCH_DTYPES[needed.dtype] or tensor.is_cuda != (
+        needed.placement == "device"
+    )
 
 
 def _view(tensor: Any) -> Any:
     """The tensor's own memory. DLPack orders a call after the work on PyTorch's current stream."""
     if tensor.is_cuda:
         return tensor.detach().resolve_neg().contiguous()
-    if tensor.dtype == torch.bfloat16:
-        return tensor.resolve_neg().view(torch.int16).numpy().view(numpy_dtype("BF16"))
-    return tensor.numpy(force=True)
+    return as_numpy(tensor)
 
 
 def _run(tensors: Sequence[Any], key: str) -> list[Any]:

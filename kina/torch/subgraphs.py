@@ -10,14 +10,13 @@ from kina.compiler.cached import compile_source
 from kina.errors import CompileError
 from kina.runtime.arrays import Array
 from kina.torch.graph import Translation, tensor_for
-from kina.torch.modules import torch
+from kina.torch.modules import as_numpy, torch
 from kina.torch.sizes import numbers, symbol_term
 from kina.torch.tensors import Order
 from kina.torch.terms import Name, Term, reachable, text, tupled
 from kina.torch.text.calls import grouped
 from kina.torch.text.functions import Body, Outliner
 from kina.torch.text.printer import Export, Parameter, print_program
-from kina.torch.weights import as_numpy
 
 _hint = torch.fx.experimental.symbolic_shapes.optimization_hint
 

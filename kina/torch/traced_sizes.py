@@ -6,8 +6,7 @@ from typing import Any, cast
 
 from kina.runtime.argument_keys import Key
 from kina.symbolic import Maximum, Quotient, Size, Variable
-
-torch: Any = importlib.import_module("torch")
+from kina.torch.modules import torch
 
 concrete = importlib.import_module("torch.fx.experimental.symbolic_shapes").guard_scalar
 """Makes `torch.compile` trace again for another value of a number, and not keep it symbolic."""

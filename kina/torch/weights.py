@@ -7,20 +7,14 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from kina.names import spellable
-from kina.runtime.arrays import Array, numpy_dtype
+from kina.runtime.arrays import numpy_dtype
 from kina.runtime.tensor_files import StoredTensor
 from kina.runtime.weights import is_sequence, nest, type_of
-from kina.torch.modules import KINA_DTYPES, torch
+from kina.torch.modules import KINA_DTYPES, as_numpy
 from kina.torch.terms import Term
 
 Path: TypeAlias = tuple[str, ...]
 """The parts of a dotted name."""
-
-
-def as_numpy(tensor: Any) -> Array:
-    if tensor.dtype == torch.bfloat16:
-        return as_numpy(tensor.detach().resolve_neg().view(torch.int16)).view(numpy_dtype("BF16"))
-    return tensor.numpy(force=True)
 
 
 class Stored(Term):
