@@ -58,7 +58,6 @@ def test_the_same_errors(refuse, body, code):
         "import nn in",
         "{a: 1}",
         "sum(x, axis = 0)",
-        "fn<n>(x) { x }",
         "add(1, 2)",
         "handle x.sum() with reverseMode",
         "x" + ".sin()" * 200,

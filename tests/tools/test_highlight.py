@@ -33,7 +33,7 @@ WORDS = sorted({*KEYWORDS, *CONSTANTS, *VALUES} - {"_"})
 TEXT = (
     " ".join(WORDS)
     + '\nletter inner x1 F32x _in 0xFF 1e-3 0.5 [..s] a->b != "// \\" in" f(x) reverseMode // "é\n'
-    + "x[..., ::2]\n"
+    + "x[..., ::2] fn<?n>\n"
     + (ROOT / "kina" / "stdlib" / "nn.kina").read_text("utf-8")
 )
 
