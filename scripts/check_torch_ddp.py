@@ -17,7 +17,7 @@ PROCESSES = 2
 def new_model():
     torch.manual_seed(0)
     layer = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, activation="gelu", batch_first=True)
-    return nn.Sequential(nn.Embedding(50, 16), layer, nn.Flatten(), nn.Linear(6 * 16, 5))
+    return nn.Sequential(nn.Embedding(20000, 16), layer, nn.Flatten(), nn.Linear(6 * 16, 3000))
 
 
 def train(run, rows):
@@ -35,8 +35,8 @@ def worker(rank, meeting):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     distributed.init_process_group("gloo", meeting, rank=rank, world_size=PROCESSES)
     model, alone = new_model(), new_model()
-    # Buckets this small make Dynamo cut the model into several graphs, as it does a large one.
-    shared = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.004)
+    # The model fills more than one bucket, so Dynamo cuts it into several graphs.
+    shared = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     train(torch.compile(shared, backend="kina"), slice(rank, None, PROCESSES))
     train(alone, slice(None))
     torch.testing.assert_close(model.state_dict(), alone.state_dict(), rtol=1e-4, atol=1e-5)

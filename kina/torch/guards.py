@@ -15,7 +15,7 @@ _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
-    ast.Pow: operator.pow,
+    ast.Pow: sympy.Pow,
     ast.USub: operator.neg,
     ast.Div: _FUNCTIONS.IntTrueDiv,
     ast.FloorDiv: _FUNCTIONS.FloorDiv,

@@ -63,8 +63,9 @@ class _Program:
         """The tree of each weight, and its name there, which for a tied one is the first."""
         nodes: dict[Any, str] = {}
         for spec, node in self._placeholders:
-            tensor, kind = stored.get(spec.target), spec.kind.name
-            if not isinstance(tensor, torch.Tensor):
+            tensor: Any = stored.get(spec.target)
+            kind = spec.kind.name
+            if not torch.is_tensor(tensor):
                 continue
             try:
                 dtype = type_of(tensor).dtype

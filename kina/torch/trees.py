@@ -26,7 +26,9 @@ def rebuilt(spec: Any, leaves: Iterator[Term | None]) -> Term | None:
 def _keys(spec: Any) -> list[str] | None:
     """Those of a dict or a dataclass, which a node's context is or holds."""
     context: Any = spec.context
-    options = [context, *cast(list[Any], context)] if isinstance(context, list) else []
+    options: list[object] = (
+        [context, *cast(list[Any], context)] if isinstance(context, list) else []
+    )
     for keys in options:
         names = cast(list[object], keys) if isinstance(keys, list) else []
         if len(names) == spec.num_children and not any(isinstance(key, list) for key in names):

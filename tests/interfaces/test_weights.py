@@ -43,6 +43,12 @@ def test_numbered_siblings(load):
     assert load({}) == {}
 
 
+def test_every_field_is_a_name_in_kina(load):
+    fields = {"a-b": "a_b_2", "a_b": "a_b", "type": "type_", "1": "_1_2", "_1": "_1", "é": "__"}
+    got = load({key: i32(n) for n, key in enumerate(fields)})
+    same(got, {field: i32(n) for n, field in enumerate(fields.values())})
+
+
 def test_convert_replaces_or_drops_each_tensor(load):
     def convert(name, tensor):
         return None if "junk" in name else {"q": i32(tensor), "pair": (tensor.sum(), -tensor)}
@@ -81,8 +87,6 @@ def test_what_is_no_tree_of_weights(load, tmp_path):
         kina.load_weights(tmp_path)
     with pytest.raises(kina.LoadError, match=r"both `a` and `a\.b`"):
         load({"a": f32(1), "a.b": f32(1)})
-    with pytest.raises(kina.LoadError, match="`1` and `_1`"):
-        load({"1": f32(1), "_1": f32(1)})
     kina.save_tree(path := tmp_path / "w.safetensors", {"a": f32([1, 2])})
     path.write_bytes(path.read_bytes()[:-1] + b"\1")
     with pytest.raises(kina.LoadError, match="checksum"):

@@ -76,8 +76,10 @@ def permutation(out: Result, *_: object) -> Tensor:
 
 
 @rule("bernoulli.p bernoulli")
-def bernoulli(out: Result, x: Tensor, p: float | None, generator: object = None) -> Tensor:
-    require(generator is None and isinstance(p, float | int | None), "with a generator")
+def bernoulli(out: Result, x: Tensor, *rest: float | None) -> Tensor:
+    *probability, generator = rest
+    require(generator is None, "with a generator")
+    (p,) = probability or [None]
     noise = _drawn("uniform", "F64" if x.dtype == "F64" else "F32", out.shape)
     return noise < (x.cast(noise.dtype).apply("stop_gradient($)") if p is None else p)
 
