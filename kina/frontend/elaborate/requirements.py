@@ -97,10 +97,7 @@ class Requirements:
     def canonical(self, size: Size) -> Size:
         """One form for the two sides of each equality that gave no generic."""
         for zero in self._zeros:
-            leading, unit = zero.terms[0]
-            coefficient = dict(size.terms).get(leading, 0) if isinstance(size, Polynomial) else 0
-            if coefficient % unit == 0:
-                size -= coefficient // unit * zero
+            size = _eliminated(size, zero)
         return size
 
     def _solution(self, zero: Polynomial) -> dict[str, Size]:
@@ -161,6 +158,13 @@ class Requirements:
 
 def past_the_limit(tensor: Tensor) -> str:
     return f"a `{tensor}` is past the limit of {limits.TENSOR_BYTES:,} bytes"
+
+
+def _eliminated(size: Size, zero: Polynomial) -> Size:
+    """`size` less the multiple of `zero` that cancels the leading term of that, if one does."""
+    leading, unit = zero.terms[0]
+    coefficient = dict(size.terms).get(leading, 0) if isinstance(size, Polynomial) else 0
+    return size - coefficient // unit * zero if coefficient % unit == 0 else size
 
 
 def _reduced(margin: Size) -> Size:
