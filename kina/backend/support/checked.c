@@ -52,6 +52,7 @@ static bool map_guarded(guarded *buffer) {
   if (mapping == MAP_FAILED) return false;
   buffer->mapping = mapping;
   buffer->data = mapping + GUARD_BYTES + (state.guards_the_start ? 0 : room - buffer->bytes);
+  if (room == 0) return true;  // QEMU refuses to protect no pages
   for (int64_t copy = 0; copy < buffer->copies; copy++) {
     char *pages = mapping + copy * buffer->stride + GUARD_BYTES;
     if (mprotect(pages, room, PROT_READ | PROT_WRITE)) return false;
