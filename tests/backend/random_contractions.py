@@ -94,6 +94,13 @@ def product(rng):
     return rng.choice([_plain] * 6 + [_widened] * 3 + [_quantised])(rng, batch, m, k, n)
 
 
+def small_product(rng):
+    """One with short rows or short sums, which has a kernel of its own."""
+    m, k, n = rng.choice([(9, 9, 9), (300, 40, 32), (40, 300, 32), (40, 33, 200)])
+    batch = rng.choice([(), (any_size(rng, 60),), (2, 3)])
+    return _plain(rng, batch, *(any_size(rng, most) for most in (m, k, n)))
+
+
 def convolve(x, w, seed, stride, padding, dilation, groups):
     """`nn.conv2d` and its two gradients, one tap at a time. `seed` has the result's shape."""
     margins = [(0, 0), *((each, each) for each in padding), (0, 0)]

@@ -1,10 +1,12 @@
 """Random products and convolutions. `scripts/sweep_kernels.py` runs many more."""
 
 import pytest
-from backend.random_contractions import convolution, failures, product
+from backend.random_contractions import convolution, failures, product, small_product
 
 
 @pytest.mark.usefixtures("checked_build")
-@pytest.mark.parametrize(("new_case", "count"), [(product, 120), (convolution, 25)])
+@pytest.mark.parametrize(
+    ("new_case", "count"), [(product, 100), (small_product, 40), (convolution, 25)]
+)
 def test_in_the_checked_build(new_case, count):
     assert not list(failures(new_case, 0, count))

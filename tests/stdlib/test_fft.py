@@ -17,7 +17,7 @@ def evaluated(body, **args):
     return tuple(interpreted(source)("f", *args.values()))
 
 
-@pytest.mark.parametrize("n", [1, 2, 21, 32, 450])
+@pytest.mark.parametrize("n", [1, 2, 33, 40])
 def test_each_transform(n):
     x, y = normal(2, 1, n), normal(2, 1, n)
     body = f"""let z = {{re: x, im: y}} in
@@ -27,8 +27,9 @@ def test_each_transform(n):
     close(evaluated(body, x=x, y=y), (*parts(np.fft.ifft(z)), *parts(np.fft.rfft(x)), *signals))
 
 
-def test_a_prime_length():
-    x, y = normal(2, 67), normal(2, 67)
+@pytest.mark.parametrize("n", [49, 67])
+def test_lengths_of_larger_primes(n):
+    x, y = normal(2, n), normal(2, n)
     close(evaluated("fft.fft({re: x, im: y})", x=x, y=y), parts(np.fft.fft(x + 1j * y)))
 
 

@@ -202,7 +202,7 @@ def test_a_gradient_keeps_a_few_matrices():
         let f = fn(a: tensor<F64, [128, 128]>) { handle linalg.inv(a) with reverseMode } in"""
     with compiling(Request(source, {})) as compilation:
         report = compilation.report()
-    assert float(re.search(r"an arena of ([\d.]+) MB", report)[1]) < 12 * 0.131
+    assert float(re.search(r"an arena of ([\d.]+) kB", report)[1]) < 7 * 131
 
 
 @pytest.mark.parametrize(
@@ -215,3 +215,18 @@ def test_a_gradient_keeps_a_few_matrices():
 )
 def test_a_wrong_argument_is_named(call, words):
     rejected(f"import linalg in let a = tensor<F32, [4, 3]> in linalg.{call}", 1, words)
+
+
+def test_a_jacobian_is_the_same_in_either_mode():
+    source = """import ad in
+        let bend = fn({a, b, i}) { (sin(a) * sum(b).broadcast([2]), {c: b[i] * b[i], d: i}) } in
+        let hidden = fn(x) { bend({..x, a: custom_vjp(fn(a) { a }, fn(_, _, t) { t })(x.a)}) } in
+        let f = fn(a: tensor<F64, [2]>, b: tensor<F64, [3]>, i: tensor<I32, [4]>) {
+          let modes = (cheaper_mode(bend, {a, b, i}), cheaper_mode(hidden, {a, b, i})) in
+          let _ = static_assert(modes == ("forward", "reverse"), "the modes") in
+          (ad.jacobian(bend)({a, b, i}), ad.jacobian(hidden)({a, b, i}))
+        } in"""
+    a, b = normal(2), normal(3)
+    blocks = tuple(interpreted(source)("f", a, b, np.int32([2, 0, 2, 1])))
+    close(blocks[:9], blocks[9:])
+    close(blocks[:2], (np.diag(np.cos(a) * b.sum()), np.outer(np.sin(a), np.ones(3))))

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import f32, f64
+from xdsl.ir import Attribute
 
 from kina.dialects import plan
 from kina.dialects.plan import ContractOp, NestOp, View
@@ -16,7 +17,7 @@ from kina.targets.cpu.small.elements import has_bf16
 from kina.transforms.plan.estimates import operations_of
 from kina.transforms.plan.rewriting import allocate, insert_before
 
-_MOST_COLUMNS = {f32: 31, f64: 24}
+_MOST_COLUMNS: dict[Attribute, int] = {f32: 31, f64: 24}
 """With more, the tiles of `gemm.c` are full enough to be as fast."""
 FEW_ROWS = 32
 """A kernel takes this many rows of a matrix at once, and its loop runs over the batch."""
