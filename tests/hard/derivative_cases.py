@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import digamma, zeta
 from scipy.special import expit as sigmoid
 
 from hard.sweep import precise_erf, precise_erfc, precise_lgamma
@@ -66,10 +65,12 @@ def _arcsine(value, x, sign):
 
 
 def _lgamma(x, y):
-    """SciPy's doubles are the reference of the derivatives, and may be off by an ulp or two."""
-    size = abs(x).astype(np.float64)
-    first = Terms(digamma(size) * np.sign(x), np.fmax(abs(digamma(size)), 4))
-    return precise_lgamma(abs(x)), first, zeta(2, size)
+    """The derivatives are sums of 100 terms, and the Euler-Maclaurin formula for the rest."""
+    steps, z = 1 / (abs(x)[:, None] + np.arange(100)), abs(x) + 100
+    first = np.log(z) - 1 / (2 * z) - 1 / (12 * z**2) + 1 / (120 * z**4) - 1 / (252 * z**6)
+    second = 1 / z + 1 / (2 * z**2) + 1 / (6 * z**3) - 1 / (30 * z**5) + 1 / (42 * z**7)
+    first, second = first + 1 / (240 * z**8) - steps.sum(1), second + (steps * steps).sum(1)
+    return precise_lgamma(abs(x)), Terms(first * np.sign(x), np.fmax(abs(first), 4)), second
 
 
 def _power(x, y):

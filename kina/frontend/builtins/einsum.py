@@ -149,11 +149,14 @@ def _diagonal(site: Site, factor: _Factor) -> _Factor:
     letter = next((letter for letter in letters if letters.count(letter) > 1), None)
     if letter is None:
         return factor
-    size, pair = factor.size(letter), (letters.index(letter), letters.rindex(letter))
+    pair = letters.index(letter), letters.rindex(letter)
     others = [axis for axis in range(len(letters)) if axis not in pair]
     moved = compose.transposed(site, x, [*others, *pair])
-    flat = compose.reshaped(site, moved, [*moved.type.shape[:-2], size * size])
-    diagonal = compose.selected(site, flat, len(others), 0, size, size + 1)
+    # A look-up reads any view in place, where a reshape would copy a transpose or a block.
+    columns = moved.type.with_size(len(others) + 1, 1).with_dtype(k.DType.I64)
+    index = site.emit(k.IotaOp, tensor=columns, axis=len(others))
+    found = site.emit(k.TakeAlongAxisOp, moved, index, axis=len(others) + 1)
+    diagonal = compose.with_axis_as(site, found, len(others) + 1, [])
     return _diagonal(site, _Factor(diagonal, "".join(letters[axis] for axis in others) + letter))
 
 
