@@ -14,7 +14,7 @@ from kina.symbolic import RunTimeSizes, Size, fixed, is_fixed, parse_size, produ
 LIBRARY_FORMAT = 2
 """The version of the signatures' JSON, and of the way into a library from Python.
 
-Format 1 is the same without run-time sizes.
+Format 1 is the same without run-time sizes and handles.
 """
 
 SIGNATURES_SYMBOL = "kina_signatures"
@@ -26,6 +26,15 @@ DEVICE_SYMBOLS = (
     "kina_device_call_with_numbers",
     "kina_device_find_arrays",
 )
+
+
+HANDLE = "handle"
+"""The first parameter of an export that `bind` has split. As a keyword, it is no user's."""
+
+
+def preparer_of(export: str) -> str:
+    """The export that makes its handle. No source name has a point."""
+    return f"{export}.prepare"
 
 
 class Status(IntEnum):
@@ -182,7 +191,9 @@ class Export(NamedTuple):
         return f"{self.name}{marked and f'<{marked}>'}({parameters}) -> {spell(self.result)}"
 
 
-def write_signatures(exports: Sequence[Export], symbols: Sequence[str], last_error: str) -> str:
+def write_signatures(
+    exports: Sequence[Export], symbols: Sequence[str], library_symbols: Mapping[str, str]
+) -> str:
     functions = [
         {
             "name": export.name,
@@ -193,7 +204,8 @@ def write_signatures(exports: Sequence[Export], symbols: Sequence[str], last_err
         }
         for export, symbol in zip(exports, symbols, strict=True)
     ]
-    document = {"format": LIBRARY_FORMAT, "functions": functions, "last_error": last_error}
+    used = {word: library_symbols[word] for word in ("last_error", "release")}
+    document = {"format": LIBRARY_FORMAT, "functions": functions, **used}
     return json.dumps(document, separators=(",", ":"))
 
 

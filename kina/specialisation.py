@@ -32,6 +32,11 @@ class Call(NamedTuple):
     """By parameter. One that is left out has its default."""
 
 
+def owner_of(leaf: str) -> str:
+    """The parameter that a leaf of a `Call`'s export is part of: `p`, for `p.layers.w`."""
+    return leaf.partition(".")[0]
+
+
 class MarkedAxes(NamedTuple):
     """The axes `shape[start:stop]` of one tensor of an argument have run-time sizes."""
 
@@ -55,6 +60,8 @@ class Parameter(NamedTuple):
 class Declaration(NamedTuple):
     parameters: list[Parameter]
     is_fully_annotated: bool
+    is_generic: bool = False
+    """Whether a parameter that has a type can still take tensors of several."""
 
 
 Outline: TypeAlias = dict[str, Declaration]

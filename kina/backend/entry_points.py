@@ -59,7 +59,7 @@ def entry_points_source(interface: CInterface, bodies: Sequence[CompiledBody]) -
     lines += ["const kina_export kina_exports[] = {", *rows, "  {0},", "};"]
     lines += _export_list(interface)
     lines += [_LIBRARY_FUNCTIONS[w].format(name) for w, name in interface.library_symbols.items()]
-    signatures = write_signatures(exports, symbols, interface.library_symbols["last_error"])
+    signatures = write_signatures(exports, symbols, interface.library_symbols)
     lines.append(f"const char {SIGNATURES_SYMBOL}[] = {_string(signatures)};")
     return "\n".join(lines) + "\n"
 

@@ -1,6 +1,6 @@
 """The text of `kinac --report`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from kina.codegen.bodies import CompiledBody
 from kina.signature import Export
@@ -16,10 +16,10 @@ def _amount(count: int) -> str:
     return f"{count} "
 
 
-def _sizes_to_show(sizes: RunTimeSizes, shapes: Sequence[Sequence[int]]) -> dict[str, int]:
+def _sizes_to_show(sizes: RunTimeSizes, given: Mapping[str, int]) -> dict[str, int]:
     """Those of a call, or else the equal ones nearest to typical that the program accepts."""
-    if shapes:
-        return {name: shapes[leaf][axis] for name, (leaf, axis) in sizes.sources.items()}
+    if given.keys() >= sizes.sources.keys():
+        return {name: given[name] for name in sizes.sources}
     usual = typical(variable("n"))
     nearest = sorted(range(1, _MOST_TRIED), key=lambda size: abs(size - usual))
     candidates = [dict.fromkeys(sizes.sources, size) for size in nearest]
@@ -28,8 +28,8 @@ def _sizes_to_show(sizes: RunTimeSizes, shapes: Sequence[Sequence[int]]) -> dict
     return next(accepted, candidates[0])
 
 
-def _lines(export: Export, body: CompiledBody, shapes: Sequence[Sequence[int]]) -> Iterator[str]:
-    sizes = _sizes_to_show(export.sizes, shapes) if body.size_program else {}
+def _lines(export: Export, body: CompiledBody, given: Mapping[str, int]) -> Iterator[str]:
+    sizes = _sizes_to_show(export.sizes, given) if body.size_program else {}
     known = body.size_program.with_maxima(sizes) if body.size_program else {}
 
     def count(size: Size) -> int:
@@ -59,7 +59,7 @@ def _lines(export: Export, body: CompiledBody, shapes: Sequence[Sequence[int]]) 
 
 
 def report_text(
-    exports: Sequence[Export], bodies: Sequence[CompiledBody], shapes: Sequence[Sequence[int]] = ()
+    exports: Sequence[Export], bodies: Sequence[CompiledBody], given: Mapping[str, int]
 ) -> str:
     pairs = zip(exports, bodies, strict=True)
-    return "\n".join("\n".join(_lines(*pair, shapes)) + "\n" for pair in pairs)
+    return "\n".join("\n".join(_lines(*pair, given)) + "\n" for pair in pairs)

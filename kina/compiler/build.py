@@ -20,7 +20,7 @@ from kina.codegen.printing import to_text
 from kina.compiler.pipeline import TO_LLVM, lower
 from kina.compiler.request import Request
 from kina.errors import CompileError
-from kina.signature import DEVICE_SYMBOLS, PROFILE_SYMBOL, PYTHON_SYMBOL, SIGNATURES_SYMBOL
+from kina.signature import DEVICE_SYMBOLS, PROFILE_SYMBOL, PYTHON_SYMBOL, SIGNATURES_SYMBOL, Export
 from kina.targets.cpu import processors
 from kina.targets.cpu.objects import (
     attention_sources,
@@ -53,8 +53,18 @@ class Build:
         self._machine = machine_of(self._processor, self._toolchain, DeviceLaunch)
         self._native = NativeBuild(self._toolchain, self._machine, folder, executor)
 
-    def _lower(self, stop_at_linalg: bool) -> list[CompiledBody]:
-        return lower(self._module, self._processor, stop_at_linalg, gpu_arch=self._request.gpu_arch)
+    def _lower(
+        self, stop_at_linalg: bool, for_library: bool = False
+    ) -> tuple[list[Export], list[CompiledBody]]:
+        module, processor, exports = self._module, self._processor, list[Export]()
+
+        def before_planning() -> None:
+            exports.extend(read_exports(module))
+            if for_library:
+                self._native.start(named_objects(processor, attention_sources(module)))
+
+        profile, gpu_arch = for_library and self._request.profile, self._request.gpu_arch
+        return exports, lower(module, processor, stop_at_linalg, profile, gpu_arch, before_planning)
 
     def _take_device_code(self) -> "DeviceCode | None":
         """Leaves the lowered module with only its host code."""
@@ -80,7 +90,9 @@ class Build:
         return device.ptx(self._toolchain, self._folder)
 
     def report(self, shapes: Sequence[Sequence[int]] = ()) -> str:
-        return report_text(read_exports(self._module), self._lower(stop_at_linalg=True), shapes)
+        sources = read_exports(self._module)[0].sizes.sources if shapes else {}
+        given = {name: shapes[leaf][axis] for name, (leaf, axis) in sources.items()}
+        return report_text(*self._lower(stop_at_linalg=True), given)
 
     def library(self, kind: LibraryKind, prefix: str) -> BuiltLibrary:
         module, native, profile = self._module, self._native, self._request.profile
@@ -88,16 +100,7 @@ class Build:
         native.start(
             [*support_objects(self._processor, likely_product_types(module)), *ENTRY_OBJECTS]
         )
-        exports = read_exports(module)
-        bodies = lower(
-            module,
-            self._processor,
-            profile=profile,
-            gpu_arch=self._request.gpu_arch,
-            after_ad=lambda: native.start(
-                named_objects(self._processor, attention_sources(module))
-            ),
-        )
+        exports, bodies = self._lower(stop_at_linalg=False, for_library=True)
         objects = native.start(self._support(bodies))
         for_python = [SIGNATURES_SYMBOL, PYTHON_SYMBOL, *[PROFILE_SYMBOL] * profile]
         if device := self._take_device_code():

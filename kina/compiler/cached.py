@@ -136,8 +136,8 @@ def load_outline(request: Request) -> tuple[Outline, Files]:
         request._replace(exports=()), "outline", lambda c: json.dumps(c.outline()).encode()
     )
     outline = {
-        name: Declaration([_parameter(*each) for each in parameters], is_fully_annotated)
-        for name, (parameters, is_fully_annotated) in json.loads(text).items()
+        name: Declaration([_parameter(*each) for each in parameters], *flags)
+        for name, (parameters, *flags) in json.loads(text).items()
     }
     return outline, files
 

@@ -25,6 +25,7 @@ from kina.transforms.attention import (
     RecogniseAttentionPass,
 )
 from kina.transforms.batching import MapsToScansPass
+from kina.transforms.binding import BindPass
 from kina.transforms.convolution import TransposeConvolutionsPass
 from kina.transforms.delay_results import DelayResultsPass
 from kina.transforms.destructure import DestructurePass
@@ -62,12 +63,16 @@ def lower(
     stop_at_linalg: bool = False,
     profile: bool = False,
     gpu_arch: str | None = DEFAULT_ARCHITECTURE,
-    after_ad: Callable[[], object] = lambda: None,
+    before_planning: Callable[[], object] = lambda: None,
 ) -> list[CompiledBody]:
-    """Takes the frontend's module, in place, to one that holds only upstream dialects."""
+    """Takes the frontend's module, in place, to one that holds only upstream dialects.
+
+    `before_planning` sees it still in the `kina` dialect, with its final exports.
+    """
     _run(module, _differentiation_passes(_targets(processor, gpu_arch, uses_device(module))))
-    after_ad()
     targets = _targets(processor, gpu_arch, uses_device(module))
+    _run(module, _restating_passes(targets))
+    before_planning()
     _run(module, plan_passes(targets))
     bodies = lower_to_calls(module, {place: t.calls for place, t in targets.items()}, profile)
     if not stop_at_linalg:  # from here on, `mlir-opt` verifies
@@ -91,12 +96,19 @@ def _differentiation_passes(targets: Targets) -> list[ModulePass]:
     ]
 
 
-def plan_passes(targets: Targets) -> list[ModulePass]:
-    """From the differentiated `kina` dialect to launches of outlined kernels."""
+def _restating_passes(targets: Targets) -> list[ModulePass]:
+    """From the differentiated `kina` dialect to the ops and the exports that are built."""
     return [
         AbsorbAttentionInputsPass(),
         TransposeConvolutionsPass(),
         *(each for target in targets.values() for each in target.prepare),
+        BindPass(),
+    ]
+
+
+def plan_passes(targets: Targets) -> list[ModulePass]:
+    """From there to launches of outlined kernels."""
+    return [
         SplitReductionsPass(),
         DelayResultsPass(),
         ConvertKinaToLinalgPass(definitions=False),
@@ -166,6 +178,7 @@ class ConvertPlanToCallsPass(ModulePass):
 def all_passes() -> list[type[ModulePass]]:
     """In the order in which a build first runs them. Only the reference evaluator runs the last."""
     targets = _all_targets()
-    passes = [*_differentiation_passes(targets), *plan_passes(targets), ConvertPlanToCallsPass()]
+    passes = [*_differentiation_passes(targets), *_restating_passes(targets)]
+    passes += [*plan_passes(targets), ConvertPlanToCallsPass()]
     passes += [each for target in targets.values() for each in target.finish]
     return [*dict.fromkeys(map(type, passes)), MapsToScansPass]

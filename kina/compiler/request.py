@@ -31,6 +31,8 @@ class Request(NamedTuple):
     """Each in turn takes the place of the one export."""
     call: Call | None = None
     """If there is one, it is the one export."""
+    bound: tuple[tuple[str, tuple[str, ...]], ...] = ()
+    """Exports, each with the parameters that a handle is to replace."""
     trap_nan: bool = False
     """Runs on the reference evaluator, which stops at the first NaN."""
     text_name: str = "<source>"

@@ -11,6 +11,7 @@ from pathlib import Path
 from kina import frontend
 from kina.backend.exports import read_exports
 from kina.backend.native import LibraryKind
+from kina.compiler.binding import mark_bound
 from kina.compiler.build import Build, BuiltLibrary
 from kina.compiler.device_sizes import require_fixed_sizes_on_device
 from kina.compiler.explain import with_source
@@ -70,6 +71,7 @@ class Compilation:
             self.routes = self._emitted.routes
             for order, (wrt, seeded) in enumerate(self._request.pullbacks):
                 replace_by_pullback(self._emitted.module, wrt, seeded, order)
+            mark_bound(self._emitted.module, self._request)
             self._emitted.module.verify()
             require_fixed_sizes_on_device(self._emitted.module)
         return self._emitted

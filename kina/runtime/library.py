@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from kina.errors import ArgumentError, LoadError
+from kina.runtime.bound import Bindable, signature_of
 from kina.runtime.cuda.function import DeviceFunction
 from kina.runtime.function import Function, LoadedCode
 from kina.runtime.native import NativeLibrary
+from kina.signature import preparer_of
 
 Callee = TypeVar("Callee")
 
@@ -64,11 +66,22 @@ class Library(Exports[Function]):
     """The exports of a program, as attributes and as items. Iterating gives their names."""
 
     def __init__(self, native: NativeLibrary, name: str) -> None:
-        super().__init__(name, {export.name: str(export) for export in native.exports})
-        self._native = native
+        exports = {export.name: export for export in native.exports}
+        self._native, self._numbers = native, {name: n for n, name in enumerate(exports)}
+        signatures = {name: str(export) for name, export in exports.items()}
+        for each, export in exports.items():
+            if preparer := exports.get(preparer_of(each)):
+                del signatures[preparer.name]
+                signatures[each] = signature_of(preparer, export)
+        super().__init__(name, signatures)
 
     def _function(self, name: str) -> Function:
-        index, native = list(self).index(name), self._native
+        if preparer_of(name) not in self._numbers:
+            return self._export(name)
+        return Bindable(self._export(preparer_of(name)), self._export(name), self._native.release)
+
+    def _export(self, name: str) -> Function:
+        index, native = self._numbers[name], self._native
         if native.uses_device and not native.exports[index].sizes.sources:
             return DeviceFunction(native, index)
         return Function(native.exports[index], native.bind(index), native.explain)

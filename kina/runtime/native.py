@@ -57,8 +57,11 @@ class NativeLibrary:
     def __init__(self, binary: bytes, name: str, spare_folder: Path | None) -> None:
         _check_binary(binary, name)
         self.library = library = _open_copy(binary, name, spare_folder)
-        self.exports, last_error = _read_signatures(library, name)
-        self._last_error = _address(library[last_error]) if last_error else 0
+        self.exports, document = _read_signatures(library, name)
+        self._last_error, self._release = (
+            _address(library[document[word]]) if word in document else 0
+            for word in ("last_error", "release")
+        )
         self.uses_device = hasattr(library, DEVICE_SYMBOLS[0])
         self._bridge = _Bridge.in_dll(library, PYTHON_SYMBOL)
         self._bridge.header_bytes = object.__basicsize__
@@ -77,6 +80,10 @@ class NativeLibrary:
     def profile(self) -> str | None:
         """The report on the calls since the last one, or None if the library keeps none."""
         return _text_from(self._profile) if self._profile else None
+
+    def release(self) -> None:
+        """Gives back the workspaces that no call is using."""
+        ctypes.CFUNCTYPE(None)(self._release)()
 
     def explain(self, status: int) -> str:
         """The details of a call that gave `status`, if the library is recent enough to have any.
@@ -139,8 +146,8 @@ def _open_copy(binary: bytes, name: str, spare_folder: Path | None) -> ctypes.CD
     raise LoadError(f"cannot load {name}: {failure}")
 
 
-def _read_signatures(library: ctypes.CDLL, name: str) -> tuple[list[Export], str | None]:
-    """The exports, and the symbol of the function that explains a failure."""
+def _read_signatures(library: ctypes.CDLL, name: str) -> tuple[list[Export], dict[str, Any]]:
+    """The exports, and the document, which also has the symbols of other functions."""
     try:
         document = json.loads(ctypes.string_at(_address(library[SIGNATURES_SYMBOL])))
         if document["format"] > LIBRARY_FORMAT:
@@ -148,7 +155,7 @@ def _read_signatures(library: ctypes.CDLL, name: str) -> tuple[list[Export], str
                 f"{name} is of library format {document['format']}, and this Kina reads up to "
                 f"format {LIBRARY_FORMAT}: upgrade Kina, or build the library again"
             )
-        return read_exports(document), document.get("last_error")
+        return read_exports(document), document
     except AttributeError:
         raise LoadError(f"{name} is not a Kina library") from None
     except (ValueError, KeyError, TypeError):

@@ -13,8 +13,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from kina.compiler.cached import Files, load_outline, load_with_files, new_request, path_of
-from kina.compiler.jit import Specialiser, has_device_arguments, require_unchanged
+from kina.compiler.jit import require_unchanged
 from kina.compiler.request import Pullback, Request
+from kina.compiler.specialiser import Specialiser, has_device_arguments
 from kina.errors import ArgumentError, LoadError
 from kina.runtime.argument_keys import Key, dtype_key, plain_key, tensor_key
 from kina.runtime.arguments import bind, is_number, mismatch, require_kind, require_type

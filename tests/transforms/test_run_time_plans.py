@@ -39,7 +39,8 @@ BODIES = {
 def steps(source):
     module = emit_module(Source("test.kina", source, None)).module
     targets = pipeline._targets(Processor("", "", frozenset()), None, with_device=False)
-    passes = [*pipeline._differentiation_passes(targets), *pipeline.plan_passes(targets)]
+    passes = [*pipeline._differentiation_passes(targets), *pipeline._restating_passes(targets)]
+    passes += pipeline.plan_passes(targets)
     pipeline._run(module, passes[: [*map(type, passes)].index(ElideCopiesPass) + 1])
     (function,) = module.ops
     work = (op for op in steps_in(function) if isinstance(op, plan.AccessOp | plan.KernelOp))

@@ -15,9 +15,16 @@ FORMAT_VERSION = 2
 VERSION_ATTRIBUTE = "kina.version"
 SIGNATURE_ATTRIBUTE = "kina.signature"
 SIZES_ATTRIBUTE = "kina.run_time_sizes"
+BOUND_ATTRIBUTE = "kina.bound"
 
 Tree: TypeAlias = "list[Tree] | dict[str, Tree] | None"
 """The structure of a value: a list is a tuple, a dict is a record, and None is a tensor."""
+
+
+def leaf_count(tree: Tree) -> int:
+    if tree is None:
+        return 1
+    return sum(map(leaf_count, tree.values() if isinstance(tree, dict) else tree))
 
 
 class Signature(NamedTuple):
@@ -50,6 +57,16 @@ def run_time_sizes(function: FuncOp) -> RunTimeSizes:
     if isinstance(text, StringAttr):
         return RunTimeSizes.from_json(json.loads(text.data))
     return RunTimeSizes({})
+
+
+def attach_bound_parameters(function: FuncOp, names: list[str]) -> None:
+    function.attributes[BOUND_ATTRIBUTE] = StringAttr(json.dumps(names))
+
+
+def bound_parameters(function: FuncOp) -> list[str] | None:
+    """Those that `kina-bind` is to replace by a handle, or None if it is to leave the export."""
+    text = function.attributes.get(BOUND_ATTRIBUTE)
+    return json.loads(text.data) if isinstance(text, StringAttr) else None
 
 
 def new_module(functions: list[FuncOp]) -> ModuleOp:

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Attribute, Region
-from xdsl.irdl import irdl_op_definition, prop_def, region_def
+from xdsl.irdl import irdl_op_definition, opt_prop_def, prop_def, region_def
 from xdsl.parser import Parser
 from xdsl.printer import Printer
 
@@ -53,6 +54,9 @@ class ContractOp(AccessOp):
     an element of each of its views, and yields one of type `accumulator`. The epilogue takes the
     sum and an element of each of `inputs`, and yields an element for each of `outputs`. The text
     leaves out a region that does nothing.
+
+    With `packed`, each matrix of `rhs` is stored as the CPU's panels, in the memory that its view
+    covers. Only memory is planned after a contraction is marked so.
     """
 
     name = "plan.contract"
@@ -62,6 +66,7 @@ class ContractOp(AccessOp):
     outputs = var_view_def(written=True)
     ranks = prop_def(IntsAttr)
     accumulator = prop_def(Attribute)
+    packed = opt_prop_def(UnitAttr)
     lhs_body = region_def("single_block")
     rhs_body = region_def("single_block")
     epilogue = region_def("single_block")
@@ -142,6 +147,7 @@ class ContractOp(AccessOp):
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" <{', '.join(map(str, self.ranks.data))}> in {self.accumulator}")
+        printer.print_string(" packed" if self.packed else "")
         operands = ("lhs",), ("rhs",), ("inputs", "outputs")
         for names, region in zip(operands, self.regions, strict=True):
             self.print_groups(printer, *names)
@@ -154,10 +160,13 @@ class ContractOp(AccessOp):
         ranks = IntsAttr(IntsAttr.parse_parameter(parser))
         parser.parse_keyword("in")
         type = parser.parse_type()
+        packed = UnitAttr() if parser.parse_optional_keyword("packed") else None
         groups: list[list[View]] = []
         regions: list[Region] = []
         for name in _KINDS:
             groups.append(cls.parse_group(parser, name))
             if name != "inputs":
                 regions.append(parser.parse_optional_region() or Region(identity_body(type)))
-        return cls.on(*groups, regions=regions, ranks=ranks, accumulator=type)
+        op = cls.on(*groups, regions=regions, ranks=ranks, accumulator=type)
+        op.packed = packed
+        return op

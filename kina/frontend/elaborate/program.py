@@ -158,7 +158,8 @@ class _EntryFile:
                 axes = marks.marked_axes(self.ctx, closure)
                 pairs = zip(instances.parameters_of(closure), axes, strict=True)
                 parameters = [parameter._replace(marked=marked) for parameter, marked in pairs]
-                outline[name] = Declaration(parameters, is_annotated)
+                is_generic = closure is not value or _has_unmarked_generics(closure.node)
+                outline[name] = Declaration(parameters, is_annotated, is_generic)
         if self.main:
             outline[MAIN] = Declaration([Parameter(x, True, False) for x in self.inputs], True)
         return outline
@@ -199,8 +200,7 @@ class _EntryFile:
             return "its name starts with `_`"
         closure = instance.closure
         if not calls.is_export(closure.node):
-            is_generic = len(marks.marked_generics(closure.node)) < len(closure.node.generics)
-            return _GENERIC if is_generic else "a parameter has no type"
+            return _GENERIC if _has_unmarked_generics(closure.node) else "a parameter has no type"
         if closure.node.generics:
             return _NOT_WANTED
         declared, values = instance.declared or calls.as_declared(self.ctx, closure)
@@ -257,6 +257,10 @@ class _EntryFile:
         for index in sorted(needed):
             block.add(statements[index])
         return block
+
+
+def _has_unmarked_generics(node: s.Function) -> bool:
+    return len(marks.marked_generics(node)) < len(node.generics)
 
 
 def _is_number(node: s.Expr) -> bool:

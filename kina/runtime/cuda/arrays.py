@@ -108,6 +108,18 @@ def memory_of(
     return borrowed.type, borrowed
 
 
+def copy_on_device(value: object, name: str) -> DeviceArray | None:
+    """A copy of a tensor on the GPU, or None for anything else."""
+    if (found := memory_of(value, name)) is None:
+        return None
+    (type, memory), copy = found, DeviceArray(found[0])
+    if type.nbytes:
+        address = copy._memory.address  # pyright: ignore[reportPrivateUsage]
+        driver().call("cuMemcpyDtoD_v2", address, memory.address, type.nbytes)
+        driver().call("cuStreamSynchronize", None)
+    return copy
+
+
 def upload(array: Array, name: str) -> DeviceArray:
     if array.dtype.name not in KINA_NAMES:
         raise ArgumentError(f"`{name}` is {describe(array)}, and Kina has no such dtype")

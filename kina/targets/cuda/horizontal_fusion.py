@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import IntegerAttr, UnitAttr
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Block, BlockArgument, Operation, SSAValue
 
 from kina.codegen.steps import describe
@@ -24,7 +24,7 @@ from kina.targets.cuda.tile.products import Product
 from kina.targets.cuda.tile.rows import Rows
 from kina.transforms.plan.memory.hazards import may_overlap
 from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRIBUTE
-from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE, blocks_in
+from kina.transforms.plan.rewriting import blocks_in, parameter_count
 
 JOINS_NEXT_ATTRIBUTE = "cuda.joins_next"
 """On a kernel that is launched together with the one after it."""
@@ -35,7 +35,7 @@ _USUAL_WARPS, _MOST_WARPS = 4, 8
 
 
 def _parameters(function: func.FuncOp) -> Sequence[BlockArgument]:
-    count = cast(IntegerAttr, function.attributes[PARAMETERS_ATTRIBUTE]).value.data
+    count = parameter_count(function)
     return function.body.block.args[:count]
 
 

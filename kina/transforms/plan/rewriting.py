@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 from xdsl.dialects import func, scf
-from xdsl.dialects.builtin import ModuleOp
+from xdsl.dialects.builtin import IntegerAttr, ModuleOp
 from xdsl.ir import Attribute, Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint, Rewriter
@@ -30,6 +30,10 @@ def planned_functions(module: ModuleOp) -> list[func.FuncOp]:
             name = function.sym_name.data
             raise DiagnosticException(f"@{name} is not a plan: run kina-bufferize first")
     return functions
+
+
+def parameter_count(function: func.FuncOp) -> int:
+    return cast(IntegerAttr, function.attributes[PARAMETERS_ATTRIBUTE]).value.data
 
 
 def blocks_in(op: Operation) -> Iterator[Block]:

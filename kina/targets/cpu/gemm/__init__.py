@@ -82,6 +82,7 @@ def c_defines(target: Processor) -> dict[str, int | str]:
         "KINA_GEMM_TILE_ROWS": tiling.rows,
         "KINA_GEMM_TILE_VECTORS": tiling.vectors,
         "KINA_GEMM_TILE_UNROLL": tiles.UNROLL,
+        "KINA_GEMM_LEAST_PREFETCHING_ROWS": tiles.LEAST_PREFETCHING_ROWS,
         "KINA_GEMM_MICRO_PANEL_PITCH": tiling.micro_panel_pitch,
         "KINA_GEMM_TILE_MEMBERS": tiles.c_members(),
         "KINA_GEMM_DOT_GROUP": dots.GROUP,

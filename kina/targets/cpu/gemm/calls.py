@@ -74,7 +74,8 @@ class ProductCall:
             table = ByteProductTable(product, *scales, x.format, y.format)
             self._call("kina_contract_bytes", table, BYTES, 4, kernels)
             return BYTES
-        table = ProductTable(m, n, k, op.loops.batch, *self._matrices(a.stored(), b.stored()), c)
+        right = (b.stored()[0], Storage.PANELS) if op.packed else b.stored()
+        table = ProductTable(m, n, k, op.loops.batch, *self._matrices(a.stored(), right), c)
         kernels += [
             None if operand.plain() else kernel_of_operand(operand, operand is a)
             for operand in (a, b)

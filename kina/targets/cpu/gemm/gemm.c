@@ -90,6 +90,22 @@ static void multiply_computed_block(const blocking *plan, const placed_block *pl
   }
 }
 
+static void multiply_block_of_panels(const blocking *plan, const placed_block *place,
+                                     const block_position *following, const workspace *space) {
+  const kina_product *product = plan->product;
+  const block_position *at = &place->at;
+  for (int64_t k = 0; k < place->work.k; k += plan->slab_depth) {
+    const block slab = slab_of(&place->work, k, plan->slab_depth);
+    const view next =
+        k + slab.k < place->work.k
+            ? stored_panel(product, at->batch, at->start + k + slab.k, at->column)
+            : stored_panel(product, following->batch, following->start, following->column);
+    multiply_stored_panels(product, operand_from(operand_of(product, *at, false), 0, k),
+                           operand_from(operand_of(product, *at, true), 0, k), &slab, next.data,
+                           k > 0, space);
+  }
+}
+
 static void multiply_block(const blocking *plan, const block *work, const block *following,
                            const workspace *space) {
   if (plan->method == SCALARS) return multiply_scalars(work);
@@ -129,7 +145,9 @@ static void run_task(void *context, int64_t task, int thread) {
   for (int64_t index = first; index < end; index++) {
     placed_block current = following;
     following = block_at(job, index + 1, &space);
-    if (plan->is_computed)
+    if (plan->method == PANELS)
+      multiply_block_of_panels(plan, &current, &following.at, &space);
+    else if (plan->is_computed)
       multiply_computed_block(plan, &current, &following.work, &space);
     else
       multiply_block(plan, &current.work, &following.work, &space);
@@ -172,7 +190,8 @@ static void plan_and_run(kina_call *call, const kina_product *product) {
 
 void TYPED(kina_gemm)(kina_call *call, const kina_product *product) {
   block whole = whole_of(product);
-  bool is_plain = !product->a.evaluator && !product->b.evaluator && whole.c.data;
+  bool is_plain = !product->a.evaluator && product->b.storage == STORAGE_ACCUMULATOR_TYPE &&
+                  !product->b.evaluator && whole.c.data;
   if (!is_plain || product->batch_rank > 0 || !is_tiny(&whole)) return plan_and_run(call, product);
   multiply_scalars(&whole);
   kina_finished all = {0, 0, whole.m, 0, whole.n, product->c.data};

@@ -5,7 +5,7 @@
 // on sizes and strides. The number of threads may change nothing but the bounds of blocks.
 #pragma once
 
-#include "gemm_computed.h"
+#include "gemm_panels.h"
 
 enum {
   // Work counts multiply-adds.
@@ -30,6 +30,9 @@ enum {
   PARTIAL_ELEMENTS = 128 * 1024 / ELEMENT_BYTES,
   MIN_SHARED_PARTIALS = PARTIAL_ELEMENTS / 4,
   TASKS_PER_THREAD = 16,
+  // Over stored panels, a slab of A and the block of C stay in the second-level cache.
+  MAX_PANELS_ROWS = 5 * STRIP_ROWS,
+  MAX_PANELS_COLUMNS = 3 * COLUMN_UNIT,
 };
 
 typedef enum {
@@ -37,6 +40,7 @@ typedef enum {
   DOTS,      // few rows, and the columns of B are contiguous
   IN_PLACE,  // few rows, and the rows of B are contiguous: tiles read B where it is
   STREAMED,  // the same for a large, wide B, which is read along a few rows at a time
+  PANELS,    // tiles read B where `bind` has packed it
   PACKED,    // tiles read a packed copy of B
 } method;
 
@@ -90,6 +94,7 @@ static void orient(blocking *plan) {
 
 static method choose_method(const blocking *plan) {
   const block *work = &plan->whole;
+  if (plan->product->b.storage == STORAGE_PANELS) return PANELS;
   if (IS_PAIRED || !keeps_sums(plan)) return PACKED;
   if (is_tiny(work) && !plan->is_computed) return SCALARS;
   if (work->m <= MAX_DOT_ROWS && work->b.row_stride == 1 && work->k >= MIN_DOT_DEPTH) return DOTS;
@@ -121,7 +126,7 @@ static int64_t choose_slab_depth(const blocking *plan) {
   // little with that line to afford losing it.
   if (plan->method == PACKED && plan->whole.a.column_stride != 1 && TILE_COLUMNS <= LINE_ELEMENTS)
     limit /= 2;
-  if (plan->method == PACKED && plan->product->a.evaluator)
+  if ((plan->method == PACKED || plan->method == PANELS) && plan->product->a.evaluator)
     limit = min(limit, CHUNK_LENGTH / STEPS_PER_ELEMENT);
   if (plan->method == DOTS)
     limit = plan->whole.a.column_stride == 1 ? MAX_DOT_DEPTH : divide(MAX_DOT_DEPTH, plan->whole.m);
@@ -133,6 +138,7 @@ static int64_t widest_block(const blocking *plan) {
   if (!keeps_sums(plan)) return SUMS_PITCH - LINE_ELEMENTS;
   if (plan->method == IN_PLACE && plan->is_computed)  // its rows wait in the workspace's sums
     return min(MAX_BLOCK_COLUMNS, divide(MAX_BLOCK_ROWS * SUMS_PITCH, plan->whole.m) - LANES);
+  if (plan->method == PANELS) return MAX_PANELS_COLUMNS;
   if (plan->method != DOTS && plan->method != PACKED) return MAX_BLOCK_COLUMNS;
   int64_t elements = plan->method == DOTS ? 2 * STREAM_ELEMENTS : PANELS_BYTES / ELEMENT_BYTES;
   int64_t columns = min(MAX_BLOCK_COLUMNS, divide(elements, plan->slab_depth));
@@ -188,9 +194,10 @@ static void balance(blocking *plan) {
 static void choose_blocks(blocking *plan) {
   const block *work = &plan->whole;
   int64_t tasks = worthwhile_tasks(plan), products = plan->batch * plan->parts.count;
-  plan->rows = cut_to_fit(work->m, MAX_BLOCK_ROWS, TILE_ROWS);
+  const bool has_panels = plan->method == PANELS;
+  plan->rows = cut_to_fit(work->m, has_panels ? MAX_PANELS_ROWS : MAX_BLOCK_ROWS, TILE_ROWS);
   plan->columns = cut_to_fit(work->n, widest_block(plan), column_unit(plan));
-  bool packs_once = plan->columns.count == 1 && plan->slab_depth >= work->k;
+  bool packs_once = !has_panels && plan->columns.count == 1 && plan->slab_depth >= work->k;
   if (packs_once && work->m >= SHORT_BLOCK_ROWS * plan->threads) {
     // Short blocks then cost nothing. They even out the threads, and reach the epilogue warmer.
     int64_t chunks = max(divide_up(tasks, products), work->m / SHORT_BLOCK_ROWS);
@@ -211,13 +218,15 @@ static void size_scratch(blocking *plan) {
   const block *work = &plan->whole;
   const kina_evaluator *a = plan->product->a.evaluator, *b = plan->product->b.evaluator;
   const int64_t depth = plan->slab_depth, strip_rows = min(STRIP_ROWS, plan->rows.size);
-  const bool is_packed = plan->method == PACKED;
+  const bool is_packed = plan->method == PACKED || plan->method == PANELS;
   int64_t elements[SCRATCH_PARTS] = {0};
-  if (is_packed) {
+  if (plan->method == PACKED) {
     elements[B_PANELS] =
         divide_up(plan->columns.size, TILE_COLUMNS) * panel_step(depth, TILE_COLUMNS);
     if (!a && is_crowded(work->a))
       elements[A_PANELS] = divide_up(strip_rows, TILE_ROWS) * panel_step(depth, MICRO_PANEL_PITCH);
+  }
+  if (is_packed) {
     elements[A_CHUNK] =
         chunk_elements(a, a && a->is_along_k ? strip_rows : depth * STEPS_PER_ELEMENT);
   } else if (plan->is_computed) {
@@ -225,7 +234,7 @@ static void size_scratch(blocking *plan) {
   } else if (plan->method == DOTS && work->a.column_stride != 1) {
     elements[A_CHUNK] = work->m * depth;
   }
-  if (plan->method == IN_PLACE || plan->method == STREAMED)
+  if (plan->method == IN_PLACE || plan->method == STREAMED || plan->method == PANELS)
     elements[B_PANELS] = panel_step(depth, TILE_COLUMNS);
   elements[B_CHUNK] =
       max(chunk_elements(b, CHUNK_LINES), is_packed ? 0 : chunk_elements(a, CHUNK_LINES));

@@ -44,6 +44,9 @@ typedef struct {
 void TYPED(kina_tile_along_rows)(const tile *operands);
 void TYPED(kina_tile_along_columns)(const tile *operands);
 
+// The same as the first, with some rows fewer too. Each step prefetches `wanted`, and moves it.
+void TYPED(kina_tile_of_panel)(const tile *operands, int64_t rows);
+
 // Any size and strides.
 void TYPED(kina_tile)(const tile *operands, int64_t rows, int64_t vectors);
 

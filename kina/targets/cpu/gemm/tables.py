@@ -17,6 +17,8 @@ class Storage(IntEnum):
     BF16 = 2
     F16 = 3
     BYTES = 4
+    PANELS = 5
+    """The accumulator's type, as `gemm_panels.h` describes."""
 
 
 class MatrixTable(NamedTuple):

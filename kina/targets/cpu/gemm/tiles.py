@@ -18,6 +18,9 @@ LoadRow = Callable[[Pointer, int], list[SSAValue]]
 UNROLL = 4
 """The steps along k in one iteration of a full tile's loop."""
 
+LEAST_PREFETCHING_ROWS = 4
+"""Of a tile over a stored panel. With fewer, memory is the limit whatever is prefetched."""
+
 _PREFETCH_STEPS = 8
 """How far ahead operands are brought from the second-level cache to the first."""
 
@@ -34,7 +37,7 @@ class Tile:
     b: Annotated[Pointer, "const element *"]
     c: Annotated[Pointer, "element *"]
     wanted: Annotated[Pointer, "const element *"]
-    """What to prefetch meanwhile. It moves by its stride on each iteration."""
+    """What to prefetch meanwhile. It moves by its stride each time."""
     a_row_offsets: Annotated[Pointer, "const int64_t *"]
     c_line_offsets: Annotated[Pointer, "const int64_t *"]
     """The element of C that each iteration of a full tile prefetches."""
@@ -76,6 +79,12 @@ def emit(e: KernelBuilder) -> None:
     with e.function("tile_along_columns", [POINTER]) as ((struct,), _):
         _multiply_full(e, Tile.read(struct), range(tiling.rows), prefetch_a=True)
 
+    with e.function("tile_of_panel", [POINTER, i64]) as ((struct,), (height,)):
+        tile = replace(Tile.read(struct), a_column_stride=e.integer(1))
+        for rows in range(tiling.rows, LEAST_PREFETCHING_ROWS - 1, -1):
+            with e.if_(height, "eq", rows):
+                _multiply_full(e, tile, tile.row_offsets(rows), prefetch_a=False, pace=1)
+
     # A kernel for each smaller size, so that edges waste no work.
     heights, widths = range(tiling.rows, 0, -1), range(tiling.vectors, 0, -1)
     sizes = [(rows, vectors) for rows in heights for vectors in widths]
@@ -94,9 +103,17 @@ def emit(e: KernelBuilder) -> None:
 
 
 def _multiply_full(
-    e: KernelBuilder, tile: Tile, row_offsets: Sequence[Operand], *, prefetch_a: bool
+    e: KernelBuilder,
+    tile: Tile,
+    row_offsets: Sequence[Operand],
+    *,
+    prefetch_a: bool,
+    pace: int = UNROLL,
 ) -> None:
-    """Nearly all the work is done here. Known strides and unrolling leave few scalar ops."""
+    """Nearly all the work is done here. Known strides and unrolling leave few scalar ops.
+
+    `wanted` is prefetched once in `pace` steps.
+    """
     tiling = e.tiling
     tile = replace(tile, b_row_stride=e.integer(tiling.columns))
     step = _outer_product(e, tile, row_offsets, tiling.vectors, _load_row)
@@ -105,9 +122,11 @@ def _multiply_full(
 
     def iteration(first: Integer, carried: Sequence[SSAValue]) -> list[SSAValue]:
         wanted, sums = Pointer(e, carried[0], tiling.element), carried[1:]
-        wanted.prefetch(level=2)
         (tile.c + _integer_at(tile.c_line_offsets, first // UNROLL)).prefetch(level=2)
         for offset in range(UNROLL):
+            if offset % pace == 0:
+                wanted.prefetch(level=2)
+                wanted += tile.wanted_stride
             k = first + offset
             ahead = k + _PREFETCH_STEPS
             if prefetch_b:
@@ -115,10 +134,10 @@ def _multiply_full(
             if prefetch_a:
                 (tile.a + ahead * tile.a_column_stride + row_offsets[-1]).prefetch(level=1)
             sums = step(k, sums)
-        return [(wanted + tile.wanted_stride).value, *sums]
+        return [wanted.value, *sums]
 
     whole = tile.depth.rounded_down(UNROLL)
-    initial = [tile.wanted.value, *zeros(e, tiling.rows * tiling.vectors)]
+    initial = [tile.wanted.value, *zeros(e, len(row_offsets) * tiling.vectors)]
     _, *sums = e.fold(iteration, initial, 0, whole, UNROLL)
     _write_back(e, tile, e.fold(step, sums, whole, tile.depth), tiling.vectors)
 

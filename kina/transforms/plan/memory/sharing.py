@@ -7,16 +7,15 @@ import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import cast
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import IntegerAttr, UnitAttr
+from xdsl.dialects.builtin import UnitAttr
 from xdsl.ir import Attribute, BlockArgument, Operation
 
 from kina.dialects import plan
 from kina.dialects.kina import IntsAttr
 from kina.transforms.plan.memory.hazards import ProgramOrder, accesses
-from kina.transforms.plan.rewriting import PARAMETERS_ATTRIBUTE, enclosing_loops
+from kina.transforms.plan.rewriting import enclosing_loops, parameter_count
 
 TIMES_ATTRIBUTE = "plan.leaf_times"
 """When each parameter is last read, and each result first written. Earlier may share with later."""
@@ -46,7 +45,7 @@ def _candidates(
 
 def find_sharing(function: func.FuncOp, order: ProgramOrder) -> None:
     block = function.body.block
-    count = cast(IntegerAttr, function.attributes[PARAMETERS_ATTRIBUTE]).value.data
+    count = parameter_count(function)
     uses = [accesses(leaf) for leaf in block.args]
     lives = [order.lifetime(each, block) if each else range(0) for each in uses]
     times = [life.stop - 1 for life in lives[:count]] + [life.start for life in lives[count:]]
