@@ -12,7 +12,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from fuzz import differential, mutations
+from fuzz import binding, differential, mutations
 
 _PROGRAMS_IN_A_BUILD = 100
 _TRIES_FROM_A_SEED = 300
@@ -21,12 +21,13 @@ _TRIES_FROM_A_SEED = 300
 def _programs(options, counts):
     target, seed = {"cpu": options.cpu, "placement": options.placement}, options.seed
     left, marks = options.count, options.placement == "host" and not options.fixed
+    check = binding.check if options.bind else differential.check
     while left > 0:
         found = differential.generate(seed, _TRIES_FROM_A_SEED, marks)[:left]
         for start in range(0, len(found), _PROGRAMS_IN_A_BUILD):
             batch = found[start : start + _PROGRAMS_IN_A_BUILD]
-            for failure in differential.check(batch, counts, **target):
-                if options.shrink:
+            for failure in check(batch, counts, **target):
+                if options.shrink and not options.bind:
                     origin = seed, _TRIES_FROM_A_SEED
                     failure = differential.shrink(failure, *origin, options.shrink, marks, **target)
                 yield f"seed {seed}: {failure}"
@@ -48,6 +49,7 @@ def main():
     parser.add_argument("--cpu", default="native", help="as for kinac; this machine must run it")
     parser.add_argument("--placement", default="host", help="as for kinac")
     parser.add_argument("--fixed", action="store_true", help="give no program run-time sizes")
+    parser.add_argument("--bind", action="store_true", help="compare bound calls with unbound")
     parser.add_argument("--shrink", type=float, default=0, help="seconds to spend on each failure")
     options = parser.parse_args()
     faulthandler.enable()

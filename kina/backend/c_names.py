@@ -51,12 +51,12 @@ class Scope:
             identifier = f"kina_{identifier}"
         if _RESERVED.fullmatch(identifier):
             identifier += "_"
-        while not all(self._is_free(identifier + suffix) for suffix in ("", *suffixes)):
+        while not all(self.is_free(identifier + suffix) for suffix in ("", *suffixes)):
             identifier += "_"
         self._given.update(identifier + suffix for suffix in ("", *suffixes))
         return identifier
 
-    def _is_free(self, identifier: str) -> bool:
+    def is_free(self, identifier: str) -> bool:
         return identifier not in self._given and not self._is_taken(identifier)
 
 

@@ -12,12 +12,14 @@ from kina.backend.c_names import Scope
 from kina.backend.native import C_FILES
 from kina.signature import (
     ELEMENTS,
+    HANDLE,
     STATUS_TEXT,
     Export,
     TensorType,
     Type,
     children,
     leaves,
+    preparer_of,
 )
 from kina.symbolic import RunTimeSizes, fixed, is_fixed
 
@@ -62,8 +64,9 @@ class CInterface:
             return self.library_symbols[word]
 
         self._writer = _Writer(scope, library_symbol)
+        served = {preparer_of(x.name): s for x, s in zip(exports, self.symbols, strict=True)}
         for number, (export, symbol) in enumerate(zip(exports, self.symbols, strict=True)):
-            self._writer.declare(export, symbol, number)
+            self._writer.declare(export, symbol, number, served.get(export.name))
         # These come as late as they can, so that they take no name from the program.
         self._has_sizes = any(export.sizes.sources for export in exports)
         for word in "exports", "last_error", "set_threads", "release", *["call"] * self._has_sizes:
@@ -102,21 +105,33 @@ class _Writer:
         self._scope, self._library_symbol = scope, library_symbol
         self._structs: dict[str, _Struct] = {}
 
-    def declare(self, export: Export, symbol: str, number: int) -> None:
+    def declare(self, export: Export, symbol: str, number: int, served: str | None) -> None:
+        """If `export` makes a handle, `served` is the symbol of the export that takes it."""
         self.parts.append(_comment(str(export._replace(sizes=RunTimeSizes({})))))
         for requirement in export.sizes.requirements:
             self.parts.append(_comment(f"Needs {requirement.margin} >= 0: {requirement.message}"))
         self._flat_function(export, symbol)
         # A tuple of results is passed as its components, so that each can be a parameter's tree.
         trees = list(export.parameters.items())
-        if isinstance(export.result, tuple):
+        if served:
+            trees.append((HANDLE, export.result))
+        elif isinstance(export.result, tuple):
             trees += [(f"result_{key}", tree) for key, tree in children(export.result)]
         else:
             trees.append(("result", export.result))
-        sizes = self._sizes(export, symbol, number) if export.sizes.sources else None
-        self._tree_function(symbol, [each for each in trees if _has_leaves(each[1])], sizes)
+        trees, owner = [each for each in trees if _has_leaves(each[1])], served or symbol
+        sizes = self._sizes(export, symbol, owner, number) if export.sizes.sources else None
+        helpers: list[str] = []
+        first_leaf = 0
+        for name, tree in trees:
+            if served or name != HANDLE:  # a handle's are declared with what makes it
+                helpers.append(self._tree_helpers(f"{owner}_{name}", tree, sizes, first_leaf))
+            first_leaf += len(list(leaves(tree, "")))
+        function = self._tree_function(symbol, owner, trees)
+        if served and all(tensor.placement == "host" for _, tensor in export.result_leaves):
+            self._handle_maker(served, function, trees, helpers[-1], sizes)
 
-    def _sizes(self, export: Export, symbol: str, number: int) -> _Sizes:
+    def _sizes(self, export: Export, symbol: str, owner: str, number: int) -> _Sizes:
         """Declares the struct of an export's run-time sizes, and the function that reads them."""
         struct, fields = self._scope.claim(f"{symbol}_sizes", ["_of"]), Scope()
         sources = {fields.claim(name): source for name, source in export.sizes.sources.items()}
@@ -125,7 +140,7 @@ class _Writer:
         leaf_addresses: list[str] = []
         for name, tree in export.parameters.items():
             if _has_leaves(tree):
-                tag, members = self._struct(tree, f"{symbol}_{name}")
+                tag, members = self._struct(tree, f"{owner}_{name}")
                 parameter = names.claim(name)
                 parameters[parameter] = f"const struct {tag} *{parameter}"
                 leaf_addresses += [_address(parameter, member) for member in members]
@@ -152,27 +167,53 @@ class _Writer:
         ]
         self.parts.append(f"{_call(f'int32_t {symbol}', parameters or ['void'])};\n")
 
-    def _tree_function(
-        self, symbol: str, trees: list[tuple[str, Type]], sizes: _Sizes | None
-    ) -> None:
+    def _tree_function(self, symbol: str, owner: str, trees: list[tuple[str, Type]]) -> str:
         names = Scope(lambda name: name == symbol)
         parameters: list[str] = []
         arguments: list[str] = []
         for name, tree in trees:
-            struct = self._struct(tree, f"{symbol}_{name}")
-            tensors = [tensor for _, tensor in leaves(tree, "")]
-            if sizes and not all(is_fixed(tensor.shape) for tensor in tensors):
-                self._sized_helpers(f"{symbol}_{name}", tensors, struct, sizes, len(arguments))
-            else:
-                self._helpers(f"{symbol}_{name}", tensors, struct)
-            parameter = names.claim(name)
+            struct, parameter = self._struct(tree, f"{owner}_{name}"), names.claim(name)
             parameters.append(f"const struct {struct.tag} *{parameter}")
             arguments += [_address(parameter, member) for member in struct.members]
-        head = f"static inline int32_t {self._scope.claim(f'{symbol}_trees')}"
+        function = self._scope.claim(f"{symbol}_trees")
+        head = f"static inline int32_t {function}"
         body = textwrap.indent(_call(f"return {symbol}", arguments), "  ")
         self.parts.append(f"{_call(head, parameters or ['void'])} {{\n{body};\n}}\n")
+        return function
 
-    def _helpers(self, name: str, tensors: list[TensorType], struct: _Struct) -> None:
+    def _handle_maker(
+        self,
+        served: str,
+        prepare: str,
+        trees: list[tuple[str, Type]],
+        handle: str,
+        sizes: _Sizes | None,
+    ) -> None:
+        names = Scope(lambda name: name in (HANDLE, "code") or not self._scope.is_free(name))
+        tags = {names.claim(name): self._struct(tree, name).tag for name, tree in trees[:-1]}
+        parameters = (f"const struct {tag} *{name}" for name, tag in tags.items())
+        read = [f"{sizes.struct}_of({', '.join(tags)})"] if sizes else []
+        maker = _fill(
+            "bind",
+            name=self._scope.claim(f"{served}_bind"),
+            function=served,
+            handle=handle,
+            parameters=", ".join([f"{handle} *{HANDLE}", *parameters]),
+            allocation=", ".join([HANDLE, *read]),
+            prepare=prepare,
+            arguments=", ".join([*tags, HANDLE]),
+            release=self._library_symbol("release"),
+        )
+        self.parts.append(maker)
+
+    def _tree_helpers(self, name: str, tree: Type, sizes: _Sizes | None, first_leaf: int) -> str:
+        """Declares a tree's type and its helpers, and gives the name of the type."""
+        struct, tensors = self._struct(tree, name), [tensor for _, tensor in leaves(tree, "")]
+        if sizes and not all(is_fixed(tensor.shape) for tensor in tensors):
+            return self._sized_helpers(name, tensors, struct, sizes, first_leaf)
+        return self._helpers(name, tensors, struct)
+
+    def _helpers(self, name: str, tensors: list[TensorType], struct: _Struct) -> str:
         statements: list[str] = []
         offset = 0
         for member, tensor in zip(struct.members, tensors, strict=True):
@@ -182,10 +223,11 @@ class _Writer:
         name = self._scope.claim(name, _HELPER_SUFFIXES)
         common = _helper_fields(name, tensors, struct, statements)
         self.parts.append(_fill("tree", bytes=str(offset), **common))
+        return name
 
     def _sized_helpers(
         self, name: str, tensors: list[TensorType], struct: _Struct, sizes: _Sizes, first_leaf: int
-    ) -> None:
+    ) -> str:
         statements: list[str] = []
         for leaf, (member, tensor) in enumerate(zip(struct.members, tensors, strict=True)):
             shape = [f"shapes[{n}]" for n in range(*sizes.starts[first_leaf + leaf :][:2])]
@@ -205,6 +247,7 @@ class _Writer:
             **_helper_fields(name, tensors, struct, statements),
         )
         self.parts.append(helpers)
+        return name
 
     def _bind(self, member: str, tensor: TensorType, address: str, shape: list[str]) -> str:
         """A statement that points one leaf of `tree` at an address."""

@@ -62,6 +62,8 @@ def _of_contraction(op: plan.ContractOp) -> Work:
     stored = (plan.element_of(view.buffer) for view in views if not plan.is_positions(view.buffer))
     if (types := sorted(set(map(str, stored)))) not in ([], [str(op.accumulator)]):
         summary += f" of {' '.join(types)}"
+    if op.packed:
+        summary += ", packed"
     if op.has_epilogue:
         summary += f", then {_names([op.epilogue.block])}"
     return Work(summary, 2 * batch * m * n * k, sum(map(bytes_of, op.views)))

@@ -6,7 +6,12 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 
 from kina.compiler.request import Request
-from kina.dialects.kina.module import Signature, attach_bound_parameters, is_public
+from kina.dialects.kina.module import (
+    Signature,
+    attach_bound_parameters,
+    bound_parameters,
+    is_public,
+)
 from kina.errors import CompileError
 from kina.specialisation import owner_of
 
@@ -29,4 +34,4 @@ def mark_bound(module: ModuleOp, request: Request) -> None:
                 f"{request.name}: error: `{name}` has no parameter `{unknown}` to bind\n"
                 f"help: it takes ({', '.join(parameters)})"
             )
-        attach_bound_parameters(exports[name], list(wanted))
+        attach_bound_parameters(exports[name], [*(bound_parameters(exports[name]) or ()), *wanted])

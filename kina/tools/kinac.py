@@ -92,6 +92,14 @@ def _argument_parser() -> argparse.ArgumentParser:
         metavar="A,B",
         help="build only these functions; NAME=f<2,3> is an instance of a generic one",
     )
+    add(
+        "--bind",
+        action="append",
+        type=_binding,
+        default=[],
+        metavar="F:A,B",
+        help="have the export F take a handle, made once from its parameters A and B",
+    )
     add("--placement", choices=["host", "device"], default="host", help="where none is written")
 
     add = parser.add_argument_group("the library").add_argument
@@ -128,6 +136,14 @@ def _define(word: str) -> tuple[str, int | float]:
     return name, number
 
 
+def _binding(word: str) -> tuple[str, list[str]]:
+    function, _, names = word.partition(":")
+    parameters = names.replace(",", " ").split()
+    if not function.strip() or not parameters:
+        raise argparse.ArgumentTypeError(f"expected EXPORT:PARAMETER, but got {word!r}")
+    return function.strip(), parameters
+
+
 def _check_usage(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
     output: Path | None = options.output
     has_action = options.emit or options.report or options.run or options.doctor
@@ -150,6 +166,7 @@ def _check_usage(parser: argparse.ArgumentParser, options: argparse.Namespace) -
             options.format or options.emit == "sexp"
         )
         and any(file.suffix.lower() == ".mlir" for file in options.files),
+        "--bind does not go with --run, which calls only once": options.bind and options.run,
         "--trap-nan needs --interpret": options.trap_nan and not options.interpret,
         "--interpret builds nothing to --profile": options.profile and options.interpret,
         "with --run, -o names a .npy, .npz or .safetensors file": options.run
@@ -187,6 +204,7 @@ def _act(options: argparse.Namespace) -> None:
         options.cpu,
         options.profile,
         options.gpu_arch,
+        bound=tuple((function, tuple(names)) for function, names in options.bind),
         trap_nan=options.trap_nan,
         text_name=name,
     )

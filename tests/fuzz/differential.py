@@ -118,7 +118,7 @@ def _compare_at_other_sizes(fixed, functions, counts):
         module = _reference([fixed])
     except kina.CompileError as refusal:
         with suppress(kina.ArgumentError):
-            _call(functions[0], _THREADS[0], fixed.arguments())
+            call(functions[0], _THREADS[0], fixed.arguments())
             raise AssertionError(f"a fixed build refuses these sizes: {refusal}") from None
         counts["other sizes refused"] += 1
     else:
@@ -138,9 +138,9 @@ def _reference(batch, **target):
     return module
 
 
-def build(batch, **target):
+def build(batch, bound=(), **target):
     """The reference module, and a library built from the printed IR, with `export_p0` and so on."""
-    with compiling(Request(_source(batch), {}, **target)) as compilation:
+    with compiling(Request(_source(batch), {}, bound=bound, **target)) as compilation:
         module, context = compilation.check().module, new_context()
         text = str(module)
         parsed = Parser(context, text).parse_module()
@@ -151,7 +151,7 @@ def build(batch, **target):
     return _reference([each.at(dict(each.marked)) for each in batch], **target), binary
 
 
-def _call(function, threads, arguments, out=None):
+def call(function, threads, arguments, out=None):
     """The results as a list, or None for an index out of range."""
     if out is not None:
         out = tuple(out) if isinstance(function.result, tuple) else out[0]
@@ -166,7 +166,7 @@ def _call(function, threads, arguments, out=None):
 
 def _compare(program, name, module, functions, counts):
     arguments = program.arguments()
-    results, threaded = (_call(*each, arguments) for each in zip(functions, _THREADS, strict=True))
+    results, threaded = (call(*each, arguments) for each in zip(functions, _THREADS, strict=True))
     _same_bits(arguments, program.arguments(), "an argument was written")
     assert (results is None) == (threaded is None), "an index check depends on the threads"
     if results is not None:
@@ -228,7 +228,7 @@ def _compare_out(program, function, fresh, counts):
         block[_GUARD_BYTES:-_GUARD_BYTES].view(each.dtype).reshape(each.shape)
         for block, each in zip(blocks, fresh, strict=True)
     ]
-    _same_bits(_call(function, _THREADS[-1], program.arguments(), out), fresh, "`out=` differs")
+    _same_bits(call(function, _THREADS[-1], program.arguments(), out), fresh, "`out=` differs")
     for block in blocks:
         guards = np.concatenate([block[:_GUARD_BYTES], block[-_GUARD_BYTES:]])
         assert (guards == _POISON).all(), "memory beside a result was written"
@@ -244,7 +244,7 @@ def _compare_out(program, function, fresh, counts):
                 out[position] = spare.pop(fitting[0]).reshape(out[position].shape)
         if len(spare) == len(arguments):
             return
-        results = _call(function, _THREADS[-1], arguments, out)
+        results = call(function, _THREADS[-1], arguments, out)
         assert results is not None, "writing over an argument spoilt an index"
         _same_bits(results, fresh, "writing over the arguments differs")
     counts["programs run in place"] += 1

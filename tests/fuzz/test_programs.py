@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from fuzz import differential
+from fuzz import binding, differential
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -20,3 +20,11 @@ def test_random_programs_with_run_time_sizes(checked_build):
     failures = differential.check(differential.generate(0, 120, marks=True), counts)
     assert not failures, "\n\n".join(map(str, failures))
     assert counts["other sizes compared"] > counts["programs"] and counts["other sizes refused"]
+
+
+def test_bound_calls_give_what_unbound_ones_do(checked_build):
+    counts = Counter()
+    batch = differential.generate(4, 70) + differential.generate(5, 30, marks=True)
+    failures = binding.check(batch, counts)
+    assert not failures, "\n\n".join(map(str, failures))
+    assert counts["bound calls with the same bits"] > len(batch) / 2

@@ -28,11 +28,13 @@ static void check_scratch(const blocking *plan) {
   for (int part = 0; part < SCRATCH_PARTS; part++)
     room[part] = plan->scratch_bytes[part] / ELEMENT_BYTES;
   CHECK(is_usual_scratch(plan->scratch_bytes, SCRATCH_PARTS));
-  if (plan->method == PACKED) {
-    const int64_t panels = divide_up(n, TILE_COLUMNS), strip = min(m, STRIP_ROWS);
+  if (plan->method == PACKED || plan->method == PANELS) {
+    const bool packs = plan->method == PACKED;
+    const int64_t panels = packs ? divide_up(n, TILE_COLUMNS) : 1, strip = min(m, STRIP_ROWS);
+    CHECK(packs || plan->columns.count == 1 || n % TILE_COLUMNS == 0);
     CHECK((panels - 1) * panel_step(depth, TILE_COLUMNS) + depth * TILE_COLUMNS <= room[B_PANELS]);
     CHECK(panels * TILE_COLUMNS * depth * ELEMENT_BYTES <= PANELS_BYTES);
-    if (!a && is_crowded(plan->whole.a))
+    if (packs && !a && is_crowded(plan->whole.a))
       CHECK(divide_up(strip, TILE_ROWS) * panel_step(depth, MICRO_PANEL_PITCH) <= room[A_PANELS]);
     if (a) CHECK(depth * STEPS_PER_ELEMENT <= CHUNK_LENGTH);
     if (a) CHECK((a->is_along_k ? strip : depth * STEPS_PER_ELEMENT) * a->pitch <= room[A_CHUNK]);
@@ -85,6 +87,8 @@ int main(int count, char **words) {
     product.c = (kina_matrix){.row_stride = product.n + below(2), .column_stride = 1};
     product.a.evaluator = any_evaluator(true);
     product.b.evaluator = any_evaluator(false);
+    if (!IS_PAIRED && product.n > 1 && !below(8))
+      product.b = (kina_matrix){.storage = STORAGE_PANELS};
     if (!below(8)) product.c.storage = STORAGE_NOTHING;
     const int threads = any_threads();
     snprintf(case_text, sizeof case_text, "m = %ld, k = %ld, n = %ld, %d threads", product.m,
