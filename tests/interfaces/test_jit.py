@@ -7,7 +7,7 @@ import pytest
 from kit import command, f32, f64, i32, same
 
 import kina
-from kina.compiler import jit
+from kina.compiler import jit, specialiser
 
 SOURCE = """let scale = fn<T, b, d>(x: tensor<T, [b, d]>, by: tensor<T, []>) { x * by.broadcast([b, d]) } in
 let total = fn(p, axis = 0) { tree_map(fn(x) { sum(x, axis) }, p) } in
@@ -122,7 +122,7 @@ def test_bad_calls(m, call, kind, message):
 
 
 def test_many_builds_warn_once_and_name_the_argument(path, monkeypatch):
-    monkeypatch.setattr(jit, "_MANY_BUILDS", 2)
+    monkeypatch.setattr(specialiser, "_MANY_BUILDS", 2)
     m = kina.jit(path)
     with pytest.warns(RuntimeWarning, match="`total`.* `axis` keeps changing") as seen:
         for axis in 0, 1, -1:
