@@ -2,8 +2,8 @@
 
     python scripts/check_torch_ops.py [NAME...] [--all] [--samples N] [--compiled]
 
-Without names, it takes the OpInfo records that reach Core ATen's ops. The samples of one record are
-the modules of one exported program. They run on the reference evaluator, unless `--compiled`.
+Without names, it takes the OpInfo records that reach Core ATen's ops. Samples are the modules of an
+exported program, many at a time. They run on the reference evaluator, unless `--compiled`.
 It needs the package expecttest, and fails if a sample is wrong.
 """
 
@@ -42,6 +42,7 @@ softmax to unfold var_mean view_as"""
 BACKWARD = """adaptive_avg_pool2d avg_pool2d batch_norm conv2d conv_transpose2d embedding group_norm
 interpolate layer_norm max_pool2d pad"""
 """The graph of PyTorch's own backward pass is a sample too, as it is for `torch.compile`."""
+BATCH = 48
 RANDOM = (
     "rand|normal$|uniform|bernoulli|dropout|multinomial|rrelu|fractional|exponential"
     "|cauchy|geometric"
@@ -121,6 +122,7 @@ def cases_of(info, dtype, limit):
     chosen = np.random.default_rng(0).permutation(len(samples))[:limit]
     for count, number in enumerate(chosen):
         sample = samples[number]
+        sample.kwargs.pop("dropout_p", None)
         leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
         places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
 
@@ -271,7 +273,7 @@ def main():
     parser.add_argument("--compiled", action="store_true")
     arguments, core = parser.parse_args(), core_ops()
     names = {*core, *OTHERS.split(), *(f"nn.functional.{name}" for name in LAYERS.split())}
-    tally = Tally(arguments.compiled)
+    tally, cases = Tally(arguments.compiled), []
     warnings.simplefilter("ignore")
     for info in op_db:
         is_chosen = info.name in (arguments.names or names) or arguments.all
@@ -279,15 +281,16 @@ def main():
         if not is_chosen or info.has_nondeterministic_output or re.search(RANDOM, info.name):
             continue
         torch.manual_seed(0)
-        cases = []
         for position, name in enumerate(arguments.dtypes.split(",")):
             if (dtype := getattr(torch, name)) in info.supported_dtypes("cpu"):
                 cases += cases_of(
                     info, dtype, arguments.samples if not position else -(-arguments.samples // 4)
                 )
-        for start in range(0, len(cases), 24):
-            tally.check(cases[start : start + 24])
-        print(f"{info.full_name}: {len(cases)} samples", file=sys.stderr)
+        while len(cases) >= BATCH:
+            tally.check(cases[:BATCH])
+            del cases[:BATCH]
+            print(f"up to {info.full_name}: {dict(tally.counts)}", file=sys.stderr)
+    tally.check(cases)
     for what, count in sorted(tally.refused.items()):
         print(f"refused {count:4} of {what}")
     print(dict(tally.counts))

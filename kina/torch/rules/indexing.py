@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kina.torch.rules.shapes import diagonal_plane, first_position, looked_up, updated
+from kina.torch.rules.shapes import counted, diagonal_plane, first_position, looked_up, updated
 from kina.torch.rules.table import Result, Results, require, rule
 from kina.torch.sizes import Scalar, Size, fixed, number, product
 from kina.torch.tensors import (
@@ -58,9 +58,9 @@ def embedding_bag(
     marks = full("I64", [count + 1], 0)
     starts = _scattered(marks, offsets, full("I64", offsets.shape, 1), accumulate=True)
     bag = starts.slice(0, 0, count).apply("cumsum($, 0)") - 1
-    counted = ids.differs(padding).along(0, 2)
+    kept = ids.differs(padding).along(0, 2)
     found = looked_up(table, 0, ids).wide()
-    found = where(counted, found * weights.wide().along(0, 2) if weights else found, 0)
+    found = where(kept, found * weights.wide().along(0, 2) if weights else found, 0)
 
     def total(x: Tensor, width: Size) -> Tensor:
         sums = _scattered(full(found.dtype, [bags + 1, width], 0), bag, x, accumulate=True)
@@ -68,7 +68,7 @@ def embedding_bag(
 
     sums = total(found, width)
     if mode == 1:
-        sums = sums / total(counted.cast(found.dtype), 1).apply("maximum($, 1)")
+        sums = sums / total(kept.cast(found.dtype), 1).apply("maximum($, 1)")
     return [sums, None, None, None]
 
 
@@ -134,10 +134,7 @@ def _take_all_in_order(x: Tensor, indices: Sequence[Tensor | None]) -> bool:
     """As in `mask[arange(rows)[:, None, None], arange(length)]`."""
     places: list[int] = []
     for index, size in zip(indices, x.shape, strict=False):
-        source = index and index.array.before("reshape")
-        if not (index and source and source.template.startswith("iota(")):
-            return False
-        if source.shape != (size,) or size not in index.shape:
+        if not index or counted(index) != size:
             return False
         places += [index.shape.index(size) - index.rank] * (size != 1)
     return places == sorted(set(places))

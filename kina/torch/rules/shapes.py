@@ -171,8 +171,18 @@ def diagonal(out: Result, x: Tensor, offset: int, *dims: int) -> Tensor:
     return looked_up(plane, -1, iota(out.shape[-1]) * step + start)
 
 
+def counted(index: Tensor) -> Size | None:
+    """`n`, if `index` is `arange(n)` with any more axes of size 1."""
+    source = index.array.before("reshape")
+    is_range = source.template.startswith("iota(") and source.shape[0] in index.shape
+    return source.shape[0] if is_range else None
+
+
 def looked_up(x: Tensor, axis: int, index: Tensor) -> Tensor:
     """The axes of `index` take the place of `axis`."""
+    if (count := counted(index)) is not None:
+        shape, axis = x.shape, axis % x.rank
+        return x.slice(axis, 0, count).reshape([*shape[:axis], *index.shape, *shape[axis + 1 :]])
     return x.resized(axis, index.shape, f"$[{':, ' * x.place(axis)}$]", index.in_order())
 
 
