@@ -18,6 +18,9 @@ from kina.targets.cpu.attention.calls import attention_table
 from kina.targets.cpu.axes.calls import argsort_table, cumsum_table
 from kina.targets.cpu.checked import CheckedArena
 from kina.targets.cpu.description import Processor
+from kina.targets.cpu.direct.blocking import Registers
+from kina.targets.cpu.direct.kernel import DirectProduct
+from kina.targets.cpu.direct.select import is_direct_product
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import ProductCall
 from kina.targets.cpu.small.elements import Cursor
@@ -75,6 +78,11 @@ class CpuCalls(Calls):
                 for alloc in op.temporaries:
                     self._make_local(alloc.buffer)
                 emit_unrolled(e, op, partial(self._cursor, e))
+            case plan.ContractOp() if is_direct_product(op):
+                registers = Registers(
+                    self._processor.vector_bytes, self._processor.vector_registers
+                )
+                self._direct_product(e, DirectProduct(op, registers))
             case plan.ContractOp() if is_small_product(op):
                 self._small_product(e, SmallProduct(op, self._processor))
             case plan.ContractOp():
@@ -146,6 +154,16 @@ class CpuCalls(Calls):
         self._is_parallel |= product.tasks != 1
         operands = [LaunchOperand.of(self._place(e, view), view, len(grid)) for view in views]
         table = LaunchTable(grid, operands, product.tile, tasks=product.tasks)
+        frame.run(e, "kina_launch", frame.table(e, table), entry(frame.symbols, e, name))
+
+    def _direct_product(self, e: Builder, product: DirectProduct) -> None:
+        frame, (views, *counted) = self.frame, product.grid
+        name, grid = frame.symbols.shared("direct", product.key, product.define), views[0].shape
+        operands = [LaunchOperand.of(self._place(e, view), view, len(grid)) for view in views]
+        operands += (LaunchOperand.counting(axis, len(grid)) for axis in counted)
+        operands += (LaunchOperand.holding(size, len(grid)) for size in product.sizes)
+        self._is_parallel |= product.tasks != 1
+        table = LaunchTable(grid, operands, tasks=product.tasks)
         frame.run(e, "kina_launch", frame.table(e, table), entry(frame.symbols, e, name))
 
     def _kernel(self, e: Builder, kernel: plan.KernelOp, launch: plan.LaunchOp) -> None:

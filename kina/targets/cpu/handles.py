@@ -20,6 +20,7 @@ from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import identity_body, is_identity
 from kina.signature import preparer_of
 from kina.symbolic import Size, at_most, divides, fixed, is_fixed
+from kina.targets.cpu.direct.select import is_direct_product
 from kina.targets.cpu.gemm import dots
 from kina.targets.cpu.gemm.operands import Operand
 from kina.targets.cpu.small.product_shapes import is_small_product
@@ -54,7 +55,7 @@ def _at_start(view: View) -> View:
 
 def _packable(op: Operation, buffer: SSAValue) -> View | None:
     """One `[k, n]` matrix of `buffer`, if `op` only reads those, and would pack them."""
-    if not isinstance(op, ContractOp) or is_small_product(op):
+    if not isinstance(op, ContractOp) or is_small_product(op) or is_direct_product(op):
         return None
     a, b = Operand.both(op)
     matrices = b.plain()

@@ -69,6 +69,8 @@ class Lanes(NamedTuple):
     e: Builder
     width: int
     mask: SSAValue | None
+    is_stream: bool = True
+    """Whether accesses follow each other in memory, so that each can prefetch for a later one."""
 
     def counting(self, stride: int | SSAValue) -> SSAValue:
         if isinstance(stride, SSAValue):
@@ -93,19 +95,21 @@ class Lanes(NamedTuple):
         operands = [memory.cast.source, first, offsets, self._enabled(), self.e.constant(0, type)]
         return self.e.value("vector.gather", operands, type)
 
-    def _prefetch(self, memory: Memory, at: Sequence[SSAValue]) -> None:
+    def _follow_stream(self, memory: Memory, at: Sequence[SSAValue]) -> None:
         """The hardware's own prefetching stops at the end of each page."""
-        if attribute := memory.cast.attributes.get(PREFETCH_ATTRIBUTE):
+        if self.is_stream and (attribute := memory.cast.attributes.get(PREFETCH_ATTRIBUTE)):
             distance = cast(IntegerAttr, attribute).value.data
-            # What is needed much later would not last in the first-level cache.
-            locality = IntegerAttr(3 if distance <= STREAM_BYTES else 2, i32)
-            *row, column = memory.at(at)
-            size = plan.itemsize(memory.view)
-            for line in range(0, self.width * size, CACHE_LINE_BYTES):
-                ahead = self.e("addi", column, (distance + line) // size)
-                self.e.create(
-                    "memref.prefetch", [*row, ahead], (), localityHint=locality, **_PREFETCH
-                )
+            self.prefetch(memory, at, distance)
+
+    def prefetch(self, memory: Memory, at: Sequence[SSAValue], distance: int) -> None:
+        """The vector that is so many bytes ahead."""
+        # What is needed much later would not last in the first-level cache.
+        locality = IntegerAttr(3 if distance <= STREAM_BYTES else 2, i32)
+        *row, column = memory.at(at)
+        size = plan.itemsize(memory.view)
+        for line in range(0, self.width * size, CACHE_LINE_BYTES):
+            ahead = self.e("addi", column, (distance + line) // size)
+            self.e.create("memref.prefetch", [*row, ahead], (), localityHint=locality, **_PREFETCH)
 
     def load(self, memory: Memory, at: Sequence[SSAValue]) -> SSAValue:
         e, type = self.e, vector_of(plan.element_of(memory.view), self.width)
@@ -118,7 +122,7 @@ class Lanes(NamedTuple):
         if stride != 1:
             return self.gather(memory, *self._spread(memory, at))
         if self.mask is None:
-            self._prefetch(memory, at)
+            self._follow_stream(memory, at)
             return e.value("vector.load", memory.at(at), type)
         return e.value("vector.maskedload", [*memory.at(at), self.mask, e.constant(0, type)], type)
 
@@ -159,7 +163,7 @@ class Lanes(NamedTuple):
             where = [memory.cast.source, *self._spread(memory, at), self._enabled()]
             self.e.create("vector.scatter", [*where, value])
         elif self.mask is None:
-            self._prefetch(memory, at)
+            self._follow_stream(memory, at)
             self.e.create("vector.store", [value, *memory.at(at)])
         else:
             self._store_masked(value, memory.at(at), self.mask)

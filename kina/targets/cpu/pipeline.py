@@ -22,7 +22,11 @@ def cpu_target(processor: Processor) -> Target:
     return Target(
         has_attention_kernel=has_kernel,
         prepare=[SparseUpdatesPass()],
-        select=[SelectKernelsPass(), LayOutHandlesPass(panel_bytes), UnrollSmallStepsPass()],
+        select=[
+            SelectKernelsPass(processor.vector_bytes, processor.vector_registers),
+            LayOutHandlesPass(panel_bytes),
+            UnrollSmallStepsPass(),
+        ],
         outline=[OutlineKernelsPass(), LowerBF16Pass()],
         calls=partial(CpuCalls, processor=processor),
         finish=[VectorizePass(processor.vector_bytes // 4), ExpandMathPass(processor.has_fma)],

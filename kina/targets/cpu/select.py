@@ -1,5 +1,7 @@
 """Chooses how the CPU runs each step that is not a kernel of nests already."""
 
+from dataclasses import dataclass
+
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp, i64
@@ -12,6 +14,7 @@ from kina.dialects.builder import INDEX, Builder
 from kina.dialects.kina import Placement
 from kina.dialects.plan import NestOp
 from kina.targets.cpu.attention.select import WidenGradients
+from kina.targets.cpu.direct.blocking import Registers
 from kina.targets.cpu.gemm.select import SelectProduct
 from kina.targets.cpu.long_reductions import ReduceInBlocks, WidenLongSums
 from kina.transforms.plan.rewriting import insert_before, rewrite_steps
@@ -49,11 +52,15 @@ class ScatterRowByRow(RewritePattern):
         rewriter.erase(op)
 
 
+@dataclass(frozen=True)
 class SelectKernelsPass(ModulePass):
     """Restate the host's contractions, scatters, attention and long sums as the CPU runs them."""
 
     name = "kina-select-kernels"
+    vector_bytes: int = 32
+    vector_registers: int = 16
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_steps(op, [SelectProduct(), ScatterRowByRow(), WidenGradients()])
+        registers = Registers(self.vector_bytes, self.vector_registers)
+        rewrite_steps(op, [SelectProduct(registers), ScatterRowByRow(), WidenGradients()])
         rewrite_steps(op, [ReduceInBlocks(), WidenLongSums()])

@@ -52,6 +52,11 @@ class LaunchOperand(NamedTuple):
         """A kernel is told a run-time size as a position that never moves."""
         return LaunchOperand(Place(Slot.NULL, size), [0] * rank)
 
+    @staticmethod
+    def counting(axis: int, rank: int) -> "LaunchOperand":
+        """The position along one axis of the grid."""
+        return LaunchOperand(Place(Slot.NULL), [int(each == axis) for each in range(rank)])
+
 
 class LaunchTable(NamedTuple):
     grid: Sequence[Size]

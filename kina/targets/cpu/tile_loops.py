@@ -20,12 +20,15 @@ from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import NestOp
 from kina.dialects.plan.scalars import evaluate, identity_of
 from kina.symbolic import Polynomial, Size
+from kina.transforms.plan.fusion.windows import window_axes
 from kina.transforms.to_linalg.builder import identity, indexing_map, iterators
 from kina.transforms.to_linalg.tensors import REASSOCIATE
 
 PREFETCH_ATTRIBUTE = "plan.prefetch"
 RUN_TIME_ROW_ATTRIBUTE = "plan.run_time_row"
 """Marks a generic whose last loop has a run-time size, and so may be short in every call."""
+WINDOWS_ATTRIBUTE = "plan.windows"
+"""Marks a generic whose outputs all reduce the same sliding windows."""
 STREAM_BYTES = 2048
 """How far ahead to prefetch an operand of which each tile has its own part."""
 
@@ -65,7 +68,7 @@ class TileLoops(NamedTuple):
     tables: tuple[LookupTable, ...]
 
 
-def without_run_time_sizes(loops: Iterable[TileLoops]) -> tuple[Hashable, list[Polynomial]]:
+def without_run_time_sizes(loops: Iterable[Hashable]) -> tuple[Hashable, list[Polynomial]]:
     """A key that loops share if they differ only in their run-time sizes, and those sizes."""
     numbers: dict[Polynomial, str] = {}
 
@@ -218,15 +221,14 @@ class Generic:
             value = self.inner.value(f"arith.{combiner}", [old, value], value.type, **flags)
         self._results.append(value)
 
-    def finish(self, has_run_time_row: bool = False) -> None:
+    def finish(self, *marks: str) -> None:
         self._body.add_op(linalg.YieldOp(*self._results))
         rank, (outputs, kept) = len(self._sizes), zip(*self._outputs, strict=True)
         maps = [indexing_map(rank, axes) for axes in (*[identity(rank)] * len(self._inputs), *kept)]
         parallel = tuple(axis for axis in range(rank) if all(axis in axes for axes in kept))
         loops = iterators(rank, parallel)
         op = self._e.add(linalg.GenericOp(self._inputs, outputs, Region(self._body), maps, loops))
-        if has_run_time_row:
-            op.attributes[RUN_TIME_ROW_ATTRIBUTE] = UnitAttr()
+        op.attributes.update(dict.fromkeys(marks, UnitAttr()))
 
 
 def _has_run_time_row(sizes: Sequence[Length]) -> bool:
@@ -256,4 +258,5 @@ def emit_loops(
     values = evaluate(nest.body.block, [*elements, *tables], generic.inner.add)
     for write in zip(outputs, nest.combiner_names, values, strict=True):
         generic.write(*write)
-    generic.finish(_has_run_time_row(tile.sizes))
+    marks = [RUN_TIME_ROW_ATTRIBUTE] * _has_run_time_row(tile.sizes)
+    generic.finish(*marks, *[WINDOWS_ATTRIBUTE] * bool(window_axes(nest)))

@@ -18,6 +18,7 @@ from kina.symbolic import (
     typical,
 )
 from kina.transforms.plan.estimates import operations
+from kina.transforms.plan.fusion.windows import window_axes
 
 _TILE_OF_STAGES = 2048
 """Elements in a tile of several loops, whose temporaries should stay in the first-level cache."""
@@ -28,6 +29,8 @@ _LEAST_COLUMNS = 512
 """A tile that runs down columns takes at least this many, so that it reads whole cache lines."""
 _LEAST_BAND = 32
 """The same for a tile of a transpose, which keeps a line of each column in cache meanwhile."""
+WINDOWS_AT_ONCE = 8
+"""Neighbouring windows that share their loads, and whose sums hide each other's latency."""
 _LEAST_SHARED_WORK = 1 << 17
 """Operations and accesses that repay waking other threads."""
 _WORK_OF_A_TASK = 1 << 14
@@ -115,6 +118,12 @@ def _tile_elements(nests: Sequence[NestOp]) -> Size:
     return total
 
 
+def _row_elements(nest: NestOp, outer: int) -> Size:
+    """The taps of a window do not count, since they are summed in registers."""
+    taps = window_axes(nest)
+    return product(size for axis, size in enumerate(nest.shape[outer:], outer) if axis not in taps)
+
+
 def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
     """Rearranges the loops of `nests`, so that they start with the axes of the grid."""
     outer = _merge_rows(nests, outer)
@@ -122,13 +131,17 @@ def tile_rows(nests: Sequence[NestOp], outer: int) -> Tiling:
 
     # Whole axes join the tile, last first, while it is surely small. The next one is cut.
     aim, shape, axis = _tile_elements(nests), views[0].shape, outer - 1
-    row = reduce(maximum, (product(nest.shape[outer:]) for nest in nests), 1)
+    row = reduce(maximum, (_row_elements(nest, outer) for nest in nests), 1)
     least = 1
     if any(view.strides[axis] == 1 and view.extent(outer) != 1 for view in views):
         least = _LEAST_COLUMNS if any(nest.reduces for nest in nests) else _LEAST_BAND
+    pixels = WINDOWS_AT_ONCE if any(map(window_axes, nests)) else 1
+    if row != 1:
+        least = max(least, pixels)
     low, high = (aim, aim) if isinstance(aim, int) else (_TILE_OF_STAGES, _TILE_OF_ONE_LOOP)
     while axis > 0 and (at_most(shape[axis], least) or at_most(shape[axis] * row, low)):
-        row, axis, least = maximum(row * shape[axis], 1), axis - 1, 1
+        least = pixels if row == 1 else 1
+        row, axis = maximum(row * shape[axis], 1), axis - 1
     grid, length = shape[: axis + 1], shape[axis]
     tile = clamp(quotient_of(aim, row), least, maximum(length, 1))
     band: Size = 1

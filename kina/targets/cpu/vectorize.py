@@ -11,19 +11,19 @@ from dataclasses import dataclass
 from typing import cast
 
 from xdsl.context import Context
-from xdsl.dialects import arith, memref, vector
+from xdsl.dialects import vector
 from xdsl.dialects.builtin import ModuleOp, f64, i1
 from xdsl.dialects.linalg import ops as linalg
 from xdsl.ir import Operation, SSAValue
-from xdsl.ir.affine import AffineDimExpr
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, PatternRewriteWalker, RewritePattern
 
 from kina.codegen.math import FUNCTIONS
-from kina.dialects.builder import INDEX, Builder, element_type, lanes_of, vector_of
-from kina.dialects.plan.scalars import identity_of
-from kina.targets.cpu.lanes import Lanes, Memory, linear
-from kina.targets.cpu.tile_loops import RUN_TIME_ROW_ATTRIBUTE
+from kina.dialects.builder import Builder, element_type, vector_of
+from kina.targets.cpu.lanes import Lanes
+from kina.targets.cpu.tile_loops import RUN_TIME_ROW_ATTRIBUTE, WINDOWS_ATTRIBUTE
+from kina.targets.cpu.vector_body import VectorBody
+from kina.targets.cpu.vector_windows import WindowVectorizer
 
 _RUN = 128
 """Terms that one lane adds up before their sum is set aside, in a row of a run-time length."""
@@ -39,46 +39,19 @@ def _resized(e: Builder, x: SSAValue, like: SSAValue) -> SSAValue:
     return e.convert("extf" if element == f64 else "truncf", x, element)
 
 
-class _Vectorizer:
+class _Vectorizer(VectorBody):
     """With `is_short`, a row is known to fit in one vector."""
 
     def __init__(self, op: linalg.GenericOp, lanes: int, is_short: bool = False):
-        self._is_short = is_short
-        maps = [[cast(AffineDimExpr, e).position for e in m.data.results] for m in op.indexing_maps]
-        operands = [Memory(*pair) for pair in zip(op.operands, maps, strict=True)]
-        known = {n: size for m in operands for n, size in zip(m.loops, m.sizes(), strict=True)}
-        self._sizes = [known[loop] for loop in range(len(known))]
-        self._last, length = len(known) - 1, self._sizes[-1]
-        body, count = op.body.block, len(op.inputs)
-        self._inputs = dict(zip(body.args[:count], operands, strict=False))
-        self._outputs = operands[count:]
-
-        # A reduction's last op combines; here that is done in registers or in memory.
-        yielded = cast(Operation, body.last_op).operands
-        self._combines = [
-            cast(Operation, y.owner) if a.uses else None
-            for y, a in zip(yielded, body.args[count:], strict=True)
-        ]
-        self._results = [
-            c.operands[1] if c else y for c, y in zip(self._combines, yielded, strict=True)
-        ]
-        self._across = [n for n, m in enumerate(self._outputs) if self._last not in m.loops]
-        self._ops = [each for each in list(body.ops)[:-1] if each not in self._combines]
-
-        inputs = self._inputs.items()
-        self._varying: set[SSAValue] = {a for a, m in inputs if m.stride(self._last) != 0}
-        for each in self._ops:
-            counts = isinstance(each, linalg.IndexOp) and each.dim.value.data == self._last
-            if counts or not self._varying.isdisjoint(each.operands):
-                self._varying.update(each.results)
-
+        super().__init__(op)
+        self._is_short, length = is_short, self._sizes[-1]
         most_held = 2 * lanes
         # Polynomials and reductions are chains of dependent ops. A second register's chain runs
         # while the first one waits.
         longest = length if isinstance(length, int) else lanes if is_short else math.inf
         if any(op.name in FUNCTIONS and op.results[0] in self._varying for op in self._ops):
             lanes *= 2 if longest >= 4 * lanes else 1
-        elif self._across and longest >= 16 * lanes:
+        elif self.across and longest >= 16 * lanes:
             lanes *= 2
         down = [
             n
@@ -127,15 +100,7 @@ class _Vectorizer:
 
     def _row(self, e: Builder, outer: Sequence[SSAValue]) -> None:
         lanes, length, start = self._lanes, self._sizes[-1], [*outer, e.constant(0)]
-        uniform: dict[SSAValue, SSAValue] = {}
-        for argument, memory in self._inputs.items():
-            if argument not in self._varying and argument.uses:
-                uniform[argument] = e.value("memref.load", memory.at(start), argument.type)
-        for op in self._ops:
-            if isinstance(op, linalg.IndexOp) and op.result not in self._varying:
-                uniform[op.result] = outer[op.dim.value.data]
-            elif op.results[0] not in self._varying:
-                e.add(op.clone(uniform))
+        uniform = self._uniform(e, outer)
 
         def iteration(
             e: Builder, at: SSAValue, sums: Sequence[SSAValue], mask: SSAValue | None = None
@@ -147,7 +112,7 @@ class _Vectorizer:
                 e, at, sums, e.value("vector.create_mask", [left], vector_of(i1, lanes))
             )
 
-        sums: Sequence[SSAValue] = [self._identity(e, n) for n in self._across]
+        sums: Sequence[SSAValue] = [self._identity(e, n) for n in self.across]
         if isinstance(length, int):
             whole = length - length % lanes
             if whole == lanes and self._down:
@@ -163,7 +128,7 @@ class _Vectorizer:
             end = e("subi", length, left)
             most = self._whole_vectors(e, end, iteration, sums)
             sums = e.when(e.compare("ne", left, 0), lambda e: tail(e, end, left, most), most)
-        for n, partial in zip(self._across, sums, strict=True):
+        for n, partial in zip(self.across, sums, strict=True):
             self._reduce_lanes(e, n, partial, start)
 
     def _whole_vectors(
@@ -171,7 +136,7 @@ class _Vectorizer:
     ) -> Sequence[SSAValue]:
         """A sum of floats may be of any length, so it is taken in runs, which add up in F64."""
         lanes, step = self._lanes, _RUN * self._lanes
-        is_sum = [self._combiner(n) == "addf" for n in self._across]
+        is_sum = [self._combiner(n) == "addf" for n in self.across]
         if not any(is_sum):
             return e.loop(end, iteration, starts, lanes)
 
@@ -192,30 +157,6 @@ class _Vectorizer:
             _resized(e, *pair) for pair in zip(e.loop(end, run, wide, step), starts, strict=True)
         ]
 
-    def _counts(self, index: SSAValue) -> bool:
-        """Whether `index` goes up by one from each lane to the next."""
-        op = index.owner
-        if isinstance(op, arith.AddiOp):
-            return op.lhs not in self._varying and self._counts(op.rhs)
-        return isinstance(op, linalg.IndexOp) and index in self._varying
-
-    def _reads_a_row(self, op: memref.LoadOp) -> bool:
-        *row, column = op.indices
-        return self._varying.isdisjoint(row) and self._counts(column)
-
-    def _reads_a_row_backwards(self, op: memref.LoadOp) -> bool:
-        *row, column = op.indices
-        if not isinstance(minus := column.owner, arith.SubiOp):
-            return False
-        return self._varying.isdisjoint([*row, minus.lhs]) and self._counts(minus.rhs)
-
-    def _combiner(self, output: int) -> str:
-        return cast(Operation, self._combines[output]).name.removeprefix("arith.")
-
-    def _identity(self, e: Builder, output: int) -> SSAValue:
-        type = self._results[output].type
-        return e.constant(identity_of(self._combiner(output), type), vector_of(type, self._lanes))
-
     def _reduce_lanes(self, e: Builder, n: int, partial: SSAValue, at: Sequence[SSAValue]) -> None:
         combine, place = cast(Operation, self._combines[n]), self._outputs[n].at(at)
         name, type = self._combiner(n), self._results[n].type
@@ -233,36 +174,10 @@ class _Vectorizer:
         sums: Sequence[SSAValue],
     ) -> list[SSAValue]:
         lanes = Lanes(e, self._lanes, mask)
-
-        def wide(old: SSAValue) -> SSAValue:
-            if lanes_of((value := values.get(old, old)).type) is None:
-                values[old] = value = e.splat(value, self._lanes)
-            return value
-
-        for argument, memory in self._inputs.items():
-            if argument in self._varying:
-                values[argument] = lanes.load(memory, at)
-        for op in (op for op in self._ops if op.results[0] in self._varying):
-            if isinstance(op, linalg.IndexOp):
-                new = e("addi", e.splat(at[-1], self._lanes), lanes.counting(1))
-            elif isinstance(op, memref.LoadOp) and self._reads_a_row(op):
-                first = [e.add(vector.ExtractOp(wide(i), [0], INDEX)).result for i in op.indices]
-                new = lanes.load(Memory(op.memref, list(range(len(first)))), first)
-            elif isinstance(op, memref.LoadOp) and not mask and self._reads_a_row_backwards(op):
-                new = lanes.load_backwards(op.memref, [wide(index) for index in op.indices])
-            elif isinstance(op, memref.LoadOp):
-                table = Memory(op.memref, list(range(len(op.indices))))
-                terms = [(wide(index), table.stride(n)) for n, index in enumerate(op.indices)]
-                new = lanes.gather(table, e.constant(0), linear(e, terms))
-            else:
-                type = vector_of(op.results[0].type, self._lanes)
-                new = e.value(op.name, [wide(x) for x in op.operands], type, **op.properties)
-            values[op.results[0]] = new
-
         following: list[SSAValue] = []
-        for n, (memory, result) in enumerate(zip(self._outputs, self._results, strict=True)):
-            value = wide(result)
-            if n in self._across:
+        results = self._evaluate(lanes, at, values, self._results)
+        for n, (memory, value) in enumerate(zip(self._outputs, results, strict=True)):
+            if n in self.across:
                 old = sums[len(following)]
                 new = e(self._combiner(n), old, value)
                 following.append(e.select(mask, new, old) if mask else new)
@@ -282,7 +197,9 @@ class VectorizeGeneric(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if isinstance(op, linalg.GenericOp) and op.iterator_types.data and not op.results:
             e, any_row = Builder.before(op), _Vectorizer(op, self.lanes)
-            if RUN_TIME_ROW_ATTRIBUTE in op.attributes and any_row.lanes > self.lanes:
+            if WINDOWS_ATTRIBUTE in op.attributes and not any_row.across:
+                WindowVectorizer(op, self.lanes).emit(e)
+            elif RUN_TIME_ROW_ATTRIBUTE in op.attributes and any_row.lanes > self.lanes:
                 short_row = _Vectorizer(op, self.lanes, is_short=True)
                 e.when(e.compare("ule", any_row.length, self.lanes), short_row.emit)
                 e.when(e.compare("ugt", any_row.length, self.lanes), any_row.emit)

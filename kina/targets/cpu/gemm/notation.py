@@ -26,6 +26,11 @@ _READ_DATA = {"rw": IntegerAttr(0, i32), "cache": IntegerAttr(1, i32)}
 _HIDDEN = 1
 
 
+def prefetch(e: Builder, address: SSAValue, level: int) -> None:
+    """Asks for a line to be brought to the cache of that level. It never faults."""
+    e.create("llvm.intr.prefetch", [address], (), hint=IntegerAttr(4 - level, i32), **_READ_DATA)
+
+
 @dataclass(frozen=True)
 class Integer:
     e: "KernelBuilder"
@@ -93,9 +98,7 @@ class Pointer:
         self.e.create("llvm.intr.masked.store", operands, alignment=_MASKED_ALIGNED)
 
     def prefetch(self, level: int) -> None:
-        """Asks for a line to be brought to the cache of that level. It never faults."""
-        locality = IntegerAttr(4 - level, i32)
-        self.e.create("llvm.intr.prefetch", [self.value], (), hint=locality, **_READ_DATA)
+        prefetch(self.e, self.value, level)
 
 
 class KernelBuilder(Builder):

@@ -9,6 +9,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 
 from kina.dialects.builder import INDEX, Builder, lanes_of, vector_of
 from kina.dialects.plan.scalars import arithmetic, yielded
+from kina.targets.cpu.gemm.notation import prefetch
 
 
 def has_bf16(body: Block) -> bool:
@@ -60,6 +61,9 @@ class Cursor(NamedTuple):
         lanes = [min(lane, length) for lane in range(lanes_for(length))]
         return row if len(lanes) == length else e.shuffle(row, e.constant(0, type), lanes)
 
+    def prefetch(self, e: Builder, level: int) -> None:
+        prefetch(e, self.start, level)
+
     def store(self, e: Builder, value: SSAValue) -> None:
         e.add(llvm.StoreOp(value, self.start, alignment=self._alignment))
 
@@ -75,6 +79,16 @@ class Cursor(NamedTuple):
 def lanes_for(length: int) -> int:
     """A power of two. LLVM would carry any other vector around a loop as scalars."""
     return 1 << (length - 1).bit_length()
+
+
+def chunks_of(columns: range, lanes: int) -> list[range]:
+    """Whole registers, a power of two of them at a time, and then what is left."""
+    chunks: list[range] = []
+    while len(columns) > lanes:
+        size = lanes_for(len(columns) + 1) // 2
+        chunks.append(columns[:size])
+        columns = columns[size:]
+    return [*chunks, columns] if columns else chunks
 
 
 def as_row(e: Builder, value: SSAValue, length: int) -> SSAValue:

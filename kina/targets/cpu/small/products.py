@@ -20,7 +20,7 @@ from kina.dialects.plan.scalars import body_key
 from kina.sizes import ceil_div
 from kina.symbolic import Size, fixed, is_fixed, maximum
 from kina.targets.cpu.description import Processor
-from kina.targets.cpu.small.elements import Cursor, as_row, evaluate_rows, lanes_for
+from kina.targets.cpu.small.elements import Cursor, as_row, chunks_of, evaluate_rows, lanes_for
 from kina.targets.cpu.small.product_shapes import FEW_ROWS
 from kina.targets.cpu.tiling import tasks_for
 
@@ -139,7 +139,7 @@ class SmallProduct:
         if whole:
             e.loop(whole, body, step=width)
         if whole < self._columns:
-            self._block(e, cursors, rows, _chunks(range(whole, self._columns), self._lanes))
+            self._block(e, cursors, rows, chunks_of(range(whole, self._columns), self._lanes))
 
     def _block(
         self, e: Builder, cursors: Sequence[Cursor], rows: range, chunks: Sequence[range]
@@ -185,13 +185,3 @@ class SmallProduct:
                 length, stride = len(chunk), self._strides[view].column
                 target = place(e, cursors, view, row, chunk)
                 target.store_row(e, as_row(e, result, length), length, stride)
-
-
-def _chunks(columns: range, lanes: int) -> list[range]:
-    """Whole registers, a power of two of them at a time, and then what is left."""
-    chunks: list[range] = []
-    while len(columns) > lanes:
-        size = lanes_for(len(columns) + 1) // 2
-        chunks.append(columns[:size])
-        columns = columns[size:]
-    return [*chunks, columns] if columns else chunks

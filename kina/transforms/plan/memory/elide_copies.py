@@ -14,11 +14,16 @@ from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
 
 from kina.dialects import plan
+from kina.dialects.kina import Placement
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import is_identity
+from kina.symbolic import typical
 from kina.transforms.plan.memory.hazards import Access, ProgramOrder, accesses, may_overlap
 from kina.transforms.plan.memory.in_place import reuse_old_buffers
 from kina.transforms.plan.rewriting import blocks_in, planned_functions, steps_in
+
+_LEAST_SPLIT = 1 << 12
+"""Elements whose copy costs more than a product loses by having several axes of rows."""
 
 
 def _destination(copy: plan.CopyOp) -> View | None:
@@ -58,7 +63,36 @@ def _moved(uses: list[Access], place: View) -> list[Access] | None:
     return moved
 
 
+def _split_rows(copy: plan.CopyOp) -> list[plan.ContractOp]:
+    """Splits the rows of the products that use a large source where the target has gaps.
+
+    An image then lives inside its padded copy. Gives the products that it has changed.
+    """
+    place, changed = _destination(copy), list[plan.ContractOp]()
+    if not isinstance(copy.source.buffer.owner, plan.AllocOp) or place is None or place.is_dense:
+        return changed
+    if copy.placement is not Placement.HOST or typical(place.size) < _LEAST_SPLIT:
+        return changed
+    shape = plan.coalesced([place])[0].shape
+    for op, operand, _ in accesses(copy.source.buffer):
+        if isinstance(op, plan.ContractOp) and (role := op.role(operand)) != "rhs":
+            batch, rows, *_ = op.ranks.data
+            for axis, inner in op.views[operand].splits_for(shape) or ():
+                if batch <= axis < batch + rows:
+                    op.split_loop(op.loop_of(role, axis), inner)
+                    changed.append(op)
+    return changed
+
+
 def _elide(copy: plan.CopyOp, order: ProgramOrder) -> bool:
+    products = _split_rows(copy)
+    is_elided = _move_source(copy, order)
+    for product in products:
+        product.merge_loops()
+    return is_elided
+
+
+def _move_source(copy: plan.CopyOp, order: ProgramOrder) -> bool:
     source, target = copy.views
     block, temporary = cast(Block, copy.parent), source.buffer.owner
     if source == target:

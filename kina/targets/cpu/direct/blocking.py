@@ -1,0 +1,129 @@
+"""How a direct product is cut up. The order of its sums depends only on the sizes of k."""
+
+from typing import NamedTuple
+
+from xdsl.dialects.builtin import f64
+
+from kina.dialects.plan import ContractOp, View
+from kina.sizes import ceil_div
+from kina.symbolic import Size, fixed, product, typical
+from kina.targets.cpu.gemm.tiling import Tiling
+
+_MOST_DEPTH = 512
+"""Steps of k in a slab. It stays in the second-level cache, beside the one that is fetched."""
+_MOST_ROWS = 8
+"""In a tile. Each has its address in a register."""
+_MOST_BLOCK_ROWS = 60
+"""Their sums wait on the stack from one slab to the next."""
+
+
+class Registers(NamedTuple):
+    """The vector registers of a processor."""
+
+    bytes: int
+    count: int
+
+    @property
+    def sums(self) -> int:
+        """How many of them hold a tile."""
+        return self.count * 3 // 4
+
+    def lanes(self, op: ContractOp) -> int:
+        return self.bytes // (8 if op.accumulator == f64 else 4)
+
+    def panel_width(self, op: ContractOp) -> int:
+        """Columns in a tile. A width that divides the last axis leaves no ragged panel."""
+        lanes, columns = self.lanes(op), fixed(op.loops.columns[-1])
+        widest = self.sums // Tiling.rows * lanes
+        even = (width for width in range(widest, lanes, -lanes) if columns % width == 0)
+        return min(next(even, widest), columns)
+
+
+class Slabs(NamedTuple):
+    """Each has `step` positions of one axis of k, or what is left, and all of the later axes."""
+
+    sizes: tuple[int, ...]
+    axis: int
+    step: int
+
+    @staticmethod
+    def of(op: ContractOp) -> "Slabs":
+        sizes = tuple(map(fixed, op.loops.reduction))
+        axis, inner = len(sizes) - 1, 1
+        while axis and inner * sizes[axis] <= _MOST_DEPTH:
+            axis, inner = axis - 1, inner * sizes[axis]
+        pieces = ceil_div(sizes[axis], _MOST_DEPTH // inner)
+        return Slabs(sizes, axis, ceil_div(sizes[axis], pieces))
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """How many there are along each axis, up to the one that they cut."""
+        return (*self.sizes[: self.axis], ceil_div(self.sizes[self.axis], self.step))
+
+    @property
+    def depth(self) -> int:
+        return self.step * fixed(product(self.sizes[self.axis + 1 :]))
+
+
+def _even_out(rows: Size, most: int, least: int) -> int:
+    """A size of tile that wastes few rows at the end."""
+    if not isinstance(rows, int):
+        return most
+    return min(range(most, least - 1, -1), key=lambda size: ceil_div(rows, size) * (size + 0.25))
+
+
+class Blocking(NamedTuple):
+    width: int
+    """Columns in a panel."""
+    height: int
+    """Rows in a tile."""
+    tiles: int
+    """In a block."""
+    slabs: Slabs
+
+    @staticmethod
+    def of(op: ContractOp, registers: Registers) -> "Blocking":
+        width, rows = registers.panel_width(op), op.loops.sizes[1]
+        tallest = min(registers.sums // ceil_div(width, registers.lanes(op)), _MOST_ROWS)
+        height = _even_out(rows, tallest, tallest - 1)
+        tiles = _MOST_BLOCK_ROWS // height
+        if isinstance(rows, int):
+            count = ceil_div(rows, height)
+            tiles = ceil_div(count, ceil_div(count, tiles))
+        return Blocking(width, height, tiles, Slabs.of(op))
+
+    @property
+    def rows(self) -> int:
+        """In a block."""
+        return self.height * self.tiles
+
+
+class Grid(NamedTuple):
+    """A call of the kernel covers one point."""
+
+    views: list[View]
+    """Those of the op. They do not move with the blocks, whose rows the kernel finds itself."""
+    block_axis: int
+    panel_axis: int
+
+    @staticmethod
+    def of(op: ContractOp, blocking: Blocking) -> "Grid":
+        batch_rank, row_rank, column_rank, _ = op.ranks.data
+        first, last = batch_rank + row_rank, batch_rank + row_rank + column_rank - 1
+        blocks = (op.loops.sizes[1] + blocking.rows - 1) // blocking.rows
+        panels = ceil_div(fixed(op.loops.columns[-1]), blocking.width)
+
+        def over_grid(view: View) -> View:
+            axes, panel = view.axes, (panels, view.strides[last] * blocking.width)
+            return view.with_axes([(blocks, 0), *axes[:batch_rank], *axes[first:last], panel])
+
+        views = [over_grid(view) for view in op.over_all_loops()]
+        block, *others = range(len(views[0].shape))
+        # The groups of a convolution share its rows, and so their cache lines.
+        row_stride = typical(op.outputs[0].strides[first - 1])
+        outer = [a for a in others[:batch_rank] if typical(views[-1].strides[a]) > row_stride]
+        inner = [axis for axis in others if axis not in outer]
+        # The larger operand passes through the caches once.
+        is_left_larger = typical(op.lhs[0].footprint) >= typical(op.rhs[0].footprint)
+        order = [*outer, block, *inner] if is_left_larger else [*outer, *inner, block]
+        return Grid([v.permuted(order) for v in views], order.index(block), order.index(others[-1]))
