@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kina.runtime.function import Function
     from kina.runtime.library import Library, load, profile
     from kina.runtime.saving import load_tree, save_tree
+    from kina.runtime.saving_weights import save_weights
     from kina.runtime.weights import load_weights
     from kina.signature import TensorType
 
@@ -40,6 +41,7 @@ __all__ = [
     "load_weights",
     "profile",
     "save_tree",
+    "save_weights",
     "to_device",
     "to_host",
 ]
@@ -54,6 +56,7 @@ _MODULES = {
     "runtime.function": ("Function",),
     "runtime.library": ("Library", "load", "profile"),
     "runtime.saving": ("load_tree", "save_tree"),
+    "runtime.saving_weights": ("save_weights",),
     "runtime.weights": ("load_weights",),
     "signature": ("TensorType",),
 }

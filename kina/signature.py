@@ -51,6 +51,7 @@ class Status(IntEnum):
     INTERRUPTED = 8
     """A signal handler of Python raised. A caller in C never gets this, and the header omits it."""
     BAD_SIZE = 9
+    BAD_FILE = 10
     STRAY_ACCESS = 100
     """Only a checked build gives this, so the header omits it too."""
 
@@ -65,6 +66,7 @@ STATUS_TEXT = {
     Status.OVERLAPPING_RESULTS: "two results overlap in memory",
     Status.DEVICE_FAILED: "a call to the GPU driver failed",
     Status.BAD_SIZE: "a run-time size breaks a requirement of the program",
+    Status.BAD_FILE: "a file cannot be read, is damaged, or does not fit the tree",
 }
 
 

@@ -15,6 +15,10 @@ _LIBRARY_FUNCTIONS = {
     "last_error": "const char *{}(void) {{ return kina_explanation(); }}",
     "set_threads": "void {}(int32_t count) {{ kina_set_threads(count); }}",
     "release": "void {}(void) {{ kina_release_workspaces(); }}",
+    "load": """int32_t {}(const kina_leaf_info *leaves, int32_t count, int32_t root_length,
+    const void *const *descriptors, const char *path) {{
+  return kina_load_tree(leaves, count, root_length, descriptors, path);
+}}""",
     "shapes": """int32_t {}(const kina_export_info *f, int64_t *shapes) {{
   return kina_complete_shapes(&kina_exports[f - kina_table_list], shapes);
 }}""",

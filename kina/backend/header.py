@@ -49,10 +49,23 @@ class _Sizes(NamedTuple):
     """A call that fills in the rest."""
 
 
+class _Loadable(NamedTuple):
+    """A tree that a weights file can fill, and where its leaves are among its export's."""
+
+    name: str
+    members: list[str]
+    export: int
+    first_leaf: int
+    root: str
+    """What its leaves' names start with, or a name as long."""
+
+
 class CInterface:
     """The public names of a library, and the header that declares them."""
 
-    def __init__(self, exports: Sequence[Export], prefix: str, scope: Scope) -> None:
+    def __init__(
+        self, exports: Sequence[Export], prefix: str, scope: Scope, with_loader: bool
+    ) -> None:
         self.exports = exports
         self.symbols = [scope.claim(f"{prefix}_{export.name}") for export in exports]
         self.library_symbols: dict[str, str] = {}
@@ -68,6 +81,8 @@ class CInterface:
         for number, (export, symbol) in enumerate(zip(exports, self.symbols, strict=True)):
             self._writer.declare(export, symbol, number, served.get(export.name))
         # These come as late as they can, so that they take no name from the program.
+        if with_loader:
+            self._writer.declare_loaders()
         self._has_sizes = any(export.sizes.sources for export in exports)
         for word in "exports", "last_error", "set_threads", "release", *["call"] * self._has_sizes:
             library_symbol(word)
@@ -104,6 +119,7 @@ class _Writer:
         self.parts: list[str] = []
         self._scope, self._library_symbol = scope, library_symbol
         self._structs: dict[str, _Struct] = {}
+        self._loadable: list[_Loadable] = []
 
     def declare(self, export: Export, symbol: str, number: int, served: str | None) -> None:
         """If `export` makes a handle, `served` is the symbol of the export that takes it."""
@@ -126,10 +142,34 @@ class _Writer:
         for name, tree in trees:
             if served or name != HANDLE:  # a handle's are declared with what makes it
                 helpers.append(self._tree_helpers(f"{owner}_{name}", tree, sizes, first_leaf))
-            first_leaf += len(list(leaves(tree, "")))
+            placements = [tensor.placement for _, tensor in leaves(tree, "")]
+            if name != HANDLE and "device" not in placements:
+                members = self._struct(tree, name).members
+                self._loadable.append(_Loadable(helpers[-1], members, number, first_leaf, name))
+            first_leaf += len(placements)
         function = self._tree_function(symbol, owner, trees)
         if served and all(tensor.placement == "host" for _, tensor in export.result_leaves):
             self._handle_maker(served, function, trees, helpers[-1], sizes)
+
+    def declare_loaders(self) -> None:
+        if not self._loadable:
+            return
+        symbols = {word: self._library_symbol(word) for word in ("load", "exports")}
+        self.parts.append(_fill("loader", **symbols))
+        for tree in self._loadable:
+            addresses = (_address("tree", member) for member in tree.members)
+            helper = _fill(
+                "load",
+                function=self._scope.claim(f"{tree.name}_load"),
+                name=tree.name,
+                leaves=",\n      ".join(addresses),
+                export=str(tree.export),
+                first=str(tree.first_leaf),
+                count=str(len(tree.members)),
+                root_length=str(len(tree.root)),
+                **symbols,
+            )
+            self.parts.append(helper)
 
     def _sizes(self, export: Export, symbol: str, owner: str, number: int) -> _Sizes:
         """Declares the struct of an export's run-time sizes, and the function that reads them."""

@@ -17,6 +17,7 @@ from kina.backend.report import report_text
 from kina.backend.toolchain import check_c_compiler, find_toolchain
 from kina.codegen.bodies import CompiledBody
 from kina.codegen.printing import to_text
+from kina.compiler.loader import LOADER_OBJECTS
 from kina.compiler.pipeline import TO_LLVM, lower
 from kina.compiler.request import Request
 from kina.errors import CompileError
@@ -94,14 +95,16 @@ class Build:
         given = {name: shapes[leaf][axis] for name, (leaf, axis) in sources.items()}
         return report_text(*self._lower(stop_at_linalg=True), given)
 
-    def library(self, kind: LibraryKind, prefix: str) -> BuiltLibrary:
+    def library(self, kind: LibraryKind, prefix: str, with_loader: bool) -> BuiltLibrary:
+        """The loader of weights is only for callers in C."""
         module, native, profile = self._module, self._native, self._request.profile
         check_c_compiler(self._machine.architecture)
         native.start(
             [*support_objects(self._processor, likely_product_types(module)), *ENTRY_OBJECTS]
         )
+        loader = native.start(LOADER_OBJECTS if with_loader else [])
         exports, bodies = self._lower(stop_at_linalg=False, for_library=True)
-        objects = native.start(self._support(bodies))
+        objects = native.start(self._support(bodies)) + loader
         for_python = [SIGNATURES_SYMBOL, PYTHON_SYMBOL, *[PROFILE_SYMBOL] * profile]
         if device := self._take_device_code():
             write = partial(device.write_source, self._toolchain, self._folder)
@@ -113,7 +116,7 @@ class Build:
 
         names = (op.get_attr_or_prop("sym_name") for op in module.ops)
         scope = global_scope(name.data for name in names if isinstance(name, StringAttr))
-        interface = CInterface(exports, prefix, scope)
+        interface = CInterface(exports, prefix, scope, with_loader)
         table = self._folder / "table.c"
         table.write_text(entry_points_source(interface, bodies), "utf-8")
         objects.append(native.start_generated("table", lambda: table))

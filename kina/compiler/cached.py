@@ -13,6 +13,7 @@ from kina.backend import cache
 from kina.backend.toolchain import find_c_compiler, find_toolchain, identity_of
 from kina.compiler.request import Request
 from kina.errors import ArgumentError, CompileError
+from kina.model_files import CONVERT_A_MODULE
 from kina.runtime.library import Library
 from kina.runtime.native import NativeLibrary
 from kina.settings import is_checked_build
@@ -70,9 +71,24 @@ def compile_source(
 
 
 def path_of(path: str | os.PathLike[str], caller: str) -> Path:
+    _require_path(path, caller)
     if isinstance(path, str) and "\n" in path and not os.path.exists(path):
         raise ArgumentError(f"`{caller}` takes a path: for a program's text, call `compile_source`")
     return Path(path)
+
+
+def _require_path(given: object, caller: str) -> None:
+    if isinstance(given, str | os.PathLike):
+        return
+    fault = f"`{caller}` takes the path of a Kina program, but got a {type(given).__name__}"
+    if hasattr(given, "graph_signature"):
+        fault += ": `kina.torch.convert(exported, folder)` writes it as one"
+    elif callable(given):
+        fault += (
+            f': to run PyTorch code, call `torch.compile(model, backend="kina")`; for Kina source '
+            f"and weights, `{CONVERT_A_MODULE}`"
+        )
+    raise ArgumentError(fault)
 
 
 def new_request(

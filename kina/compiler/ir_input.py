@@ -21,10 +21,10 @@ from kina.transforms.simplify.checks import is_below
 
 
 def read_ir(source: Source, request: Request) -> Emitted:
-    if request.defines or request.placement != "host":
+    if request.defines or request.like or request.placement != "host":
         raise CompileError(
-            f"{source.name}: error: IR has its numbers and placements already\n"
-            "help: pass `-D` and `--placement` to `kinac --emit kina`"
+            f"{source.name}: error: IR has its numbers, types and placements already\n"
+            "help: pass `-D`, `--like` and `--placement` to `kinac --emit kina`"
         )
     context = new_context()
     context.allow_unregistered = True  # so that they get the error below

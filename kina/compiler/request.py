@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from kina.signature import Type
 from kina.specialisation import Call
 from kina.targets.cuda.description import DEFAULT_ARCHITECTURE
 
@@ -37,6 +38,8 @@ class Request(NamedTuple):
     """Runs on the reference evaluator, which stops at the first NaN."""
     text_name: str = "<source>"
     """What messages call a source that is text."""
+    like: tuple[tuple[str, Type], ...] = ()
+    """Types for the exports' parameters of these names, where the source gives none."""
 
     @property
     def name(self) -> str:

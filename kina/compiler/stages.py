@@ -90,6 +90,7 @@ class Compilation:
             exports=self._request.exports,
             placement=Placement(f"@{self._request.placement}"),
             call=self._request.call,
+            like=dict(self._request.like),
         )
 
     def _read_ir(self) -> frontend.Emitted:
@@ -106,9 +107,9 @@ class Compilation:
         module = self.check().module
         return f"{module!s}\n" if stage == "kina" else self._back_end().text(stage)
 
-    def build(self, kind: LibraryKind, prefix: str) -> BuiltLibrary:
+    def build(self, kind: LibraryKind, prefix: str, with_loader: bool = False) -> BuiltLibrary:
         self._require_exports()
-        return self._back_end().library(kind, prefix)
+        return self._back_end().library(kind, prefix, with_loader)
 
     def report(self, shapes: Sequence[Sequence[int]] = ()) -> str:
         """`shapes` are those of a call's leaves, which give the run-time sizes to report on."""

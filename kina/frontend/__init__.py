@@ -17,6 +17,7 @@ from kina.frontend.syntax import lexer
 from kina.frontend.syntax import tree as syntax
 from kina.frontend.syntax.parser import parse_file
 from kina.frontend.syntax.sexp_writer import write_sexp
+from kina.signature import Type
 from kina.specialisation import Call, Outline
 
 __all__ = [
@@ -50,14 +51,16 @@ def emit_module(
     placement: Placement = Placement.HOST,
     observer: Observer | None = None,
     call: Call | None = None,
+    like: Mapping[str, Type] | None = None,
 ) -> Emitted:
     """Check a program, and emit its exports (all unless some are named), or else `call`.
 
+    `like` has types for the exports' parameters of those names, where the source gives none.
     Like every function here, it raises `ProgramError` for a fault in the program.
     """
     with reporting():
         file = parse_file(source)
-        program = elaborate_program(file, defines or {}, exports, placement, observer, call)
+        program = elaborate_program(file, defines or {}, exports, placement, observer, call, like)
     return Emitted(emit(program.exports), program.files, program.routes, program.outline)
 
 

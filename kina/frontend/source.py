@@ -12,6 +12,7 @@ from typing import BinaryIO, NamedTuple
 from kina import limits
 from kina.frontend.diagnostics import Code, Diagnostic, Failure, Label
 from kina.frontend.diagnostics.report import reporting
+from kina.model_files import kind_of
 
 BYTE_ORDER_MARK = "\ufeff"
 
@@ -92,6 +93,8 @@ def read_source(
         labels = (Label(asked_at),) if asked_at else ()
         return Failure(Diagnostic(code, message, labels, help, file=name))
 
+    if kind := None if stream else kind_of(path):
+        raise failure(Code.UNREADABLE, f"`{name}` is {kind.description}", kind.for_a_program)
     most = 4 * limits.SOURCE_CHARACTERS  # a character takes up to four bytes
     try:
         with nullcontext(stream) if stream else path.open("rb") as file:

@@ -40,9 +40,13 @@ def save_tree(
             )
     header |= {_FORMAT_KEY: str(TREE_FORMAT), _TREE_KEY: json.dumps(names)}
     header[_CHECKSUM_KEY] = _checksum(header, tensors, np.asarray)
+    write_tensors(Path(path), tensors, header)
+
+
+def write_tensors(path: Path, tensors: dict[str, Array], header: dict[str, str]) -> None:
     safetensors = import_safetensors()
-    with replacing(Path(path)) as temporary:
-        mode = (Path(path) if os.path.isfile(path) else temporary).stat().st_mode
+    with replacing(path) as temporary:
+        mode = (path if os.path.isfile(path) else temporary).stat().st_mode
         try:
             safetensors.numpy.save_file(tensors, temporary, header)
         except safetensors.SafetensorError as error:
@@ -66,10 +70,19 @@ def _sort_header(path: Path) -> None:
 def load_tree(path: str | os.PathLike[str]) -> tuple[Any, dict[str, str]]:
     """Gives the tree and its metadata. A file from another writer gives a flat dict of arrays."""
     tensors, header = read_safetensors(Path(path))
-    metadata = {key: value for key, value in header.items() if not key.startswith(_OWN_PREFIX)}
+    tree = saved_tree(header, tensors.__getitem__)
+    return tensors if tree is None else tree, users_metadata(header)
+
+
+def saved_tree(header: dict[str, str], leaf: Callable[[str], Array]) -> Any:
+    """The tree that `save_tree` described in `header`, or None for a file of another writer."""
     if _TREE_KEY not in header:
-        return tensors, metadata
-    return map_leaves(lambda name, _: tensors[name], json.loads(header[_TREE_KEY])), metadata
+        return None
+    return map_leaves(lambda name, _: leaf(name), json.loads(header[_TREE_KEY]))
+
+
+def users_metadata(header: dict[str, str]) -> dict[str, str]:
+    return {key: value for key, value in header.items() if not key.startswith(_OWN_PREFIX)}
 
 
 def read_safetensors(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
@@ -120,11 +133,11 @@ def _take_apart(tree: object) -> tuple[dict[str, Array], Any]:
         name = path or LONE_LEAF
         if name in tensors or name == "__metadata__":
             raise ArgumentError(f"the name `{name}` is taken, so that leaf cannot be saved")
-        tensors[name] = _as_storable(leaf, name)
+        tensors[name] = as_storable(leaf, name)
     return tensors, structure.unflatten(tensors)
 
 
-def _as_storable(leaf: object, name: str) -> Array:
+def as_storable(leaf: object, name: str) -> Array:
     array = as_array(leaf, name)
     if array is None:
         raise ArgumentError(

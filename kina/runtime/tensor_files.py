@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from kina.errors import KinaError, LoadError
+from kina.model_files import SAFETENSORS, kind_of
 from kina.runtime.arrays import Array
 
 DTYPES = {
@@ -63,7 +64,13 @@ def _reading(path: Path) -> Generator[None]:
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error}") from None
     except import_safetensors().SafetensorError as error:
+        refuse_other_format(path)
         raise LoadError(f"{path} is damaged, or is not a safetensors file: {error}") from None
+
+
+def refuse_other_format(path: Path) -> None:
+    if (kind := kind_of(path)) and kind is not SAFETENSORS:
+        raise LoadError(f"{path} is {kind.description}: {kind.for_weights}") from None
 
 
 def _dtype(stored: str, subject: str) -> np.dtype[Any]:

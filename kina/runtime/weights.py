@@ -5,24 +5,31 @@ import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from kina.errors import ArgumentError, LoadError
 from kina.names import spellable
-from kina.runtime.arrays import Array, as_array, describe
-from kina.runtime.saving import verify
-from kina.runtime.tensor_files import StoredTensor, open_tensors
+from kina.runtime.arrays import KINA_NAMES, Array, as_array, describe
+from kina.runtime.saving import saved_tree, verify
+from kina.runtime.tensor_files import StoredTensor, open_tensors, refuse_other_format
 from kina.runtime.trees import Structure, map_leaves
+from kina.signature import TensorType
 
 Convert: TypeAlias = Callable[[str, Array], Any]
 
-_Names: TypeAlias = "str | dict[str, _Names]"
+Names: TypeAlias = "str | dict[str, Names]"
 """The tensors' full names, grouped by the parts between their dots."""
 
 _USUAL_FILE = "model.safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"
+
+
+class WeightFiles(NamedTuple):
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+    files: list[Path]
 
 
 def load_weights(path: str | os.PathLike[str], *, convert: Convert | None = None) -> Any:
@@ -32,13 +39,37 @@ def load_weights(path: str | os.PathLike[str], *, convert: Convert | None = None
     Each tensor is replaced by the tree `convert(name, tensor)`, or left out if that is None.
     """
     with ExitStack() as open_files:
-        file = _choose_file(Path(path))
-        read = _read_index if file.suffix == ".json" else _read_file
-        return nest(read(file, open_files), file, convert)
+        return nest(open_weights(Path(path), open_files).tensors, path, convert)
+
+
+def open_weights(path: Path, open_files: ExitStack) -> WeightFiles:
+    file = _choose_file(path)
+    return (_read_index if file.suffix == ".json" else _read_file)(file, open_files)
+
+
+def stored_types(path: Path) -> Any:
+    """The `TensorType`s of a saved tree, or else of what `load_weights` gives."""
+    with ExitStack() as open_files:
+        tensors, metadata, files = open_weights(path, open_files)
+    # With a last axis of size 0, tensors nest as the real ones do and take no memory.
+    empty = {name: _without_elements(tensor) for name, tensor in tensors.items()}
+    tree = saved_tree(metadata, lambda name: empty[name].read()) if len(files) == 1 else None
+
+    def tensor_type(leaf: Array, name: str) -> TensorType:
+        if leaf.dtype.name not in KINA_NAMES:
+            raise LoadError(f"`{name}` in {path} has the dtype {leaf.dtype.name}, which Kina lacks")
+        return TensorType(KINA_NAMES[leaf.dtype.name], leaf.shape[:-1])
+
+    return map_leaves(tensor_type, nest(empty, path) if tree is None else tree)
+
+
+def _without_elements(tensor: StoredTensor) -> StoredTensor:
+    shape = (*tensor.shape, 0)
+    return StoredTensor(lambda: np.empty(shape, tensor.dtype), tensor.dtype, shape)
 
 
 def nest(stored: Mapping[str, StoredTensor], file: object, convert: Convert | None = None) -> Any:
-    tree = _Reader(stored, convert).tree(_group(stored, file))
+    tree = _Reader(stored, convert).tree(group(stored, file))
     return {} if tree is None else tree
 
 
@@ -61,16 +92,19 @@ def _choose_file(path: Path) -> Path:
                     f"model{_INDEX_SUFFIX} that lists the shards"
                 )
             return path / found[0]
+    for name in names:
+        if not name.endswith(".py"):
+            refuse_other_format(path / name)
     raise LoadError(f"{path} has no .safetensors file, and no {_INDEX_SUFFIX} file")
 
 
-def _read_file(path: Path, open_files: ExitStack) -> dict[str, StoredTensor]:
+def _read_file(path: Path, open_files: ExitStack) -> WeightFiles:
     tensors, metadata = open_files.enter_context(open_tensors(path))
     verify(path, metadata, tensors, lambda tensor: tensor.read())
-    return tensors
+    return WeightFiles(tensors, metadata, [path])
 
 
-def _read_index(index: Path, open_files: ExitStack) -> dict[str, StoredTensor]:
+def _read_index(index: Path, open_files: ExitStack) -> WeightFiles:
     try:
         shard_of: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
         paths = {shard: index.parent / shard for shard in shard_of.values()}
@@ -80,16 +114,19 @@ def _read_index(index: Path, open_files: ExitStack) -> dict[str, StoredTensor]:
         raise LoadError(f"{index} is not valid JSON: {error}") from None
     except (KeyError, TypeError, AttributeError):
         raise LoadError(f"{index} needs a `weight_map` from tensors to file names") from None
-    shards = {shard: _read_file(path, open_files) for shard, path in paths.items()}
+    files = {shard: _read_file(path, open_files) for shard, path in paths.items()}
+    shards = {shard: file.tensors for shard, file in files.items()}
     for name, shard in shard_of.items():
         if name not in shards[shard]:
             raise LoadError(f"{index} says that `{name}` is in {shard}, but it is not")
     unlisted = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
-    return unlisted | {name: shards[shard][name] for name, shard in shard_of.items()}
+    listed = {name: shards[shard][name] for name, shard in shard_of.items()}
+    metadata = {key: text for file in files.values() for key, text in file.metadata.items()}
+    return WeightFiles(unlisted | listed, metadata, list(paths.values()))
 
 
-def _group(stored: Mapping[str, StoredTensor], file: object) -> _Names:
-    root: dict[str, _Names] = {}
+def group(stored: Collection[str], file: object) -> Names:
+    root: dict[str, Names] = {}
     for name in sorted(stored):  # so `a` comes before `a.b`
         *parents, last = name.split(".")
         group = root
@@ -106,7 +143,7 @@ class _Reader:
     def __init__(self, stored: Mapping[str, StoredTensor], convert: Convert | None) -> None:
         self._stored, self._convert = stored, convert
 
-    def tree(self, names: _Names) -> Any:
+    def tree(self, names: Names) -> Any:
         """The tensors under `names`, or None if `convert` drops them all."""
         if isinstance(names, str):
             return self._tensor(names)
@@ -116,7 +153,7 @@ class _Reader:
         order = sorted(names, key=lambda key: self._largest(names[key]), reverse=True)
         return _record({key: self.tree(names[key]) for key in order})
 
-    def _largest(self, names: _Names) -> int:
+    def _largest(self, names: Names) -> int:
         if isinstance(names, str):
             return self._stored[names].nbytes
         return max(map(self._largest, names.values()))
@@ -126,7 +163,7 @@ class _Reader:
         converted = tensor if self._convert is None else self._convert(name, tensor)
         return None if converted is None else map_leaves(_require_array, converted, name)
 
-    def _sequence(self, siblings: Sequence[_Names]) -> Any:
+    def _sequence(self, siblings: Sequence[Names]) -> Any:
         """Each sibling moves into the stack as it is read, so that only one is held twice."""
         rows = [self.tree(siblings[0])]
         kind = type_of(rows[0])

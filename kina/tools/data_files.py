@@ -1,4 +1,4 @@
-"""The inputs and results of `kinac --run`."""
+"""The inputs and results of `kinac --run`, and the types of `--like`."""
 
 import re
 import zipfile
@@ -10,18 +10,34 @@ import numpy as np
 
 from kina.errors import ArgumentError, LoadError
 from kina.files import replacing
+from kina.names import as_name
 from kina.runtime.arguments import as_argument, from_number, mismatch
 from kina.runtime.arrays import Array, describe, numpy_dtype
 from kina.runtime.saving import LONE_LEAF, read_safetensors, save_tree
 from kina.runtime.sizes import check_sizes, naming_sizes
 from kina.runtime.trees import Structure
-from kina.signature import Export, TensorType
+from kina.runtime.weights import load_weights, stored_types
+from kina.signature import Export, TensorType, Type
 from kina.symbolic import variable
 from kina.tools.command import parse_number
 
 RESULT_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 _Input = Array | bool | int | float
+
+
+def read_type(path: Path) -> Type:
+    structure = Structure(tree := stored_types(path))
+    if not structure.leaves:
+        raise LoadError(f"{path} has no tensors")
+    for _, _, keys, node, place in structure.branches:
+        subject = f"`{place}` in {path}" if place else f"the tree in {path}"
+        if keys is None and len(node) < 2:
+            raise LoadError(f"{subject} is a tuple of {len(node)}, and Kina's have two or more")
+        for key in keys or ():
+            if as_name(key) != key:
+                raise LoadError(f"{subject} has the key {key!r}, which is no name in Kina")
+    return tree
 
 
 def read_inputs(export: Export, inputs: Sequence[str]) -> tuple[list[Array], dict[str, int]]:
@@ -93,6 +109,9 @@ def _read_input(
         arrays = {name: next(iter(arrays.values()))}
     # An archive may name a tree's leaves from the tree, or from the parameter.
     arrays |= {f"{name}.{key}": array for key, array in arrays.items()}
+    if name and not wanted.keys() <= arrays.keys() and value.endswith(".safetensors"):
+        stacked = Structure(load_weights(value), name)
+        arrays = dict(zip(stacked.paths, stacked.leaves, strict=True)) | arrays
     missing = [path for path in wanted if path not in arrays]
     if (name and missing) or missing == list(wanted):
         raise ArgumentError(f"{value} has no array named `{missing[0] if missing else name}`")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kina.errors import KinaError, LoadError
+from kina.model_files import EXPORTED_PROGRAM, kind_of
 from kina.tools.command import run_command
 
 _HOW_TO_SAVE = "write it with `torch.export.save(torch.export.export(model, inputs), path)`"
@@ -25,6 +26,8 @@ def main() -> int:
 
 
 def _import(path: Path, folder: Path) -> None:
+    if (kind := kind_of(path)) and kind is not EXPORTED_PROGRAM:
+        raise LoadError(f"{path} is {kind.description}: {kind.for_a_program}")
     with path.open("rb") as file:
         if not zipfile.is_zipfile(file):
             raise LoadError(f"{path} is damaged, or is not an exported program: {_HOW_TO_SAVE}")

@@ -100,6 +100,14 @@ def _argument_parser() -> argparse.ArgumentParser:
         metavar="F:A,B",
         help="have the export F take a handle, made once from its parameters A and B",
     )
+    add(
+        "--like",
+        action="append",
+        type=_parameter_and_file,
+        default=[],
+        metavar="NAME=FILE",
+        help="give a parameter with no type that of the tree in a weights file",
+    )
     add("--placement", choices=["host", "device"], default="host", help="where none is written")
 
     add = parser.add_argument_group("the library").add_argument
@@ -142,6 +150,13 @@ def _binding(word: str) -> tuple[str, list[str]]:
     if not function.strip() or not parameters:
         raise argparse.ArgumentTypeError(f"expected EXPORT:PARAMETER, but got {word!r}")
     return function.strip(), parameters
+
+
+def _parameter_and_file(word: str) -> tuple[str, Path]:
+    name, _, file = word.partition("=")
+    if not name or not file:
+        raise argparse.ArgumentTypeError(f"expected NAME=FILE, but got {word!r}")
+    return name, Path(file)
 
 
 def _check_usage(parser: argparse.ArgumentParser, options: argparse.Namespace) -> None:
@@ -207,6 +222,7 @@ def _act(options: argparse.Namespace) -> None:
         bound=tuple((function, tuple(names)) for function, names in options.bind),
         trap_nan=options.trap_nan,
         text_name=name,
+        like=tuple((name, data_files.read_type(file)) for name, file in options.like),
     )
     if options.run:
         _run(request, options)
@@ -260,20 +276,22 @@ def _compile(request: Request, options: argparse.Namespace) -> None:
             files = {output: text.encode()}
         else:
             assert output is not None
-            built = compilation.build(_kind(output) or "shared", _prefix(request, options))
+            kind, prefix = _kind(output) or "shared", _prefix(request, options)
+            built = compilation.build(kind, prefix, with_loader=True)
             header = Path(_without_version(output)).with_suffix(".h")
             if header.is_file() and not is_generated(header.read_bytes()):
                 raise KinaError(f"{header} is not a header of kinac's, and will not be overwritten")
             files = {output: built.binary, header: built.header.encode()}
     sources = [source.path for source in compilation.files if source.path is not None]
+    weights: list[Path] = [file for _, file in options.like]
     if options.dependencies:
         if os.path.realpath(options.dependencies) in map(os.path.realpath, files):
             raise KinaError(f"-MF names {options.dependencies}, which is another of the outputs")
         entry = [request.source] if isinstance(request.source, Path) else []
         imports = [route for route in compilation.routes if route not in entry]
-        files[options.dependencies] = _make_rules(list(files), entry, imports)
+        files[options.dependencies] = _make_rules(list(files), entry, imports + weights)
     for path in files:
-        if path.exists() and any(path.samefile(source) for source in sources):
+        if path.exists() and any(path.samefile(source) for source in sources + weights):
             raise KinaError(f"{path} is a source of the program, and will not be overwritten")
     write_all_atomically(files)
 

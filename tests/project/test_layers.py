@@ -10,6 +10,7 @@ BASE = {
     "errors",
     "files",
     "limits",
+    "model_files",
     "names",
     "settings",
     "signature",

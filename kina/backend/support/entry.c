@@ -12,13 +12,6 @@
 
 enum { FEW_RESULTS = 16 };
 
-typedef struct {
-  void *allocated;
-  char *aligned;
-  int64_t offset;
-  int64_t sizes_then_strides[];
-} memref;
-
 // The arguments of `kina_enter_pointers`.
 typedef struct {
   const kina_leaf *leaves;
@@ -70,23 +63,13 @@ static size_t whole_lines(size_t bytes) { return bytes + -bytes % SIZE_OF_CACHE_
 
 static const int64_t *shape_of_memref(const void *arguments, int32_t index, const kina_leaf *leaf) {
   (void)leaf;
-  const memref *descriptor = ((const memref *const *)arguments)[index];
+  const kina_descriptor *descriptor = ((const kina_descriptor *const *)arguments)[index];
   return descriptor ? descriptor->sizes_then_strides : NULL;
 }
 
 static int locate_memref(const void *arguments, int32_t index, const kina_leaf *leaf, char **data) {
-  const memref *descriptor = ((const memref *const *)arguments)[index];
-  if (!descriptor) return 0;
-  const int64_t *sizes = descriptor->sizes_then_strides, *strides = sizes + leaf->rank;
-  uint64_t dense = 1;
-  for (int axis = leaf->rank - 1; axis >= 0; axis--) {
-    if (sizes[axis] != leaf->sizes[axis]) return 0;
-    if (leaf->bytes && sizes[axis] > 1 && (uint64_t)strides[axis] != dense) return 0;
-    dense *= (uint64_t)sizes[axis];
-  }
-  uintptr_t address = (uintptr_t)descriptor->aligned + (uintptr_t)descriptor->offset * leaf->itemsize;
-  *data = (char *)address;
-  return !leaf->bytes || (descriptor->aligned && !(address & (leaf->itemsize - 1)));
+  const kina_descriptor *descriptor = ((const kina_descriptor *const *)arguments)[index];
+  return descriptor && kina_locate_descriptor(descriptor, leaf, data);
 }
 
 static const int64_t *shape_in_list(const void *arguments, int32_t index, const kina_leaf *leaf) {

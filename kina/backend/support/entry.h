@@ -18,6 +18,29 @@ typedef struct {
   int32_t time;
 } kina_leaf;
 
+// A ranked memref.
+typedef struct {
+  void *allocated;
+  char *aligned;
+  int64_t offset;
+  int64_t sizes_then_strides[];
+} kina_descriptor;
+
+// Finds its data, or gives 0 if it is not as `leaf` says.
+static inline int kina_locate_descriptor(const kina_descriptor *descriptor, const kina_leaf *leaf,
+                                         char **data) {
+  const int64_t *sizes = descriptor->sizes_then_strides, *strides = sizes + leaf->rank;
+  uint64_t dense = 1;
+  for (int axis = leaf->rank - 1; axis >= 0; axis--) {
+    if (sizes[axis] != leaf->sizes[axis]) return 0;
+    if (leaf->bytes && sizes[axis] > 1 && (uint64_t)strides[axis] != dense) return 0;
+    dense *= (uint64_t)sizes[axis];
+  }
+  uintptr_t address = (uintptr_t)descriptor->aligned + (uintptr_t)descriptor->offset * leaf->itemsize;
+  *data = (char *)address;
+  return !leaf->bytes || (descriptor->aligned && !(address & (leaf->itemsize - 1)));
+}
+
 // A run-time size, and where it is read.
 typedef struct {
   const char *name;
@@ -131,6 +154,11 @@ int32_t kina_apply_sizes(kina_workspace *workspace, const kina_export **function
                          kina_shape_of *shape_of, const void *arguments, int64_t **words);
 void kina_explain_sizes(const kina_export *instance);  // adds them to the explanation
 void kina_free_instances(kina_instance *first);
+
+// load.c: fills the `count` leaves of a tree from a safetensors file. The first `root_length` bytes
+// of each one's name are those of the tree.
+int32_t kina_load_tree(const kina_leaf_info *leaves, int32_t count, int32_t root_length,
+                       const void *const *descriptors, const char *path);
 
 // memory_limit.c: whether the process could hold what a call writes, or else it explains why not.
 // The results count only if `slots` is not NULL.

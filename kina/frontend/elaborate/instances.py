@@ -18,7 +18,7 @@ from kina.frontend.syntax import tree as s
 from kina.frontend.syntax.lexer import tokenize
 from kina.frontend.syntax.parser import Parser
 from kina.frontend.typed import Var, Vars
-from kina.signature import TensorType
+from kina.signature import TensorType, Type, spell
 from kina.specialisation import ANY_SIZE, Argument, Call, DTypeName, Parameter, Scalar
 from kina.symbolic import RunTimeSizes, Size, variable
 
@@ -54,7 +54,30 @@ class Instance(NamedTuple):
     sizes: RunTimeSizes | None = None
 
 
-def instantiate(ctx: Context, instance: s.NamedType, scope: Scope) -> Instance:
+class GivenTypes:
+    """Types from outside the source, for the parameters of these names that have none."""
+
+    def __init__(self, types: Mapping[str, Type]) -> None:
+        self._types = {
+            name: Parser(tokenize(Source(f"--like {name}", spell(tree)))).type()
+            for name, tree in types.items()
+        }
+        self.unused = dict.fromkeys(types)
+
+    def apply(self, ctx: Context, function: v.Closure) -> v.Closure:
+        parameters = list(function.node.parameters)
+        for position, (name, has_type, _, _) in enumerate(parameters_of(function)):
+            if name in self._types and not has_type:
+                parameters[position] = replace(parameters[position], type=self._types[name])
+                self.unused.pop(name, None)
+        if parameters == function.node.parameters:
+            return function
+        scope = Scope(function.open(function.held), function)
+        node = replace(function.node, parameters=parameters)
+        return calls.make_closure(ctx, node, scope, function.name)
+
+
+def instantiate(ctx: Context, instance: s.NamedType, scope: Scope, like: GivenTypes) -> Instance:
     """The function that `instance` names, closed over the values that it gives the generics."""
     function = ctx.argument(instance.alias, scope)
     if not isinstance(closure := function.value, v.Closure):
@@ -71,7 +94,7 @@ def instantiate(ctx: Context, instance: s.NamedType, scope: Scope) -> Instance:
                 raise wrong_kind(value, "a compile-time value")
             known[generic.text] = value.value
     with ctx.calling(instance.span, f"in this instance of `{closure.name}`"):
-        return with_generics(ctx, closure, known)
+        return with_generics(ctx, like.apply(ctx, closure), known)
 
 
 def with_generics(ctx: Context, function: v.Closure, known: Mapping[str, Value]) -> Instance:

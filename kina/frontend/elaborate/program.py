@@ -22,11 +22,13 @@ from kina.frontend.source import Source, Span
 from kina.frontend.stack import recursive
 from kina.frontend.syntax import tree as s
 from kina.frontend.typed import Var, Vars
+from kina.signature import Type
 from kina.specialisation import Call, Declaration, Outline, Parameter
 
 MAIN = "main"
 _NOT_TENSORS = "it does not return a tensor or a tree of tensors"
 _GENERIC = "it has generics"
+_UNTYPED = "a parameter has no type"
 _NOT_WANTED = "it was not asked for"
 _USES_INPUT = "it uses an input"
 
@@ -46,12 +48,13 @@ def elaborate_program(
     placement: Placement,
     observer: Observer | None,
     call: Call | None = None,
+    like: Mapping[str, Type] | None = None,
 ) -> Program:
     ctx, source = Evaluator(placement, observer), file.span.source
     ctx.files.append(source)
     if source.path:
         ctx.importing[steps.identity(source.path)] = source.name
-    entry = _EntryFile(ctx, file)
+    entry = _EntryFile(ctx, file, instances.GivenTypes(like or {}))
     try:
         entry.run(defines, () if call else wanted)
     except Failure as failure:
@@ -63,7 +66,8 @@ def elaborate_program(
 
 
 class _EntryFile:
-    def __init__(self, ctx: Evaluator, file: s.File):
+    def __init__(self, ctx: Evaluator, file: s.File, like: instances.GivenTypes):
+        self.like = like
         self.ctx, self.file, self.top_level = ctx, file, ctx.block
         self.scope = Scope({})
         self.inputs: dict[str, Var] = {}
@@ -171,6 +175,12 @@ class _EntryFile:
             self.add_instance(text, functions) if {*text} & {*"=<"} else text
             for text in wanted or ()
         ]
+        for name, entry in self.functions.items():
+            if functions[name] is entry and name[0] != "_" and (wanted is None or name in names):
+                functions[name] = self.with_given_types(entry[0]), entry[1]
+        for name in self.like.unused:
+            message = f"no function to export has a parameter `{name}` without a type"
+            raise self.failure(Code.EXPORT, message, "`--like` names such a parameter")
         outcomes = {name: self.export(name, instance) for name, (instance, _) in functions.items()}
         if self.main:
             outcomes.setdefault(MAIN, self.main)
@@ -185,13 +195,23 @@ class _EntryFile:
                 raise self.failure(Code.EXPORT, f"there is no export `{name}`", help)
         return [export for name, export in exports.items() if wanted is None or name in names]
 
+    def with_given_types(self, instance: Instance) -> Instance:
+        with self.ctx.new_block():  # only compile-time values leave it
+            closure = self.like.apply(self.ctx, instance.closure)
+            if closure is instance.closure:
+                return instance
+            if closure.node.generics and calls.is_export(closure.node):
+                return instances.with_generics(self.ctx, closure, {})
+        return Instance(closure)
+
     def add_instance(self, text: str, functions: dict[str, tuple[Instance, Span]]) -> str:
         name, instance = instances.parse_instance(text)
         if functions.get(name.text) is not self.functions.get(name.text):
             message = f"two instances are named `{name.text}`"
             raise Failure.at(name.span, Code.EXPORT, message, "rename one of them")
         with self.ctx.new_block():  # only compile-time values leave it
-            functions[name.text] = instances.instantiate(self.ctx, instance, self.scope), name.span
+            made = instances.instantiate(self.ctx, instance, self.scope, self.like)
+        functions[name.text] = made, name.span
         return name.text
 
     def export(self, name: str, instance: Instance) -> typed.Export | str:
@@ -200,7 +220,7 @@ class _EntryFile:
             return "its name starts with `_`"
         closure = instance.closure
         if not calls.is_export(closure.node):
-            return _GENERIC if _has_unmarked_generics(closure.node) else "a parameter has no type"
+            return _GENERIC if _has_unmarked_generics(closure.node) else _UNTYPED
         if closure.node.generics:
             return _NOT_WANTED
         declared, values = instance.declared or calls.as_declared(self.ctx, closure)
@@ -274,6 +294,7 @@ def _not_exported(name: str, span: Span, reason: str, generics: Sequence[s.Name]
     help = {
         _NOT_TENSORS: "return a tuple in place of a list, and `full(T, [], n)` for a number",
         _GENERIC: f"export an instance, with a value or `?` for each generic: `{instance}`",
+        _UNTYPED: "give each a tensor or tree type, or that of a weights file: `--like NAME=FILE`",
         _USES_INPUT: "pass that input as an argument",
     }.get(reason, "call it from a function that has a tensor or tree type on every parameter")
     return Failure.at(span, Code.EXPORT, f"`{name}` cannot be exported: {reason}", help)
