@@ -32,7 +32,7 @@ enum {
   TASKS_PER_THREAD = 16,
   // Over stored panels, a slab of A and the block of C stay in the second-level cache.
   MAX_PANELS_ROWS = 5 * STRIP_ROWS,
-  MAX_PANELS_COLUMNS = 3 * COLUMN_UNIT,
+  MAX_PANELS_COLUMNS = 6 * COLUMN_UNIT,
 };
 
 typedef enum {
