@@ -1,6 +1,8 @@
 """Seeing what a caller has as a NumPy array."""
 
 import importlib
+import math
+from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypeAlias, cast
 
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 from kina.errors import ArgumentError, KinaError
 from kina.runtime.capsules import CUDA, TYPE_CODES, open_capsule
 from kina.signature import ARGUMENT_FLAGS, ELEMENTS, TensorType
+from kina.sizes import CACHE_LINE_BYTES
 
 Array: TypeAlias = NDArray[Any]
 
@@ -24,6 +27,13 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
         return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
     except ImportError:
         raise KinaError("BF16 arrays need the package ml_dtypes: pip install ml_dtypes") from None
+
+
+def aligned_empty(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
+    """Starts on a cache line, as NumPy's own arrays need not, so that no vector crosses one."""
+    count = math.prod(shape) * dtype.itemsize
+    memory = np.empty(count + CACHE_LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE_BYTES :][:count].view(dtype).reshape(shape)
 
 
 def describe(value: object) -> str:

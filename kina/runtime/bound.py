@@ -8,29 +8,21 @@ import numpy as np
 
 from kina.errors import ArgumentError
 from kina.runtime.arguments import bind
-from kina.runtime.arrays import Array, as_array, numpy_dtype
+from kina.runtime.arrays import aligned_empty, as_array, numpy_dtype
 from kina.runtime.cuda.arrays import DeviceArray, copy_on_device
 from kina.runtime.function import Function, LoadedCode
 from kina.runtime.sizes import CallSizes
 from kina.signature import Export, TensorType, spell
-from kina.sizes import CACHE_LINE_BYTES
 
 Handle = tuple[Any, ...]
 
 _COMPARED_BYTES = 1 << 22
 
 
-def _aligned(shape: Sequence[int], dtype: np.dtype[Any]) -> Array:
-    """Starts on a cache line, as NumPy's own arrays need not, so that no vector crosses one."""
-    count = int(np.prod(shape)) * dtype.itemsize
-    memory = np.empty(count + CACHE_LINE_BYTES, np.uint8)
-    return memory[-memory.ctypes.data % CACHE_LINE_BYTES :][:count].view(dtype).reshape(shape)
-
-
 def _new_leaf(tensor: TensorType) -> Any:
     if tensor.placement == "device":
         return DeviceArray(tensor)
-    return _aligned(tensor.fixed_shape, numpy_dtype(tensor.dtype))
+    return aligned_empty(tensor.fixed_shape, numpy_dtype(tensor.dtype))
 
 
 def own_copy(leaf: Any, name: str) -> Any:
@@ -39,7 +31,7 @@ def own_copy(leaf: Any, name: str) -> Any:
         return copy
     if (array := as_array(leaf, name)) is None:
         return leaf
-    copy = _aligned(array.shape, array.dtype.newbyteorder("="))
+    copy = aligned_empty(array.shape, array.dtype.newbyteorder("="))
     copy[...] = array
     return copy
 

@@ -1,16 +1,19 @@
 """A run of a graph's nodes as one Kina function, for the backend."""
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from kina.compiler.cached import compile_source
 from kina.errors import CompileError
-from kina.runtime.arrays import Array
+from kina.runtime.arrays import Array, numpy_dtype
+from kina.runtime.function import Function
+from kina.signature import TensorType
 from kina.torch.graph import Translation, tensor_for
 from kina.torch.modules import as_numpy, torch
+from kina.torch.result_memory import ResultMemory
 from kina.torch.sizes import numbers, symbol_term
 from kina.torch.tensors import Order
 from kina.torch.terms import Name, Term, reachable, text, tupled
@@ -19,6 +22,7 @@ from kina.torch.text.functions import Body, Outliner
 from kina.torch.text.printer import Export, Parameter, print_program
 
 _hint = torch.fx.experimental.symbolic_shapes.optimization_hint
+_MEMORY = ResultMemory()
 
 
 class _Source(NamedTuple):
@@ -50,7 +54,7 @@ class Subgraph:
             for node, is_free in outputs.items()
         }
         self._sources: dict[tuple[Order | None, ...], _Source] = {}
-        self._builds: dict[tuple[str, tuple[int, ...]], Callable[..., Any]] = {}
+        self._builds: dict[tuple[str, tuple[int, ...]], Function] = {}
         self._needs_fixed_sizes = False
 
     def run(self, sizes: Sequence[int], tensors: Sequence[Any]) -> list[Any]:
@@ -64,12 +68,15 @@ class Subgraph:
             arguments.append(as_numpy(tensor).transpose(order) if order else as_numpy(tensor))
         if source.has_key:
             arguments.append(torch.randint(2**32, (2,), device="cpu").numpy().astype(np.uint32))
-        results = self._build(source.code, tuple(sizes))(*arguments)
-        return list(
-            map(_as_tensor, results if len(source.orders) > 1 else [results], source.orders)
-        )
+        function = self._build(source.code, tuple(sizes))
+        sources = function.signature.sizes.sources.items()
+        values = {name: arguments[leaf].shape[axis] for name, (leaf, axis) in sources}
+        types = function.result if isinstance(function.result, tuple) else [function.result]
+        results = [_new_result(cast(TensorType, tensor).at(values)) for tensor in types]
+        function(*arguments, out=results if len(results) > 1 else results[0])
+        return list(map(_as_tensor, results, source.orders))
 
-    def _build(self, code: str, sizes: tuple[int, ...]) -> Callable[..., Any]:
+    def _build(self, code: str, sizes: tuple[int, ...]) -> Function:
         key = code, sizes if self._needs_fixed_sizes else ()
         if key not in self._builds:
             export = f"fixed=graph<{','.join(map(str, sizes))}>" if key[1] else "graph"
@@ -112,6 +119,10 @@ class Subgraph:
         typed += [Parameter(body.key, text("tensor<U32, [2]>"))] * bool(body.keys)
         code = print_program([], Export("graph", generics, typed, [], result))
         return _Source(code, wanted, bool(body.keys))
+
+
+def _new_result(tensor: TensorType) -> Array:
+    return _MEMORY.empty(tensor.fixed_shape, numpy_dtype(tensor.dtype))
 
 
 def _is_row_major(tensor: Any) -> bool:
