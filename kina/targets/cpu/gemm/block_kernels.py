@@ -31,6 +31,9 @@ from kina.targets.cpu.tile_loops import (
     without_run_time_sizes,
 )
 
+_ROWS_AHEAD = 4
+"""Which row an epilogue prefetches. What follows a row in memory is another block's."""
+
 
 class BlockKernel(NamedTuple):
     """The axes of the nest are the batch's, those of lines, those of units, and those in a unit."""
@@ -99,7 +102,7 @@ def kernel_of_epilogue(op: ContractOp, nest: NestOp) -> BlockKernel:
     nest.set_loop_views(views)
     local = sums if is_local(sums) else None
     pitch = chunks.SUMS_PITCH // plan.itemsize(sums.buffer)
-    return BlockKernel(nest, line_rank, unit_rank, len(sums.shape), local, pitch)
+    return BlockKernel(nest, line_rank, unit_rank, len(sums.shape), local, pitch, False, _ROWS_AHEAD)
 
 
 def is_local(sums: View) -> bool:
