@@ -21,7 +21,9 @@ The export's attribute `{format_module.SIZES_ATTRIBUTE}` is JSON. Its `sources` 
 argument and the axis that each generic is read from. Each of its `requirements` is a size that must
 not be negative, a message and a position. A call checks them in order before anything runs, so a
 verifier refuses only what is wrong for every size. In a `.mlir` file the attribute may be left out
-or incomplete: `kinac` adds a requirement for whatever a verifier cannot prove."""
+or incomplete: `kinac` adds a requirement for whatever a verifier cannot prove.
+
+The attribute `{format_module.BOUND_ATTRIBUTE}` lists in JSON the parameters of `kinac --bind`."""
 
 
 def text_of(thing: object) -> str:

@@ -11,11 +11,19 @@ from kina.compiler.ir_sizes import complete_requirements
 from kina.compiler.request import Request
 from kina.dialects import kina as k
 from kina.dialects.kina.base import require, require_at_most
-from kina.dialects.kina.module import SIGNATURE_ATTRIBUTE, Signature, Tree, is_public
+from kina.dialects.kina.module import (
+    BOUND_ATTRIBUTE,
+    SIGNATURE_ATTRIBUTE,
+    Signature,
+    Tree,
+    bound_parameters,
+    is_public,
+)
 from kina.dialects.parsing import IRError, locating_errors, new_context, parse_module
 from kina.errors import CompileError
 from kina.frontend import Emitted, Source
 from kina.runtime.trees import Structure
+from kina.signature import HANDLE
 from kina.transforms.inline import CallGraph
 from kina.transforms.simplify.checks import is_below
 
@@ -79,6 +87,12 @@ def _verify_export(function: FuncOp) -> None:
         [Structure(tree).leaves for tree in signature] == [[None] * count for count in counts],
         f"`{SIGNATURE_ATTRIBUTE}` must have a null for each argument and each result",
     )
+    require(HANDLE not in signature.parameters, f"`{HANDLE}` cannot name a parameter")
+    try:
+        bound = set(bound_parameters(function) or ())
+    except (ValueError, TypeError):
+        bound = {None}
+    require(bound <= signature.parameters.keys(), f"`{BOUND_ATTRIBUTE}` must list parameters")
     require(not function.sym_name.data.startswith("_"), "an export's name cannot start with `_`")
     for name in function.sym_name.data, *signature.parameters:
         require(name.isascii() and name.isidentifier(), f"`{name}` is not a name of Kina")

@@ -10,7 +10,7 @@ import pytest
 from kit import f32, i32, normal, same
 
 import kina
-from gpu.emulator import Program
+from gpu.emulator import Program, emulating
 from gpu.small_library import program
 
 
@@ -204,3 +204,17 @@ def test_a_capsule_describes_the_memory_and_keeps_it(m, dtype, code):
     assert address_of_a_new_one() != fields["data"]
     del capsule
     assert address_of_a_new_one() == fields["data"]
+
+
+def test_bind_keeps_a_copy_on_the_device(m, tmp_path, monkeypatch):
+    monkeypatch.setenv("KINA_CACHE_DIR", str(tmp_path))  # the stand-in's builds are for no GPU
+    (path := tmp_path / "m.kina").write_text("""let f = fn(p, scale, x) {
+      fold(fn(x, w) { x.matmul((w * 2).transpose()) }, x, p) * (scale + 1).to(@device)
+    } in""")
+    p, scale, x = (f32(np.round(normal(*shape))) for shape in ((2, 3, 3), (2, 3), (2, 3)))
+    on_device = kina.to_device(p)
+    bound = kina.jit(path).f.bind(on_device, scale)
+    del on_device
+    with emulating(tiles=False):
+        got = bound(kina.to_device(x))
+    same(kina.to_host(got), x @ (2 * p[0].T) @ (2 * p[1].T) * (scale + 1))

@@ -31,3 +31,14 @@ def test_the_page_on_science_finds_the_pendulum(tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
     exec(plot, names)
     assert "Gaussian process" in (tmp_path / "science.svg").read_text("utf-8")
+
+
+def test_the_page_on_binding_keeps_its_own_copy(tmp_path, monkeypatch):
+    page = (ROOT / "docs/bind.md").read_text("utf-8")
+    (source,), (script,) = (
+        re.findall(rf"```{x}\n(.*?)```", page, re.S) for x in ("kina", "python")
+    )
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.kina").write_text(source)
+    exec(script, names := {})
+    assert (names["y"] == 64 * 64).all()

@@ -102,7 +102,9 @@ def kernel_of_epilogue(op: ContractOp, nest: NestOp) -> BlockKernel:
     nest.set_loop_views(views)
     local = sums if is_local(sums) else None
     pitch = chunks.SUMS_PITCH // plan.itemsize(sums.buffer)
-    return BlockKernel(nest, line_rank, unit_rank, len(sums.shape), local, pitch, False, _ROWS_AHEAD)
+    return BlockKernel(
+        nest, line_rank, unit_rank, len(sums.shape), local, pitch, False, _ROWS_AHEAD
+    )
 
 
 def is_local(sums: View) -> bool:
