@@ -12,6 +12,7 @@ from kina.backend.toolchain import (
     ToolError,
     find_c_compiler,
     identity_of,
+    run_pipeline,
     run_tool,
 )
 from kina.errors import CompileError
@@ -117,12 +118,11 @@ class NativeBuild:
         return name
 
     def llvm_text(self, mlir: str, pipeline: str) -> str:
-        self._optimise("program", mlir, pipeline, (*_PROGRAM_OPT, "-S"))
-        return (self._folder / "program.opt").read_text("utf-8")
+        return self._optimise("program", mlir, pipeline, (*_PROGRAM_OPT, "-S"))
 
     def assembly(self, mlir: str, pipeline: str) -> str:
-        self._optimise("program", mlir, pipeline, _PROGRAM_OPT)
-        return self._llvm("llc", *_LLC, *self._llvm_flags, "program.opt", "-o", "-")
+        llc = "llc", *_LLC, *self._llvm_flags
+        return self._optimise("program", mlir, pipeline, _PROGRAM_OPT, llc)
 
     def link(
         self,
@@ -208,18 +208,24 @@ class NativeBuild:
         flags: Sequence[str],
         extensions: Sequence[str] = (),
     ) -> None:
-        self._optimise(name, mlir, pipeline, flags)
-        machine = *self._llvm_flags, *extensions
-        self._llvm("llc", *_LLC, *machine, "-filetype=obj", f"{name}.opt", f"-o={name}.o")
+        llc = "llc", *_LLC, *self._llvm_flags, *extensions, "-filetype=obj", f"-o={name}.o"
+        self._optimise(name, mlir, pipeline, flags, llc)
 
-    def _optimise(self, name: str, mlir: str, pipeline: str, flags: Sequence[str]) -> None:
-        source, lowered, translated = f"{name}.mlir", f"{name}.mlirbc", f"{name}.ll"
-        (self._folder / source).write_text(mlir, "utf-8")
-        self._llvm(
-            "mlir-opt", source, f"--pass-pipeline={pipeline}", "--emit-bytecode", "-o", lowered
+    def _optimise(
+        self, name: str, mlir: str, pipeline: str, flags: Sequence[str], *then: Sequence[str]
+    ) -> str:
+        """Gives what `opt` prints, or else the tools that `then` read it."""
+        (self._folder / f"{name}.mlir").write_text(mlir, "utf-8")
+        # Both MLIR tools verify what they read, so the passes between them need not.
+        lowering = f"--pass-pipeline={pipeline}", "--verify-each=false", "--emit-bytecode"
+        commands = (
+            ("mlir-opt", f"{name}.mlir", *lowering),
+            ("mlir-translate", "--mlir-to-llvmir"),
+            ("opt", *flags, *self._llvm_flags),
+            *then,
         )
-        self._llvm("mlir-translate", "--mlir-to-llvmir", lowered, "-o", translated)
-        self._llvm("opt", *flags, *self._llvm_flags, translated, "-o", f"{name}.opt")
+        tools = self._toolchain.tools
+        return run_pipeline([(tools[tool], *rest) for tool, *rest in commands], self._folder)
 
     def _llvm(self, tool: str, *arguments: str) -> str:
         return run_tool([self._toolchain.tools[tool], *arguments], self._folder)

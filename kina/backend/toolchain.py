@@ -5,9 +5,11 @@ import re
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import IO, NamedTuple, cast
 
 from kina.backend import cache
 from kina.errors import CompileError
@@ -144,13 +146,31 @@ def check_c_compiler(architecture: str) -> str:
 
 def run_tool(command: Sequence[str], folder: Path | None = None, text: str = "") -> str:
     """Runs `command` in `folder` with `text` as its input, and gives what it prints."""
-    try:
-        result = subprocess.run(
-            command, cwd=folder, input=text, capture_output=True, encoding="utf-8", errors="replace"
-        )
-    except OSError as error:
-        raise ToolError(f"cannot run {command[0]}: {error.strerror}") from None
-    if result.returncode != 0:
-        failure = f"{os.path.basename(command[0])} failed with status {result.returncode}"
-        raise ToolError(f"{failure}\n{shlex.join(command)}\n{result.stderr}")
-    return result.stdout
+    return run_pipeline([command], folder, text)
+
+
+def run_pipeline(commands: Sequence[Sequence[str]], folder: Path | None, text: str = "") -> str:
+    """Each command reads what the one before it prints, and loads while that one works."""
+    with ExitStack() as stack:
+        source, errors = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+        source.write(text.encode())
+        source.seek(0)
+        processes: list[subprocess.Popen[bytes]] = []
+        for command in commands:
+            try:
+                with source:
+                    process = subprocess.Popen(
+                        command, cwd=folder, stdin=source, stdout=subprocess.PIPE, stderr=errors
+                    )
+            except OSError as error:
+                raise ToolError(f"cannot run {command[0]}: {error.strerror}") from None
+            processes.append(stack.enter_context(process))
+            source = cast(IO[bytes], process.stdout)
+        output = source.read()
+        for command, process in zip(commands, processes, strict=True):
+            if status := process.wait():
+                errors.seek(0)
+                failure = f"{os.path.basename(command[0])} failed with status {status}"
+                line = " | ".join(map(shlex.join, commands))
+                raise ToolError(f"{failure}\n{line}\n{errors.read().decode(errors='replace')}")
+    return output.decode(errors="replace")

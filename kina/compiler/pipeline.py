@@ -1,6 +1,5 @@
 """The order in which `kinac` runs the passes, and the list of them for `kina-opt`."""
 
-import os
 from collections.abc import Callable, Iterable, Mapping
 
 from xdsl.context import Context
@@ -13,6 +12,7 @@ from kina.codegen.bodies import CompiledBody
 from kina.codegen.host_calls import lower_to_calls
 from kina.codegen.target import Target
 from kina.dialects.kina import Placement, ScoredOp, Tensor
+from kina.settings import verifies_passes
 from kina.targets.cpu.costs import CpuCosts
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.pipeline import cpu_target
@@ -48,9 +48,6 @@ TO_LLVM = (
     "finalize-memref-to-llvm,convert-to-llvm,reconcile-unrealized-casts)"
 )
 """What upstream `mlir-opt` does with the result of `lower`."""
-
-VERIFY_VARIABLE = "KINA_VERIFY_PASSES"
-"""If it is 1, a build verifies the IR after each pass, as `kina-opt` does."""
 
 _COSTS = {Placement.HOST: CpuCosts(), Placement.DEVICE: CudaCosts()}
 
@@ -125,7 +122,7 @@ def plan_passes(targets: Targets) -> list[ModulePass]:
 def _run(module: ModuleOp, passes: Iterable[ModulePass]) -> None:
     for each in passes:
         each.apply(Context(), module)
-        if os.environ.get(VERIFY_VARIABLE) == "1":
+        if verifies_passes():
             module.verify()
 
 

@@ -20,6 +20,7 @@ from kina.compiler.request import Request
 from kina.dialects.kina import Placement
 from kina.errors import CompileError, KinaError
 from kina.runtime.library import Library
+from kina.settings import verifies_passes
 from kina.signature import Export
 from kina.specialisation import Outline
 from kina.transforms.errors import TransformError
@@ -72,7 +73,8 @@ class Compilation:
             for order, (wrt, seeded) in enumerate(self._request.pullbacks):
                 replace_by_pullback(self._emitted.module, wrt, seeded, order)
             mark_bound(self._emitted.module, self._request)
-            self._emitted.module.verify()
+            if verifies_passes():
+                self._emitted.module.verify()
             require_fixed_sizes_on_device(self._emitted.module)
         return self._emitted
 

@@ -6,14 +6,13 @@ pytest.importorskip("torch")
 
 from hard import derivative_sweep as sweep
 from hard.derivative_cases import ELEMENTWISE
-from kina.compiler.pipeline import VERIFY_VARIABLE
 from kina.transforms.ad.derivatives import BINARY, UNARY
 
 
 @pytest.mark.parametrize("name", sweep.CASES)
 @pytest.mark.parametrize("T", sweep.DTYPES)
 def test_every_exponent_to_second_order(name, T, monkeypatch):
-    monkeypatch.delenv(VERIFY_VARIABLE, raising=False)  # it is slow, and the op table covers it
+    monkeypatch.delenv("KINA_VERIFY_PASSES", raising=False)  # slow, and the op table covers it
     for order, errors in enumerate(sweep.measure(name, T, 4096)):
         assert errors.kina <= max(4, 2 * errors.pytorch), (order, errors)
         # PyTorch's worst is often an overflow, which would excuse anything.

@@ -1,14 +1,16 @@
 """Builds linalg and tensor ops in place of a `kina` op."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 from xdsl.dialects import tensor
 from xdsl.dialects.builtin import (
     AffineMapAttr,
     ArrayAttr,
+    DenseArrayBase,
     DenseIntOrFPElementsAttr,
     TensorType,
+    i32,
     i64,
 )
 from xdsl.dialects.linalg import ops as linalg
@@ -49,6 +51,16 @@ def indexing_map(loops: int, axes: Axes) -> AffineMapAttr:
 def iterators(loops: int, parallel: Axes) -> ArrayAttr[IteratorTypeAttr]:
     kinds = IteratorTypeAttr.reduction(), IteratorTypeAttr.parallel()
     return ArrayAttr(kinds[loop in parallel] for loop in range(loops))
+
+
+@cache
+def _properties(loops: int, operands: tuple[Axes, ...]) -> Mapping[str, Attribute]:
+    """Those of a generic, whose last operand is its output. Most generics share them."""
+    return {
+        "indexing_maps": ArrayAttr(indexing_map(loops, axes) for axes in operands),
+        "iterator_types": iterators(loops, operands[-1]),
+        "operandSegmentSizes": DenseArrayBase.from_list(i32, [len(operands) - 1, 1]),
+    }
 
 
 def identity(rank: int) -> Axes:
@@ -106,13 +118,11 @@ class LinalgBuilder(Builder):
         operands = [*inputs, output]
         body = Block(arg_types=[STORED[type.dtype] for _, type, _ in operands])
         body.add_op(linalg.YieldOp(payload(Builder.at_end(body), body.args)))
-        generic = linalg.GenericOp(
-            [value for value, _, _ in inputs],
-            [output[0]],
-            Region(body),
-            [indexing_map(loops, axes) for _, _, axes in operands],
-            iterators(loops, output[2]),
-            [lowered(output[1])],
+        generic = linalg.GenericOp.create(
+            operands=[value for value, _, _ in operands],
+            result_types=[lowered(output[1])],
+            properties=_properties(loops, tuple(axes for _, _, axes in operands)),
+            regions=[Region(body)],
         )
         return self.add(generic).results[0]
 
