@@ -71,7 +71,7 @@ def decoder_of(loaded: model.Model) -> model.Decoder:
 
 
 def each_logits(decoder: model.Decoder, tokens: list[int], first: int = 1) -> np.ndarray:
-    """The first tokens are read in chunks, and then each of the others through the cache."""
+    """The first tokens are read at once, and then each of the others through the cache."""
     return np.array([decoder.read(tokens[:n]).copy() for n in range(first, len(tokens) + 1)])
 
 

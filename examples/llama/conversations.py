@@ -12,8 +12,6 @@ from llama.template import Message, Template
 
 IGNORED = -1
 
-_SHORTEST = 64
-
 
 class Example(NamedTuple):
     ids: np.ndarray
@@ -22,13 +20,6 @@ class Example(NamedTuple):
     @property
     def learned(self) -> int:
         return int((self.targets != IGNORED).sum())
-
-    def padded(self) -> tuple[np.ndarray, np.ndarray]:
-        """Each length needs a build, so lengths are powers of two, and multiples of 512 past it."""
-        size = len(self.ids)
-        extra = -size % 512 if size > 512 else max(1 << (size - 1).bit_length(), _SHORTEST) - size
-        targets = np.pad(self.targets, (0, extra), constant_values=IGNORED)
-        return np.pad(self.ids, (0, extra)), targets
 
 
 def read(text: Text, template: Template, longest: int) -> list[Example]:

@@ -20,7 +20,7 @@ from common.command import Refusal, count, note
 from common.text import Text, add_encoding_flag
 from llama import adapters, conversations, model
 from llama.architecture import MODULES
-from llama.conversations import Example
+from llama.conversations import IGNORED, Example
 from llama.flags import add_model_flags, open_model
 
 SOURCE = Path(__file__).with_name("lora.kina")
@@ -43,11 +43,15 @@ class Trainer:
 
     def arguments(self, example: Example, count: int) -> tuple[Any, ...]:
         """Those of `add_gradient`, for a batch that has `count` targets."""
-        ids, targets = place(example.padded(), self._placement)
+        ids, targets = example
+        if self._placement == "device":  # A GPU needs a build for each length, so few are used.
+            extra = 0, -len(ids) % min(max(1 << (len(ids) - 1).bit_length(), 64), 512)
+            ids, targets = np.pad(ids, extra), np.pad(targets, extra, constant_values=IGNORED)
         widths = sum(outputs for outputs, _ in self._sizes.matrices.values())
         floats = 2 * self._sizes.layers * widths
-        is_large = 4 * ids.shape[0] * (floats + self._sizes.vocab) > _KEPT_BYTES
+        is_large = 4 * len(ids) * (floats + self._sizes.vocab) > _KEPT_BYTES
         settings = self._settings | {"recompute": is_large}
+        ids, targets = place((ids, targets), self._placement)
         return self._weights, settings, self.adapter.tree, ids, targets, count, self._total
 
     def step(self, batch: Sequence[Example], rate: float) -> float:
@@ -146,7 +150,7 @@ def main() -> None:
             adapter = adapters.new(sizes, targets, rank, flags.alpha or 2 * rank, flags.seed)
         learned = sum(example.learned for example in examples)
         note(f"Training on {len(examples)} examples, which have {learned} tokens of replies.")
-        note(f"Saving to {flags.out}. The first example of each length compiles the model.")
+        note(f"Saving to {flags.out}. The first run with a model compiles it.")
         base = model.load(folder, sizes, flags.bits, flags.precision)
         trainer = Trainer(base, adapter, flags.placement)
         del base  # With --device, this frees the host's copy.

@@ -17,8 +17,8 @@ from common.command import Refusal, key_of, optional
 from llama.architecture import MODULES, Architecture
 
 SOURCE = Path(__file__).with_name("model.kina")
-CHUNK = 64  # the tokens of a prompt that are read at once
-_PACKED_ROWS = 128
+# The tokens that one call may read. The most bounds its memory, and the wait for Ctrl-C.
+_LENGTHS = {"host": range(512, 0, -1), "device": (64, 8, 1)}  # A GPU needs a build for each.
 
 
 class Model(NamedTuple):
@@ -78,10 +78,9 @@ def load(folder: Path, a: Architecture, bits: int, precision: str | None = None)
 
 
 def _packed(pack: Callable[..., Any], matrix: np.ndarray, bits: int) -> dict[str, np.ndarray]:
-    """A few rows at a time, so that there is one build for each width, with a small workspace."""
-    starts, shape = range(0, len(matrix), _PACKED_ROWS), (_PACKED_ROWS, matrix.shape[1])
-    parts = [pack(np.resize(matrix[n : n + _PACKED_ROWS], shape), bits) for n in starts]
-    return {name: np.concatenate([p[name] for p in parts])[: len(matrix)] for name in parts[0]}
+    """A few rows at a time, since 4 bits take a workspace of twice their source."""
+    parts = [pack(rows, bits) for rows in np.array_split(matrix, math.ceil(len(matrix) / 128))]
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 class Sampler(NamedTuple):
@@ -110,9 +109,7 @@ class Decoder:
     def __init__(self, model: Model, context: int, sampler: Sampler, placement: str = "host"):
         self.context, self._sampler, self._placement = context, sampler, placement
         self._library, self._settings = kina.jit(SOURCE, placement=placement), model.settings
-        # The last chunk's padding needs room too.
-        cache = model.cache(CHUNK * (context // CHUNK + 2))
-        logits = np.zeros(model.architecture.vocab, np.float32)
+        cache, logits = model.cache(context), np.zeros(model.architecture.vocab, np.float32)
         self._weights, self._results = place((model.weights, (cache, logits)), placement)
         self._key, self._picked = place(key_of(sampler.seed), placement), 0
         self._cached: list[int] = []
@@ -120,7 +117,6 @@ class Decoder:
 
     def build(self) -> None:
         """Compiles what `generate` needs, so that its first text is as prompt as the others."""
-        self.read([0, 0])
         self.read([0])
         self._pick()
         self._cached, self._picked, self.reading = [], 0, Rate()
@@ -131,8 +127,8 @@ class Decoder:
         shared = min(len(self._cached), len(tokens) - 1)
         del self._cached[next((n for n, (a, b) in enumerate(pairs) if a != b), shared) :]
         self.reading.tokens = len(tokens) - len(self._cached)
-        while chunk := tokens[len(self._cached) : len(self._cached) + CHUNK]:
-            self._append(chunk)
+        while rest := tokens[len(self._cached) :]:
+            self._append(rest[: next(n for n in _LENGTHS[self._placement] if n <= len(rest))])
         return self._results[1]
 
     def generate(self, prompt: Sequence[int]) -> Iterator[int]:
@@ -148,13 +144,9 @@ class Decoder:
             yield token
 
     def _append(self, tokens: Sequence[int]) -> None:
-        ids = np.zeros(1 if len(tokens) == 1 else CHUNK, np.int32)
-        ids[: len(tokens)] = tokens
-        self._library.read(
-            *(self._weights, self._settings, self._results[0], place(ids, self._placement)),
-            *(len(self._cached), len(tokens) - 1),
-            out=self._results,
-        )
+        ids, start = place(np.array(tokens, np.int32), self._placement), len(self._cached)
+        out = self._results
+        self._library.read(self._weights, self._settings, out[0], ids, start, out=out)
         self._cached += tokens
 
     def _pick(self) -> int:

@@ -35,10 +35,10 @@ class Model:
         placement: str = "host",
     ) -> Iterator[int]:
         """The tokens that follow `prompt`, without end. Building is done before this returns."""
-        decode = build(["decode"], placement, **self.sizes).decode
+        size, most = ("?", self.sizes["context"]) if placement == "host" else (1, 1)
+        read = build([f"text=read<{size}>"], placement, **self.sizes).text
         pick = build(["pick"], vocab=self.sizes["vocab"], top=top_k).pick
-        cache, logits = results = zeros(decode.result)
-        params = place(self.params, placement)
+        params, (cache, logits) = place(self.params, placement), zeros(read.result)
         context, key = self.sizes["context"], key_of(seed)
 
         def tokens() -> Iterator[int]:
@@ -47,8 +47,9 @@ class Model:
                 if len(seen) > context:
                     # Keys depend on their positions, so the newer half is read again from 0.
                     seen, cached = seen[-((context + 1) // 2) :], 0
-                for at in range(cached, len(seen)):
-                    decode(params, cache, seen[at], at, out=results)
+                for at in range(cached, len(seen), most):
+                    ids = place(np.array(seen[at : at + most], np.int32), placement)
+                    read(params, cache, ids, at, out=(cache, logits))
                 cached = len(seen)
                 if not np.isfinite(latest := kina.to_host(logits)).all():
                     raise Refusal("the model's logits are not finite: its training diverged")

@@ -50,7 +50,8 @@ def reply_in_numpy(llama, text):
 
 
 @pytest.mark.parametrize("config", [LLAMA, QWEN], ids=["llama", "qwen2"])
-def test_logits_in_chunks_and_through_the_cache(tmp_path, config):
+def test_logits_of_any_length_and_through_the_cache(tmp_path, config, monkeypatch):
+    monkeypatch.setitem(model._LENGTHS, "host", range(75, 0, -1))
     weights, other = publish(tmp_path, config), [*TOKENS[:40], 1, 2, 3]
     want, decoder = logits_in_numpy(config, weights, TOKENS), decoder_of(tmp_path, 32)
     for length, new in (70, 70), (71, 1), (150, 79), (150, 1), (9, 1):
@@ -59,6 +60,7 @@ def test_logits_in_chunks_and_through_the_cache(tmp_path, config):
     decoder.read(TOKENS)
     want = logits_in_numpy(config, weights, other)[-1]
     np.testing.assert_allclose(decoder.read(other), want, atol=1e-4)
+    assert len(decoder._library.read._specialiser.builds) == 1
 
 
 def restored(w, bits):
@@ -107,9 +109,9 @@ def test_a_prompt_and_raw_text(llama, ask):
 
 def test_on_the_gpu(llama):
     script = [ROOT / "tests/examples/on_stand_in.py", ROOT / "examples/llama/chat.py", "--device"]
-    flags = ["--from", llama[0], "--bits=32", "--tokens=6", "--argmax", "--top-p=1", "--prompt=hi"]
-    output = command(sys.executable, *script, *flags).stdout
-    assert output == reply_in_numpy(llama, "u:hi<end>a:") + "\n"
+    flags = ["--from", llama[0], "--bits=32", "--tokens=6", "--argmax", "--top-p=1"]
+    output = command(sys.executable, *script, *flags, "--prompt=hello").stdout  # 8 + 1 + 1 tokens
+    assert output == reply_in_numpy(llama, "u:hello<end>a:") + "\n"
 
 
 def test_a_conversation_remembers(llama, ask):

@@ -46,7 +46,7 @@ def tune(llama, call, tmp_path):
 
 
 def learned(template, example):
-    targets = example.padded()[1]
+    targets = example.targets
     return template.pieces.inner.decode(targets[targets >= 0].tolist(), False)
 
 
@@ -189,6 +189,8 @@ def test_the_loss_and_its_gradient(llama, tmp_path, monkeypatch, kept_bytes):
     folder, sizes, template, weights = llama
     monkeypatch.setattr(finetune, "_KEPT_BYTES", kept_bytes)
     examples, rng = conversations.read(Text(DATA), template, 99), np.random.default_rng(1)
+    for length in 1, 257:  # The logits are made for 256 tokens at a time.
+        examples.append(conversations.Example(*rng.integers(0, 256, (2, length), np.int32)))
     count = sum(example.learned for example in examples)
     adapter = adapters.new(sizes, ["k", "down"], rank=2, alpha=6, seed=0)
     for name in "k", "down":
@@ -220,6 +222,16 @@ def test_the_loss_and_its_gradient(llama, tmp_path, monkeypatch, kept_bytes):
         way = rng.normal(0, 1e-5, w.shape)
         rise = loss_in_numpy(tensors | {key: w + way}) - loss_in_numpy(tensors | {key: w - way})
         assert (grads[key] * way).sum() == pytest.approx(rise / 2, rel=0.01, abs=1e-9)
+
+    # The lengths that a GPU would get, on the host.
+    monkeypatch.setattr(finetune, "place", lambda tree, _: tree)
+    trainer._placement = "device"
+    for example, length in zip(examples, (64, 64, 64, 512), strict=True):
+        arguments = trainer.arguments(example, count)
+        assert len(arguments[3]) == length
+        trainer.library.add_gradient(*arguments, out=arguments[-1])
+    assert loss == pytest.approx(2 * loss_in_numpy(tensors), abs=2e-4)
+    assert len(trainer.library.add_gradient._specialiser.builds) == 1
 
 
 def test_chat_gives_the_replies_that_were_learned(llama, tune, call, tmp_path, monkeypatch):

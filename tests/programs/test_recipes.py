@@ -25,6 +25,11 @@ def attention(q, k, v):
     return weights / weights.sum(-1, keepdims=True) @ v
 
 
+def any_length(module):
+    for x in single(1, 1, 8), single(3, 37, 8):
+        same(module.encode(x), attention(x, x, x).mean(1), 1e-4, 1e-6)
+
+
 def masks(module):
     x = single(2, 6, 8)
     x[0, 4:] = x[1] = np.nan
@@ -36,7 +41,9 @@ def cache(module):
     q, k, v = single(3, 2, 5, 8)
     state = {name: np.zeros((2, 64, 8), np.float32) for name in ("keys", "values")}
     y = np.empty((2, 1, 8), np.float32)
-    for n in range(5):
+    state, read = module.decode(state, i32(0), *(x[:, :3].copy() for x in (q, k, v)))
+    same(read[:, 1:2], attention(q[:, 1:2], k[:, :2], v[:, :2]), 1e-4, 1e-6)
+    for n in 3, 4:
         module.decode(state, i32(n), *(x[:, n : n + 1].copy() for x in (q, k, v)), out=(state, y))
     same(y, attention(q[:, 4:], k, v), 1e-4, 1e-6)
 
@@ -68,7 +75,8 @@ def long_loop(module):
 
 WEIGHTS = "Loading someone else's weights"
 CHECKS = {
-    "Masks and padding": masks,
+    "Sequences of any length": any_length,
+    "Different lengths in one batch": masks,
     "A KV cache": cache,
     "Mixed precision": mixed_precision,
     "A gradient for each example": gradient_for_each,

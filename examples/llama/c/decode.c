@@ -54,20 +54,25 @@ int main(int argc, char **argv) {
   llama_next_cache cache;
   map(&file, argv[1]);
   check(llama_next_cache_alloc(&cache));
-  char **prompt = argv + 3;
   int64_t length = argc - 3, vocab = file.stops.sizes[0], context = cache.k.sizes[2];
   if (length > context) fail("the prompt", "it is longer than the context");
   int64_t end = length + number_below(argv[2], context - length + 1, "not a count that fits the context");
 
-  int32_t token = 0, at;
-  kina_memref_i32_0 token_view = kina_view_i32_0(&token), at_view = kina_view_i32_0(&at);
-  for (at = 0; at < end; at++) {
-    if (at < length) token = number_below(prompt[at], vocab, "not one of the model's tokens");
-    else if (file.stops.aligned[token]) break;
-    if (at >= length) print(&file, token);
-    check(llama_next_trees(&file, &cache, &token_view, &at_view, &cache, &token_view));
+  int32_t *text = malloc((size_t)(end + 1) * sizeof *text);
+  if (!text) fail("the prompt", strerror(errno));
+  for (int64_t n = 0; n < length; n++)
+    text[n] = number_below(argv[3 + n], vocab, "not one of the model's tokens");
+
+  // The first call reads the whole prompt, and each later one the token that the last call wrote.
+  for (int32_t at = 0, n = (int32_t)length; n < end; at = n++) {
+    kina_memref_i32_1 unread = kina_view_i32_1(text + at, n - at);
+    kina_memref_i32_0 start = kina_view_i32_0(&at), token = kina_view_i32_0(text + n);
+    check(llama_next_trees(&file, &cache, &unread, &start, &cache, &token));
+    if (file.stops.aligned[text[n]]) break;
+    print(&file, text[n]);
   }
   putchar('\n');
+  free(text);
   llama_next_cache_free(&cache);
   return 0;
 }

@@ -6,4 +6,4 @@ storylm: storylm.c libmodel.so
 
 # This writes libmodel.h too. A token is a byte.
 libmodel.so: ../model.kina
-	kinac $< -D vocab=256 $(SIZES) --export init,draw,train_step,decode,pick -o $@
+	kinac $< -D vocab=256 $(SIZES) --export 'init,draw,train_step,text=read<?>,pick' -o $@

@@ -75,10 +75,10 @@ static void train(model_train_step_p *params, model_init_key *key, const char *p
   model_train_step_state_free(&state);
 }
 
-static void sample(model_decode_p *params, model_pick_key *key) {
-  model_decode_cache cache;
+static void sample(model_text_p *params, model_pick_key *key) {
+  model_text_cache cache;
   model_pick_logits logits;
-  CHECK(model_decode_cache_alloc(&cache));
+  CHECK(model_text_cache_alloc(&cache));
   CHECK(model_pick_logits_alloc(&logits));
 
   int32_t text[SAMPLE_BYTES + 1] = {'\n'}, context = (int32_t)params->positions.sizes[0], n, at = 0;
@@ -91,17 +91,16 @@ static void sample(model_decode_p *params, model_pick_key *key) {
       first = n + 1 - (context + 1) / 2;
       at = 0;
     }
-    for (; first + at <= n; at++) {
-      kina_memref_i32_0 token = kina_view_i32_0(&text[first + at]);
-      CHECK(model_decode_trees(params, &cache, &token, &at_view, &cache, &logits));
-    }
+    kina_memref_i32_1 unread = kina_view_i32_1(&text[first + at], n + 1 - first - at);
+    CHECK(model_text_trees(params, &cache, &unread, &at_view, &cache, &logits));
+    at = n + 1 - first;
     kina_memref_i32_0 next = kina_view_i32_0(&text[n + 1]);
     CHECK(model_pick_trees(&logits, key, &n_view, &temperature_view, &next));
     putchar(text[n + 1]);
   }
   putchar('\n');
   model_pick_logits_free(&logits);
-  model_decode_cache_free(&cache);
+  model_text_cache_free(&cache);
 }
 
 int main(int argc, char **argv) {
