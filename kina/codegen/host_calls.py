@@ -25,7 +25,7 @@ from kina.codegen.symbols import POINTER, Symbols, element_address, load
 from kina.codegen.tables import Place, Table, flatten
 from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
-from kina.dialects.kina import IntsAttr, Placement
+from kina.dialects.kina import IntsAttr, Placement, around_shape
 from kina.dialects.kina.module import run_time_sizes
 from kina.dialects.plan import View
 from kina.settings import is_checked_build
@@ -140,8 +140,10 @@ class Frame:
         self.symbols.call(e, name, self.call, self.slots, *operands)
 
     def print(self, e: Builder, op: plan.PrintOp) -> None:
-        table = self.table(e, print_table(op, self.place(e, op.source)))
-        self.run(e, "kina_print", table, self.symbols.text(e, op.label.data))
+        parts = around_shape(op.label.data, op.source.shape)
+        table = self.table(e, print_table(op, self.place(e, op.source), shows_shape=bool(parts)))
+        texts = (self.symbols.text(e, part) for part in parts or (op.label.data, ""))
+        self.run(e, "kina_print", table, *texts)
 
     def check_index(self, e: Builder, op: plan.CheckIndexOp, index: SSAValue) -> None:
         if index.type != i64:

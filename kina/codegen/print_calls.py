@@ -20,6 +20,8 @@ class PrintTable(NamedTuple):
     itemsize: int
     sizes: Sequence[Size]
     strides: Sequence[Size]
+    shows_shape: bool
+    """Whether the sizes go between the two parts of the label."""
 
 
 def _kind(dtype: DType) -> Kind:
@@ -30,6 +32,8 @@ def _kind(dtype: DType) -> Kind:
     return Kind.UNSIGNED if dtype.is_unsigned else Kind.SIGNED
 
 
-def print_table(op: plan.PrintOp, start: Place) -> PrintTable:
+def print_table(op: plan.PrintOp, start: Place, shows_shape: bool) -> PrintTable:
     view, kind = op.source, _kind(DType[op.dtype.data])
-    return PrintTable(start, kind, plan.itemsize(view.buffer), view.shape, view.strides)
+    return PrintTable(
+        start, kind, plan.itemsize(view.buffer), view.shape, view.strides, shows_shape
+    )

@@ -91,7 +91,9 @@ class _ControlFunctions(_Functions):
 
     @impl(k.PrintOp)
     def show(self, interpreter: Interpreter, op: k.PrintOp, args: PythonValues) -> PythonValues:
-        print(f"{op.label.data} = {short_view(np.asarray(args[0]))}", file=sys.stderr)
+        x, label = np.asarray(args[0]), op.label.data
+        label = str(list(x.shape)).join(k.around_shape(label, k.Tensor.of(op.x).shape) or [label])
+        print(f"{label} = {short_view(x)}", file=sys.stderr)
         return ()
 
     @impl(k.IfOp)

@@ -24,7 +24,7 @@ from xdsl.pattern_rewriter import (
 from xdsl.rewriter import InsertPoint, Rewriter
 
 from kina.dialects import kina as k
-from kina.symbolic import Size, at_most, less, typical
+from kina.symbolic import Size, at_most, typical
 
 _Node = TypeVar("_Node")
 
@@ -64,11 +64,6 @@ def reachable(roots: Iterable[_Node], step: Callable[[_Node], Iterable[_Node]]) 
 def bytes_of(values: Iterable[SSAValue]) -> int:
     """For costs: run-time sizes count as typical ones."""
     return sum(typical(tensor.size) * tensor.dtype.itemsize for tensor in map(k.Tensor.of, values))
-
-
-def index_dtype(count: Size) -> k.DType:
-    """For positions up to `count`. Vectors of I32 are the quicker, and convert on every target."""
-    return k.DType.I32 if less(count, k.DType.I32.integers.stop) else k.DType.I64
 
 
 def joint_shape(shapes: Iterable[k.Shape]) -> k.Shape:

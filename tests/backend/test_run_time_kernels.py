@@ -10,8 +10,12 @@ from kit import normal, same
 from ml_dtypes import bfloat16
 
 import kina
+from kina.compiler import pipeline
+from kina.dialects.kina import AttentionOp, DType, Tensor
+from kina.targets.cpu.description import Processor
 
 F32, F64 = np.float32, np.float64
+TARGETS = pipeline._targets(Processor("", "", frozenset()), None, with_device=False)
 
 
 def built(source):
@@ -57,6 +61,21 @@ def test_nests_sums_and_sorts(nests, b, t):
 
 
 @pytest.fixture(scope="module")
+def rows():
+    return built("""let f = fn<?n, ?t>(x: tensor<F32, [n, t]>, y: tensor<F32, [n, t, 3]>) {
+      (x - sum(x * x, 1, true).broadcast([n, t]) + iota(F32, [n, t], 0), x.transpose() + 1,
+        sum(x[1:, ::2]), sum(x, 0), y * x[..., none].broadcast(shape(y)))
+    } in""").f
+
+
+@pytest.mark.parametrize("n, t", [(1, 1), (5003, 1), (1, 2049), (37, 2)])
+def test_a_row_that_turns_out_to_be_one_element(rows, n, t):
+    x, y = small(F32, n, t), small(F32, n, t, 3)
+    centred = x - (x * x).sum(1, keepdims=True) + np.arange(n, dtype=F32)[:, None]
+    same(rows(x, y), (centred, x.T + 1, x[1:, ::2].sum(), x.sum(0), y * x[..., None]))
+
+
+@pytest.fixture(scope="module")
 def long_sums():
     return built("""let f = fn<?b, ?t>(x: tensor<F32, [b, t]>) {
       (sum(x, 1), sum(x, 0), max(x, 1), x / sum(x * x, 1, true).broadcast([b, t]))
@@ -90,6 +109,16 @@ def test_products(products, m, k, n):
     a, b, h, g = (each[1:, 1:].astype(F32) for each in arguments)
     rows = np.arange(m, dtype=F32)[:, None]
     same(products(*arguments), (a @ b, h @ b + rows, a @ g.T, h @ g.T + 1))
+
+
+def test_attention_counts_run_time_positions_in_64_bits(emit):
+    """An I32 would wrap at a length that no requirement excludes."""
+    module = emit("""import nn in let f = fn<?t>(x: tensor<F32, [1, 1, t, 4]>) {
+      nn.attention(x, x, x, bias = iota(F32, [t, t], 1))
+    } in""")
+    pipeline._run(module, pipeline._differentiation_passes(TARGETS))
+    (op,) = (op for op in module.walk() if isinstance(op, AttentionOp))
+    assert [Tensor.of(x).dtype for x in op.scores.block.args[1:3]] == [DType.I64] * 2
 
 
 def test_scaled_bytes_keep_their_kernels():

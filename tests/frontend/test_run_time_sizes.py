@@ -94,6 +94,10 @@ ASSERTIONS = [
     asserting("n <= 4", "if n > 4 then y else x + iota(F64, [4], 0)[:minimum(n, 4)]"),
     "let early = x[:minimum(n, 3)] in " + asserting("n <= 3", "early + x"),
     "if n == 0 || n * m < n then x[9] else x",
+    "if n > 2 && x[minimum(n, 3) - 1] > -9 then x else -x",
+    "if n > 4 || x[1] < 0 then x else -x",
+    "if n < 3 || x[full(I32, [], 2)] > 0 then x else -x",
+    "where(n > 2 && size(-x) < 5, x, -x)",
     "if x[0] > 9 then x[3] else x[0]",
 ]
 
@@ -142,6 +146,8 @@ def test_the_law(emit, body):
         ("x.cast(I32) + sqrt(n)", "K307", ["`sqrt(n)`"]),
         ("if n > 4 then x else -x", "K413", ["`n > 4`", "run time", "full(Bool, [], n > 4)"]),
         ("fold(fn(c, i) { c }, x, range(n))", "K413", ["`n`", "iota"]),
+        ("n > 2 && x[2] > 0", "K413", ["index 2 is out of range", "`&&`"]),
+        ("sqrt(n) < 2 || x[2] > 0", "K413", ["index 2 is out of range", "`||`"]),
         ("[x, y][n]", "K413", ["a list"]),
         ("sum(x, n - 1)", "K413", ["an axis"]),
         ("x[:floor(n * 0.8)]", "K413", ["floor(4 * n / 5)"]),

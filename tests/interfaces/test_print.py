@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from gpu.emulator import Program
 from kit import ROOT, f32, i32, inf, nan, same
+from ops.oracles import interpreted
 
 import kina
 from kina.runtime.arrays import numpy_dtype
@@ -111,6 +112,13 @@ def test_compiled_code_shows_each_dtype_as_the_evaluator_does(compiled, evaluate
             m[f"{name.lower()}_{len(x)}"](np.array(x, dtype))
         first, second = capfd.readouterr().err.splitlines()
         assert first == second and first.startswith(f'50%s "é": tensor<{name}, [{len(x)}]> = [')
+
+
+def test_a_run_time_size_shows_its_value(capfd):
+    source = 'let f = fn<?n>(x: tensor<F32, [n]>) { print("[n - 1, 1]", x[1:, none]) } in'
+    kina.compile_source(source).f(X)
+    interpreted(source)("f", X)
+    assert capfd.readouterr().err == "[n - 1, 1]: tensor<F32, [2, 1]> = [3, 4]\n" * 2
 
 
 def test_the_manual_shows_what_is_printed(capfd):

@@ -28,6 +28,8 @@ BODIES = {
       let row = fn(m, j) { tanh(m[j] * mean(m * m, 0))[none] } in
       let step = fn(m, j) { m.update_slice(0, j, row(m, j)) } in
       fold(step, x[0], iota(I32, [t], 0)) }, x)""",
+    "no_index": "grad(fn(x) { x[1:][i[1:]] + x[:-1].scatter_add(i[1:], x[1:]) }, x)",
+    "no_edge": """grad(fn(x) { x[:, 1:].pad(1, t - 1, 2 * t - 2, mode = "edge") }, x)""",
     "embedding": """grad(fn(w) {
       let table = w.reshape([1, 64]).broadcast([600, 64]) * iota(F32, [600, 64], 0) / 600 in
       table[iota(I32, [b, t], 1) % 7] }, w)""",
@@ -37,6 +39,7 @@ BODIES = {
     "cache": """grad(fn(x) {
       nn.attention(heads(x[:, -1:]), heads(x)[:, :1], heads(x * x)[:, :1], causal = true) }, x)""",
     "no_key": "nn.attention(heads(x), heads(x[:, 1:]), heads(x[:, 1:]), causal = true)",
+    "no_key_grad": "grad(fn(x) { nn.attention(heads(x), heads(x[:, 1:]), heads(x[:, :-1])) }, x)",
     "mapped_attention": "map(fn(h) { grad(fn(h) { nn.causal_attention(h, h, h) }, h) }, heads(x))",
     "norms": """let (y, gain) = (x.pad(1, 1, 0).transpose(), x[0, :, 0].pad(0, 1, 0)) in
       nn.rms_norm(nn.layer_norm(y, gain, cos(gain)), gain)""",

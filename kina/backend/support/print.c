@@ -76,8 +76,18 @@ static void append_summary(line *to, int64_t size) {
   if (numbers < size) APPEND(to, "%s%lld nan", numbers ? ", " : "", (long long)(size - numbers));
 }
 
-void kina_print(const kina_call *call, char **slots, const print_table *table, const char *label) {
+static void append_shape(line *to) {
+  APPEND(to, "[");
+  for (int64_t axis = 0; axis < to->table->sizes.count; axis++)
+    APPEND(to, "%s%lld", axis ? ", " : "", (long long)ITEMS(to->table->sizes)[axis]);
+  APPEND(to, "]");
+}
+
+void kina_print(const kina_call *call, char **slots, const print_table *table, const char *label,
+                const char *rest_of_label) {
   (void)call;
+  line shape = {table, NULL, ""};
+  if (table->shows_shape) append_shape(&shape);
   line to = {table, slots[table->start.slot] + table->start.offset, ""};
   int64_t size = 1;
   for (int64_t axis = 0; axis < table->sizes.count; axis++) size *= ITEMS(table->sizes)[axis];
@@ -89,5 +99,6 @@ void kina_print(const kina_call *call, char **slots, const print_table *table, c
     APPEND(&to, "] (");
     append_summary(&to, size);
   }
-  fprintf(stderr, "%s = %s%s\n", label, to.text, size > SHOWN ? ")" : table->sizes.count ? "]" : "");
+  const char *end = size > SHOWN ? ")" : table->sizes.count ? "]" : "";
+  fprintf(stderr, "%s%s%s = %s%s\n", label, shape.text, rest_of_label, to.text, end);
 }

@@ -34,10 +34,16 @@ from kina.dialects.kina.constants import FullOp
 from kina.dialects.kina.control import yielded
 from kina.dialects.kina.elementwise import ElementwiseOp
 from kina.dialects.kina.shapes import broadcasts
-from kina.dialects.kina.types import FLOATS, DType, Tensor, Types
+from kina.dialects.kina.types import FLOATS, DType, Shape, Tensor, Types, index_dtype
+from kina.symbolic import maximum
 
 FIRST_INPUT = 3
 """A region's arguments are a score, its query's position, its key's, and then the inputs."""
+
+
+def position_dtype(scores: Shape) -> DType:
+    """That of a query's or a key's position, in the regions of scores of this shape."""
+    return index_dtype(maximum(*scores[-2:]))
 
 
 def _score_type(q: Tensor, k: Tensor) -> Tensor:
@@ -80,7 +86,7 @@ class ScoredOp(IRDLOperation, ABC):
             fits = tensor.rank == scores.rank and broadcasts(tensor.shape, scores.shape)
             require(fits, "an input must have the rank of the scores, and broadcast to them")
         require(len({x.placement for x in (*tensors, *others)}) == 1, "the placements differ")
-        position = scores.with_dtype(DType.I32)
+        position = scores.with_dtype(position_dtype(scores.shape))
         arguments = [tensor.with_shape(()) for tensor in (scores, position, position, *others)]
         _verify_region(self.scores.block, arguments, arguments[:1])
         return arguments
@@ -99,8 +105,9 @@ class AttentionOp(ScoredOp):
     """`softmax(scores(q kᵀ)) v`, for `q` of `[..b, t, d]` and `k` and `v` with `n` rows.
 
     Heads share keys and values along an axis where those have size 1. The region gives each score
-    from the product, the positions of its query and key as I32, and an element of each input. Half
-    types are worked on in F32, and the weights may be rounded to the dtype of `result`.
+    from the product, the positions of its query and key, and an element of each input. Positions
+    are I32 if they surely fit, and otherwise I64. Half types are worked on in F32, and the weights
+    may be rounded to the dtype of `result`.
 
     The log-sum-exp of a row is `peak + log(total)`. It comes in two parts, because a large peak
     would leave no digits for the other. A row whose scores are all `-inf` gives NaN; with

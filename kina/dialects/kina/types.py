@@ -14,7 +14,7 @@ from xdsl.parser import AttrParser
 from xdsl.printer import Printer
 from xdsl.utils.exceptions import VerifyException
 
-from kina.symbolic import Polynomial, Size, parse_size, product
+from kina.symbolic import Polynomial, Size, less, parse_size, product
 
 Shape = tuple[Size, ...]
 
@@ -110,6 +110,11 @@ class DeviceAttr(ParametrizedAttribute):
     """The encoding of a tensor in GPU memory. A tensor with no encoding is on the host."""
 
     name = "kina.device"
+
+
+def index_dtype(count: Size) -> DType:
+    """For positions up to `count`. Vectors of I32 are the quicker, and convert on every target."""
+    return DType.I32 if less(count, DType.I32.integers.stop) else DType.I64
 
 
 def read_size(parser: AttrParser) -> Size:

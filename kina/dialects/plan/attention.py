@@ -3,12 +3,13 @@
 from abc import ABC
 from typing import TYPE_CHECKING
 
-from xdsl.dialects.builtin import ArrayAttr, SymbolRefAttr, UnitAttr, f32, f64, i32
+from xdsl.dialects.builtin import ArrayAttr, SymbolRefAttr, UnitAttr, f32, f64, i32, i64
 from xdsl.ir import Attribute, Region
 from xdsl.irdl import irdl_op_definition, opt_prop_def, region_def
 
+from kina.dialects.kina.attention import position_dtype
 from kina.dialects.kina.base import require
-from kina.dialects.kina.types import Shape
+from kina.dialects.kina.types import DType, Shape
 from kina.dialects.plan.access import AccessOp, var_view_def, view_def
 from kina.dialects.plan.buffers import element_of
 from kina.dialects.plan.scalars import verify_body
@@ -58,7 +59,8 @@ class ScoredOp(AccessOp, ABC):
 
     @property
     def region_arguments(self) -> list[Attribute]:
-        return [self.score_type, i32, i32, *(element_of(view.buffer) for view in self.inputs)]
+        position = i32 if position_dtype(self.score_shape) is DType.I32 else i64
+        return [self.score_type, position, position, *(element_of(x.buffer) for x in self.inputs)]
 
     def verify_views(self) -> None:
         q, k, v = self.q.shape, self.k.shape, self.v.shape

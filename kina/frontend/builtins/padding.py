@@ -43,12 +43,14 @@ def _mode(mode: Arg | None, value: Arg | None) -> str:
 
 
 def _repeated(site: Site, x: Arg, axis: int, before: Size, after: Size, mode: str) -> Var:
-    """Margins of any width, as a look-up of positions that wrap or bounce as often as needed."""
+    """Margins of any width, as a look-up of positions that stop, wrap or bounce at the ends."""
     tensor = expect.tensor(x).type
     size = tensor.shape[axis]
     positions = Tensor(DType.I64, (before + size + after,), tensor.placement)
     index = applied(site, k.SubOp, site.emit(k.IotaOp, tensor=positions, axis=0), before)
-    if mode == "wrap":
+    if mode == "edge":
+        index = applied(site, k.MinimumOp, applied(site, k.MaximumOp, index, 0), size - 1)
+    elif mode == "wrap":
         index = compose.wrapped(site, index, size)
     else:
         period = applied(site, k.MaximumOp, site.full(positions, 2 * (size - 1)), 1)
@@ -81,8 +83,8 @@ def pad(
     if fill is None:
         site.require(empty, maximum(size - 1, -sum(widths)))
     skipped = int(kind == "reflect")
-    fit = (site.ctx.facts.simplifies(size - skipped - width) for width in widths)
-    if kind in ("reflect", "wrap") and not all(fit):
+    runs = (1,) if kind == "edge" else widths
+    if fill is None and not all(site.ctx.facts.simplifies(size - skipped - n) for n in runs):
         return _repeated(site, x, along, *widths, kind)
 
     def run(length: Size, from_start: bool) -> Var:

@@ -65,7 +65,7 @@ def _require_divisor(site: Site, divisor: Operand) -> None:
         if fraction is not None:
             margin = symbolic.maximum(fraction.numerator, -fraction.numerator) - 1
             for skipped in ctx.skipped_if:
-                margin = symbolic.maximum(margin, skipped)
+                margin = margin if skipped is None else symbolic.maximum(margin, skipped)
             message, help = f"this divides by `{divisor}`, which is 0", "divide by a double"
             site.require(lambda: Failure.at(site.span, Code.ARITHMETIC, message, help), margin)
 

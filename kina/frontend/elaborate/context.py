@@ -82,8 +82,8 @@ class Context(ABC):
         """By closure key: a function at its declared types, and its parameters' values."""
         self.facts = Requirements()
         """Of the export that is being elaborated, if it has run-time sizes."""
-        self.skipped_if: list[Size] = []
-        """For each `&&` or `||` in progress, a margin at which a fixed build would skip it."""
+        self.skipped_if: list[Size | None] = []
+        """For each undecided `&&` or `||` in progress, a margin at which it skips, if one tells."""
         self._call_spans: list[Span] = []
         self._free_names: dict[syntax.Node, tuple[str, ...]] = {}
         self._capture_keys: dict[Hashable, int] = {}
@@ -153,6 +153,16 @@ class Context(ABC):
             self.facts, self.specialisations, self.declared = outer
 
     @contextmanager
+    def skipping(self, margin: Size | None) -> Generator[Block]:
+        """A block that a fixed build does not look at if `margin` is 0 or more."""
+        self.skipped_if.append(margin)
+        try:
+            with self.assuming(self.facts), self.new_block() as block:
+                yield block
+        finally:
+            self.skipped_if.pop()
+
+    @contextmanager
     def unobserved(self) -> Generator[None]:
         observer, self.observer = self.observer, None
         try:
@@ -174,6 +184,13 @@ class Context(ABC):
             if self.facts.holds(-margin - 1):
                 raise error
             (diagnostic,) = error.diagnostics
+            if not all(x is not None and self.facts.holds(margin - x) for x in self.skipped_if):
+                message = f"this needs sizes that a call may not have: {diagnostic.message}"
+                help = (
+                    "the right side of `&&` or `||` must fit the sizes at which it is skipped too: "
+                    "bound it with `minimum`, or require those sizes first with `static_assert`"
+                )
+                raise Failure.at(diagnostic.labels[0].span, Code.RUN_TIME_SIZE, message, help)
             message = self.facts.in_users_terms(diagnostic.message)
             where = self._users_line(diagnostic.labels[0].span)
             self.facts.add(Requirement(margin, message, where), zeros)

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import TypeVar
 
 from kina import limits
-from kina.dialects.kina import IfOp, Placement
+from kina.dialects.kina import DType, IfOp, Placement, Tensor
 from kina.frontend.builtins import subscripts
 from kina.frontend.builtins.elementwise import BINARY_OPERATORS, UNARY_OPERATORS, elementwise
 from kina.frontend.builtins.site import Site
 from kina.frontend.diagnostics import Code, Failure
-from kina.frontend.elaborate import calls, expect, formulas, handlers, names, steps
+from kina.frontend.elaborate import calls, expect, formulas, handlers, names, scalars, steps
 from kina.frontend.elaborate import values as v
 from kina.frontend.elaborate.block import Region
 from kina.frontend.elaborate.context import Context, Invocation, Observer
@@ -149,18 +149,27 @@ class Evaluator(Context):
                 return self.call(callee, [left], node.arguments, node.span, scope)
 
     def right(self, node: s.Binary, left: Arg, scope: Scope) -> Arg:
-        """At sizes for which a fixed build skips the right operand, that may divide by 0."""
-        margin = None
-        if node.operator in _DECIDES and isinstance(left.value, v.Formula):
-            margin = formulas.margin_of(self.facts, left.value) if v.is_truth(left.value) else None
-        if margin is None:
+        """At sizes for which a fixed build skips the right operand, it does not run."""
+        condition = left.value
+        if (
+            node.operator not in _DECIDES
+            or isinstance(condition, bool)
+            or not v.is_truth(condition)
+        ):
             return self.argument(node.right, scope)
-        self.skipped_if.append(margin if _DECIDES[node.operator] else -margin - 1)
-        try:
-            with self.assuming(self.facts):
-                return self.argument(node.right, scope)
-        finally:
-            self.skipped_if.pop()
+        margin, skips_if_true = formulas.margin_of(self.facts, condition), _DECIDES[node.operator]
+        with self.skipping(margin if margin is None or skips_if_true else -margin - 1) as block:
+            right = self.argument(node.right, scope)
+        if not block.statements:
+            return right
+        results = v.vars_of(right.value)
+        with self.new_block() as otherwise:
+            zeros = [scalars.full(self, node.span, var.type, 0) for var in results]
+        regions = [Region([], block, results), Region([], otherwise, zeros)]
+        chooser = scalars.full(self, left.span, Tensor(DType.Bool, ()), condition)
+        branches = regions[::-1] if skips_if_true else regions
+        results = self.emit_regions(node.span, IfOp, [chooser], *branches)
+        return Arg(v.with_vars(right.value, results), right.span)
 
     def subscript(self, node: s.Subscript, scope: Scope) -> subscripts.Subscript:
         if isinstance(node, s.OtherAxes):

@@ -4,6 +4,8 @@ Kernels with the same structure share one function, whatever memory they work on
 """
 
 from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from xdsl.context import Context
 from xdsl.dialects.builtin import ModuleOp, StringAttr, SymbolRefAttr
@@ -19,7 +21,7 @@ from kina.dialects.kina.base import SizeAttr
 from kina.dialects.kina.types import SizesAttr
 from kina.dialects.plan import NestOp, View
 from kina.dialects.plan.scalars import body_key
-from kina.symbolic import Polynomial, Size, fixed
+from kina.symbolic import Polynomial, Size, fixed, less
 from kina.targets.cpu.attention.outline import OutlineAttention
 from kina.targets.cpu.entries import argument_type
 from kina.targets.cpu.tile_loops import (
@@ -30,10 +32,44 @@ from kina.targets.cpu.tile_loops import (
     TileLoops,
     arranged,
     emit_loops,
+    without_last_loop,
     without_run_time_sizes,
 )
 from kina.targets.cpu.tiling import Tiling, task_count, tile_rows
 from kina.transforms.plan.rewriting import copy_to_kernel, erase, insert_before, rewrite_steps
+
+
+class _Stage(NamedTuple):
+    """The loops of one nest."""
+
+    loops: TileLoops
+    row: Polynomial | None = None
+    """The run-time length of the axis that its vectors run along, if another axis could serve."""
+    columnar: TileLoops | None = None
+    """The loops for a `row` of 1, as of one token or one example, which would fill one lane."""
+
+
+def _stage(nest: NestOp, loops: TileLoops, tiling: Tiling) -> _Stage:
+    *outer, last = 1, *loops.sizes
+    row = tiling.grid[-1] if last == Given(0) else last
+    if not isinstance(row, Polynomial) or less(1, row) or all(isinstance(n, int) for n in outer):
+        return _Stage(loops)
+    return _Stage(loops, row, without_last_loop(nest, loops, row))
+
+
+def _emit_stage(
+    e: Builder, nest: NestOp, stage: _Stage, arguments: Sequence[SSAValue], sizes: list[Polynomial]
+) -> None:
+    def emit(loops: TileLoops, e: Builder) -> list[SSAValue]:
+        emit_loops(e, nest, loops, arguments, sizes)
+        return []
+
+    if stage.row is None or stage.columnar is None:
+        emit(stage.loops, e)
+        return
+    row = arguments[sizes.index(stage.row) - len(sizes) - 2]
+    e.when(e.compare("eq", row, 1), partial(emit, stage.columnar))
+    e.when(e.compare("ne", row, 1), partial(emit, stage.loops))
 
 
 class _Arguments:
@@ -99,9 +135,9 @@ class OutlineKernel(RewritePattern):
         tiling = tile_rows(nests, op.outer.data)
         _shrink_temporaries(op, tiling)
         arguments = _Arguments(op, tiling)
-        loops = [(nest, arguments.loops_of(nest)) for nest in nests]
+        stages = {nest: _stage(nest, arguments.loops_of(nest), tiling) for nest in nests}
         types = [argument_type(plan.element_of(view.buffer)) for view in arguments.numbers]
-        name, sizes = self._function(types, loops)
+        name, sizes = self._function(types, stages)
         launch = plan.LaunchOp.on(
             list(arguments.numbers),
             kernel=SymbolRefAttr(name),
@@ -121,17 +157,17 @@ class OutlineKernel(RewritePattern):
             erase(nest)
 
     def _function(
-        self, types: list[Attribute], loops: list[tuple[NestOp, TileLoops]]
+        self, types: list[Attribute], stages: dict[NestOp, _Stage]
     ) -> tuple[str, list[Polynomial]]:
         """Its name, and the run-time sizes that it takes after the addresses."""
-        structure, sizes = without_run_time_sizes(tile for _, tile in loops)
+        structure, sizes = without_run_time_sizes(stages.values())
 
         def body(e: Builder, arguments: Sequence[SSAValue]) -> list[SSAValue]:
-            for nest, tile in loops:
-                emit_loops(e, nest, tile, arguments, sizes)
+            for nest, stage in stages.items():
+                _emit_stage(e, nest, stage, arguments, sizes)
             return []
 
-        key = (*types, structure, *((body_key(n.body.block), n.combiners) for n, _ in loops))
+        key = (*types, structure, *((body_key(n.body.block), n.combiners) for n in stages))
         if key not in self._names:
             self._names[key] = name = f"kernel_{len(self._names)}"
             self._module.body.block.add_op(

@@ -19,7 +19,6 @@ from kina.dialects.kina import DType, Placement, Tensor
 from kina.symbolic import at_most, typical
 from kina.transforms.editing import (
     apply_patterns,
-    index_dtype,
     insert_operands,
     insert_results,
     may_be_long,
@@ -67,7 +66,7 @@ class _Updates(NamedTuple):
     def of(op: k.ScatterAddOp, emit: Terms) -> "_Updates":
         count, (height, *row) = Tensor.of(op.index).size, op.type.shape
         indices, rows = emit.term(op.index).reshape((count,)), emit.term(op.updates)
-        numbers = Tensor(index_dtype(count), (count,))
+        numbers = Tensor(k.index_dtype(count), (count,))
         positions = emit(k.IotaOp(numbers, 0))
         if at_most(count * count, height):
             square = (count, count)

@@ -19,7 +19,7 @@ from kina.dialects import plan
 from kina.dialects.builder import INDEX, Builder
 from kina.dialects.plan import NestOp
 from kina.dialects.plan.scalars import evaluate, identity_of
-from kina.symbolic import Polynomial, Size
+from kina.symbolic import Polynomial, Size, divides
 from kina.transforms.plan.fusion.windows import window_axes
 from kina.transforms.to_linalg.builder import identity, indexing_map, iterators
 from kina.transforms.to_linalg.tensors import REASSOCIATE
@@ -139,6 +139,17 @@ def arranged(nest: NestOp, tile: TileLoops) -> TileLoops:
         for n, operand in enumerate(tile.operands)
     )
     return TileLoops(tuple(loop.size for loop in loops), tuple(operands), tile.tables)
+
+
+def without_last_loop(nest: NestOp, tile: TileLoops, length: Polynomial) -> TileLoops:
+    """The loops for calls in which the last one covers an axis whose `length` turns out to be 1."""
+
+    def at_one(size: Size) -> Size:
+        return size // length if divides(length, size) else size
+
+    sizes = (Given(n.which) if isinstance(n, Given) else n for n in tile.sizes[:-1])
+    operands = (x._replace(strides=tuple(map(at_one, x.strides[:-1]))) for x in tile.operands)
+    return arranged(nest, tile._replace(sizes=tuple(sizes), operands=tuple(operands)))
 
 
 def _strided(

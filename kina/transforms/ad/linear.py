@@ -11,7 +11,7 @@ from xdsl.ir import Operation
 from kina.dialects import kina as k
 from kina.symbolic import product
 from kina.transforms.ad.sums import Part, Rows, Window
-from kina.transforms.editing import index_dtype, inverse_permutation
+from kina.transforms.editing import inverse_permutation
 from kina.transforms.terms import Term, where
 
 Transpose = Callable[[Any, int, k.Tensor, Term], Part]
@@ -56,7 +56,7 @@ def _take_along_axis(op: k.TakeAlongAxisOp, position: int, x: k.Tensor, t: Term)
 
         return sum(map(select, range(1, count)), select(0))
 
-    index = index.cast(index_dtype(x.size))
+    index = index.cast(k.index_dtype(x.size))
     flat = index * product(x.shape[axis + 1 :])
     for other in range(x.rank):
         if other != axis:

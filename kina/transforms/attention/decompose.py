@@ -23,7 +23,7 @@ def score_arguments(op: k.ScoredOp, emit: Terms) -> list[Term]:
     """Those of the region `scores`, for all scores at once."""
     scores = op.score_type
     q, keys = (_each_head(emit.term(x), scores) for x in (op.q, op.k))
-    counter = scores.with_dtype(k.DType.I32)
+    counter = scores.with_dtype(k.position_dtype(scores.shape))
     positions = [emit(k.IotaOp(counter, scores.rank - back)) for back in (2, 1)]
     inputs = [emit.term(x).broadcast(scores.shape) for x in op.inputs]
     return [q @ keys.transpose(), *positions, *inputs]

@@ -52,7 +52,7 @@ class ScoreRegion:
         on_path: Collection[Operation] = (),
     ):
         score = _scalar(scores)
-        position = score.with_dtype(k.DType.I32).ir
+        position = score.with_dtype(k.position_dtype(scores.shape)).ir
         self.block = Block(arg_types=[score.ir, position, position])
         self.inputs: list[Indexed] = []
         self._on_path = on_path

@@ -7,7 +7,6 @@ from kina.symbolic import Size, less, product, typical
 from kina.transforms.batching import control
 from kina.transforms.batching.attention import batch_attention
 from kina.transforms.batching.batcher import Batcher, Rule
-from kina.transforms.editing import index_dtype
 from kina.transforms.terms import Term, where
 
 _LEAST_SAVING = 8
@@ -61,7 +60,7 @@ def _check_index(op: k.CheckIndexOp, b: Batcher) -> Term:
 def _flattened(table: Term, index: Term) -> tuple[Term, Term]:
     """The tables of all rows as one, and each row's index into that."""
     tables, length, *row = table.type.shape
-    index = index.cast(index_dtype(tables * length))
+    index = index.cast(k.index_dtype(tables * length))
     starts = index.emit(k.IotaOp(index.type, 0)) * length
     return table.reshape((tables * length, *row)), starts + index
 

@@ -9,7 +9,6 @@ from kina.dialects.kina import DType
 from kina.symbolic import Size, maximum, minimum, typical
 from kina.transforms.decompose.lines import all_of, along, take
 from kina.transforms.decompose.phases import Phases, phases
-from kina.transforms.editing import index_dtype
 from kina.transforms.terms import Term, where
 
 _MOST_SLICES = 8
@@ -63,7 +62,7 @@ def _by_lookup(op: k.OverlapAddOp, x: Term) -> Term:
     axis, stride, dilation = op.axis.data, op.stride.data, op.dilation.data
     (count, size), length = x.type.shape[axis : axis + 2], op.type.shape[axis]
     covering = minimum(count, (size - 1) * dilation // stride + 1)
-    dtype = index_dtype(maximum(length, count * size))
+    dtype = k.index_dtype(maximum(length, count * size))
     by_tap = typical(size) < typical(covering)
     grid = k.Tensor(dtype, (size if by_tap else covering, length), x.type.placement)
     term, position = (x.emit(k.IotaOp(grid, each)) for each in (0, 1))

@@ -23,7 +23,7 @@ from kina.dialects.builder import Builder
 from kina.dialects.kina import DType, Tensor
 from kina.dialects.plan.scalars import identity_of
 from kina.symbolic import Size
-from kina.transforms.editing import index_dtype, inverse_permutation
+from kina.transforms.editing import inverse_permutation
 from kina.transforms.to_linalg import scalars
 from kina.transforms.to_linalg.builder import (
     Axes,
@@ -120,7 +120,7 @@ def _to(b: LinalgBuilder, op: k.ToOp) -> SSAValue:
 
 def _iota(b: LinalgBuilder, op: k.IotaOp) -> SSAValue:
     dtype, axis = op.type.dtype, op.axis.data
-    counter = index_dtype(op.type.shape[axis])
+    counter = k.index_dtype(op.type.shape[axis])
 
     def payload(e: Builder, _: Sequence[SSAValue]) -> SSAValue:
         position = e.convert("index_cast", _position(e, axis), STORED[counter])

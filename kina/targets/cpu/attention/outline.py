@@ -8,7 +8,6 @@ from xdsl.dialects.builtin import (
     ModuleOp,
     SymbolRefAttr,
     f32,
-    i32,
     i64,
 )
 from xdsl.ir import Attribute, Block, Operation, SSAValue
@@ -59,7 +58,8 @@ def _on_a_tile(op: plan.ScoredOp, region: Block, e: Builder, arguments: Sequence
 
     elements = [loops.read(first)]
     for position in Operand(_QUERY, (1, 0), False), Operand(_KEY, (0, 1), False):
-        elements.append(loops.inner.convert("index_cast", loops.read(position), i32))
+        integer = region.arg_types[len(elements)]
+        elements.append(loops.inner.convert("index_cast", loops.read(position), integer))
     elements += map(loops.read, operands[: len(op.inputs)])
     if region is not op.scores.block:
         elements.append(loops.read(second))

@@ -26,8 +26,6 @@ def has_kernel(op: k.ScoredOp) -> bool:
     scores, widths = op.score_type, [k.Tensor.of(x).shape[-1] for x in (op.k, op.v)]
     if scores.dtype is not k.DType.F32 or not is_fixed(widths) or max(widths) > _LONGEST_ROW:
         return False
-    if any(at_most(k.DType.I32.integers.stop, count) for count in scores.shape[-2:]):
-        return False
     if at_most(scores.size, _FEW_SCORES):
         return True
     if at_most(scores.shape[-1], max(_FEW_KEYS, max(widths) // 2)):
