@@ -6,13 +6,14 @@ import os
 import sys
 import tempfile
 import time
+import traceback
 from collections import Counter
 from itertools import islice
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from fuzz import binding, differential, mutations
+from fuzz import binding, caches, differential, mutations
 
 _PROGRAMS_IN_A_BUILD = 100
 _TRIES_FROM_A_SEED = 300
@@ -40,8 +41,19 @@ def _sources(options, counts):
         yield from mutations.check(sources, counts, Path(folder))
 
 
+def _caches(options, counts):
+    seeds = range(options.seed, options.seed + options.count)
+    for start in range(0, len(seeds), _PROGRAMS_IN_A_BUILD):
+        batch = seeds[start : start + _PROGRAMS_IN_A_BUILD]
+        counts["programs"] += len(batch)
+        try:
+            caches.check(batch)
+        except AssertionError as error:
+            yield "".join(traceback.format_exception_only(error))
+
+
 def main():
-    kinds = {"programs": _programs, "sources": _sources}
+    kinds = {"programs": _programs, "sources": _sources, "caches": _caches}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds)
     parser.add_argument("--count", type=int, default=1000)

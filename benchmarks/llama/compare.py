@@ -1,8 +1,9 @@
 """Time Kina beside llama.cpp on a Llama of SmolLM2-135M's sizes, at equal bits for each weight.
 
 `prompt` reads 128 tokens at once, `decode` makes 64 from an empty cache, and `deep` makes 64 after
-1,900. The cache has room for 2,048, in a half type. The engines take turns, and each keeps its best
-round. The weights are random, so this says nothing of values: those are for the tests.
+1,900. `batch` makes 64 for each of eight conversations at once, which have from 0 to 224 so far. A
+cache has room for 2,048, in a half type. The engines take turns, and each keeps its best round. The
+weights are random, so this says nothing of values: those are for the tests.
 """
 
 import argparse

@@ -22,4 +22,13 @@ def prepare(bits, folder):
     shape = W.LAYERS, W.GROUPS, W.CONTEXT, W.HEAD
     cache = {name: W.normal(*shape).astype(ml_dtypes.bfloat16) for name in "kv"}
     out = cache, np.zeros(W.VOCAB, np.float32)
-    return lambda: W.speeds(lambda tokens, start: model.run(weights, cache, tokens, start, out=out))
+    caches = {name: np.stack([x] * len(W.LENGTHS)) for name, x in cache.items()}
+    outs = caches, np.zeros((len(W.LENGTHS), W.VOCAB), np.float32)
+
+    def run(tokens, start):
+        model.run(weights, cache, tokens, start, out=out)
+
+    def run_each(tokens, starts):
+        model.run_each(weights, caches, tokens[:, None], starts, out=outs)
+
+    return lambda: W.speeds(run) | W.batch_speed(run_each)

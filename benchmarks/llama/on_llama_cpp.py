@@ -64,11 +64,36 @@ def load_model(bits, folder):
     return lib.llama_model_load_from_file(bytes(narrow), lib.llama_model_default_params())
 
 
-def time_round(model, fused_attention):
+def new_context(model, fused_attention, conversations=1):
     options = lib.llama_context_default_params()
-    options.n_ctx, options.flash_attn_type = W.CONTEXT, fused_attention
+    options.n_ctx, options.n_seq_max = conversations * W.CONTEXT, conversations
+    options.flash_attn_type = fused_attention
     options.n_threads = options.n_threads_batch = len(os.sched_getaffinity(0))
-    context = lib.llama_init_from_model(model, options)
+    return lib.llama_init_from_model(model, options)
+
+
+def time_batch(model, fused_attention):
+    context = new_context(model, fused_attention, len(W.LENGTHS))
+    batch = lib.llama_batch_init(W.CONTEXT, 0, 1)
+
+    def decode(entries, wants_logits):
+        for n, (conversation, token, position) in enumerate(entries):
+            batch.token[n], batch.pos[n], batch.logits[n] = token, position, wants_logits
+            batch.n_seq_id[n], batch.seq_id[n][0], batch.n_tokens = 1, conversation, n + 1
+        assert lib.llama_decode(context, batch) == 0
+
+    def run_each(tokens, starts):
+        decode(zip(range(len(tokens)), tokens.tolist(), starts.tolist(), strict=True), True)
+
+    decode([(n, 0, at) for n, length in enumerate(W.LENGTHS) for at in range(length)], False)
+    speed = W.batch_speed(run_each)
+    lib.llama_batch_free(batch)
+    lib.llama_free(context)
+    return speed
+
+
+def time_round(model, fused_attention):
+    context = new_context(model, fused_attention)
 
     def run(tokens, start):
         lib.llama_memory_seq_rm(lib.llama_get_memory(context), 0, start, -1)
@@ -86,7 +111,7 @@ def prepare(bits, folder):
     model = load_model(bits, folder)
 
     def best():
-        rounds = [time_round(model, fused) for fused in (0, 1)]
+        rounds = [time_round(model, fused) | time_batch(model, fused) for fused in (0, 1)]
         return {job: max(speeds[job] for speeds in rounds) for job in W.JOBS}
 
     return best

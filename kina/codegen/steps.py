@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, cast
 
-from xdsl.dialects import arith, scf
-from xdsl.dialects.builtin import FileLineColLoc, IntegerAttr
+from xdsl.dialects.builtin import FileLineColLoc
 from xdsl.ir import Block, Operation
 
 from kina.codegen.bodies import Step
@@ -14,9 +13,10 @@ from kina.symbolic import Size, product, typical
 from kina.transforms.plan.estimates import bytes_of, operations
 from kina.transforms.plan.memory.hazards import accesses
 from kina.transforms.plan.memory.updates import LEAST_ELEMENTS
-from kina.transforms.plan.rewriting import enclosing_loops
+from kina.transforms.plan.rewriting import enclosing_loops, is_leaf_copy, iterations_of
 
 WHOLE_CARRY = "(of a whole carry, on every iteration)"
+UNLESS_IN_PLACE = "(skipped when the parameter is also passed as the result)"
 
 _MOST_NAMES = 6
 _PLUMBING = ("constant", "yield", "index_cast", "extsi", "extui", "trunci", "bitcast")
@@ -124,6 +124,9 @@ def _work(op: Operation) -> Work:
         case plan.ScatterAddOp():
             updates = op.updates
             return Work(f"{_sizes(updates.shape)} scatter_add", updates.size, 3 * bytes_of(updates))
+        case plan.CopyOp() if is_leaf_copy(op):
+            summary = f"{_sizes(op.target.shape)} copy {UNLESS_IN_PLACE}"
+            return Work(summary, 0, 2 * bytes_of(op.target))
         case plan.CopyOp() if _copies_a_carry(op):
             summary = f"{_sizes(op.target.shape)} copy {WHOLE_CARRY}"
             return Work(summary, 0, 2 * bytes_of(op.target))
@@ -131,15 +134,6 @@ def _work(op: Operation) -> Work:
             views = cast(plan.AccessOp, op).views
             summary = f"{_sizes(views[-1].shape)} {op.name.removeprefix('plan.')}"
             return Work(summary, 0, sum(map(bytes_of, views)))
-
-
-def _iterations(loop: Operation) -> Size:
-    """A `while` counts as one."""
-    if not isinstance(loop, scf.ForOp):
-        return 1
-    if isinstance(loop.ub.owner, plan.SizeOp):
-        return loop.ub.owner.size.data
-    return cast(IntegerAttr, cast(arith.ConstantOp, loop.ub.owner).value).value.data
 
 
 def is_step(op: Operation) -> bool:
@@ -151,4 +145,4 @@ def is_step(op: Operation) -> bool:
 def describe(op: Operation) -> Step:
     at = op.location
     line = f"{at.filename.data}:{at.line.data}" if isinstance(at, FileLineColLoc) else ""
-    return Step(line, *_work(op), product(map(_iterations, enclosing_loops(op))))
+    return Step(line, *_work(op), product(map(iterations_of, enclosing_loops(op))))

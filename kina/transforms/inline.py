@@ -37,6 +37,12 @@ class CallGraph:
     def callees(self, root: Operation) -> Iterator[FuncOp]:
         return (self.callee(op) for op in root.walk() if isinstance(op, CallOp | k.HandleOp))
 
+    def under_handlers(self) -> set[FuncOp]:
+        """The functions that are differentiated."""
+        ops = (op for function in self.callees_first for op in function.walk())
+        handled = (self.callee(op) for op in ops if isinstance(op, k.HandleOp))
+        return set(reachable(handled, self.callees))
+
     def reached_from(self, root: FuncOp) -> list[FuncOp]:
         """`root`, and each function that a call of it may run."""
         reached = [root]

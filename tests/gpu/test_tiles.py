@@ -146,7 +146,7 @@ def test_a_product_writes_its_slices_into_a_cache():
 
 def test_the_report_says_that_a_call_in_place_skips_a_copy():
     source = "let f = fn(x: tensor<F32, [64, 64]>, y: tensor<F32, [4]>) { (x, -y) } in"
-    assert "copy on the GPU (skipped when the parameter is also" in report("f", source)
+    assert "copy (skipped when the parameter is also" in report("f", source)
 
 
 def ops_named(name, kernel):

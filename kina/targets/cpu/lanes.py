@@ -1,6 +1,6 @@
 """How a vector of a kernel is loaded and stored, for each stride and with or without a mask."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
 from xdsl.dialects import memref, vector
@@ -129,13 +129,22 @@ class Lanes(NamedTuple):
     def _load_each(self, memory: Memory, first: SSAValue, stride: int | SSAValue) -> SSAValue:
         """One lane at a time, which is faster than a gather instruction."""
         e, element = self.e, plan.element_of(memory.view)
-        steps = (
-            lane * stride if isinstance(stride, int) else e("muli", stride, lane)
-            for lane in range(self.width)
-        )
-        places = (e("addi", first, step) for step in steps)
+        places = self._each_place(first, stride)
         lanes = [e.value("memref.load", [memory.cast.source, at], element) for at in places]
         return e.value("vector.from_elements", lanes, vector_of(element, self.width))
+
+    def _store_each(self, value: SSAValue, memory: Memory, at: Sequence[SSAValue]) -> None:
+        """The same, for a scatter instruction."""
+        e, element = self.e, plan.element_of(memory.view)
+        places = self._each_place(self._first(memory, at), memory.stride(len(at) - 1))
+        for lane, place in enumerate(places):
+            number = e.add(vector.ExtractOp(value, [lane], element)).result
+            e.create("memref.store", [number, memory.cast.source, place])
+
+    def _each_place(self, first: SSAValue, stride: int | SSAValue) -> Iterator[SSAValue]:
+        for lane in range(self.width):
+            step = lane * stride if isinstance(stride, int) else self.e("muli", stride, lane)
+            yield self.e("addi", first, step)
 
     def _load_and_shuffle(self, memory: Memory, first: SSAValue, stride: int) -> SSAValue:
         """Every `stride`th element, from whole vectors. The last one ends with the last lane's."""
@@ -159,7 +168,9 @@ class Lanes(NamedTuple):
         return self.e.shuffle(row, row, backwards)
 
     def store(self, value: SSAValue, memory: Memory, at: Sequence[SSAValue]) -> None:
-        if memory.stride(len(at) - 1) != 1:
+        if memory.stride(len(at) - 1) != 1 and self.mask is None:
+            self._store_each(value, memory, at)
+        elif memory.stride(len(at) - 1) != 1:
             where = [memory.cast.source, *self._spread(memory, at), self._enabled()]
             self.e.create("vector.scatter", [*where, value])
         elif self.mask is None:

@@ -6,9 +6,8 @@ The device's arena, constants, flag and report have the four slots after the hos
 from xdsl.dialects.builtin import IntegerAttr
 from xdsl.ir import Attribute, Operation, SSAValue
 
-from kina.codegen.bodies import CompiledBody, Step
+from kina.codegen.bodies import CompiledBody
 from kina.codegen.host_calls import Calls, CopyTable, Frame, unknown
-from kina.codegen.steps import describe
 from kina.codegen.symbols import element_address, load
 from kina.codegen.tables import Place
 from kina.dialects import plan
@@ -27,7 +26,6 @@ _COPIES: dict[tuple[Attribute, Attribute], str] = {
     (plan.DEVICE, plan.HOST): "kina_device_download",
     (plan.DEVICE, plan.DEVICE): "kina_device_copy",
 }
-_ONLY_IF_APART = "on the GPU (skipped when the parameter is also passed as the result)"
 
 
 def _is_check(launch: plan.LaunchOp) -> bool:
@@ -46,7 +44,6 @@ class CudaCalls(Calls):
         self._arena, self._constants, self._flag, self._report = (
             frame.reserve_slot() for _ in range(4)
         )
-        self._copies_of_leaves: set[Step] = set()
         ops = (
             op for op in steps_in(frame.function) if isinstance(op, plan.AccessOp | plan.KernelOp)
         )
@@ -55,13 +52,7 @@ class CudaCalls(Calls):
     def add_needs(self, body: CompiledBody) -> CompiledBody:
         size = self.frame.function.attributes.get(DEVICE_ARENA_ATTRIBUTE)
         arena_bytes = size.value.data if isinstance(size, IntegerAttr) else 0
-        steps = tuple(
-            step._replace(summary=f"{step.summary} {_ONLY_IF_APART}")
-            if step in self._copies_of_leaves
-            else step
-            for step in body.steps
-        )
-        return body._replace(device_arena_bytes=arena_bytes, steps=steps)
+        return body._replace(device_arena_bytes=arena_bytes)
 
     def lower(self, op: Operation, e: Builder) -> None:
         frame = self.frame
@@ -78,8 +69,6 @@ class CudaCalls(Calls):
                 source, target = op.views
                 size = target.size * plan.itemsize(target.buffer)
                 name = _COPIES[plan.space_of(source.buffer), plan.space_of(target.buffer)]
-                if op.placement is Placement.DEVICE and not op.is_transfer:
-                    self._copies_of_leaves.add(describe(op))
                 self._step(e, name, CopyTable(size, frame.place(e, source), frame.place(e, target)))
             case plan.LaunchOp():
                 number = int(op.kernel.string_value().removeprefix(KERNEL_PREFIX))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from xdsl.dialects.builtin import AnyFloat, IntegerAttr, f32, i32, i64
-from xdsl.ir import Block, BlockArgument, Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
@@ -25,6 +25,7 @@ from kina.transforms.plan.rewriting import (
     erase,
     insert_after,
     insert_before,
+    is_leaf_copy,
 )
 
 _LONGEST_FIRST_RUN, _MOST_WAYS = 1024, 32
@@ -43,8 +44,7 @@ class CopyByKernel(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, plan.CopyOp) or op.placement is Placement.HOST or op.is_transfer:
             return
-        are_leaves = all(isinstance(view.buffer, BlockArgument) for view in op.views)
-        if not (are_leaves and op.is_contiguous and op.source.layout == op.target.layout):
+        if not (is_leaf_copy(op) and op.is_contiguous):
             copy_to_kernel(op)
 
 

@@ -44,21 +44,22 @@ class ReverseADPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = CallGraph(op)
+        differentiated = graph.under_handlers()
         # Not xDSL's walker, which would wrap a program's error in a dump of the module.
         for function in graph.callees_first:
-            _expand_transformations(function, graph)
+            _expand_transformations(function, graph, function in differentiated)
         for function in graph.callees_first:
             _inline_marked_regions(function)
 
 
-def _expand_transformations(function: FuncOp, graph: CallGraph) -> None:
+def _expand_transformations(function: FuncOp, graph: CallGraph, differentiated: bool) -> None:
     found = [op for op in function.walk(region_first=True) if isinstance(op, k.HandleOp | k.MapOp)]
     for op in found:
         if isinstance(op, k.HandleOp):
             expand_handler(op, graph)
         else:
             apply_patterns(op.body, [InlineCall(graph), EraseDestructure()])
-            expand_map(op, _results_with_nonlinear_rules(op))
+            expand_map(op, differentiated, _results_with_nonlinear_rules(op))
     if found:
         remove_dead_code(function)
         require_computable(function)

@@ -6,7 +6,8 @@ and is computed once.
 | Module | Holds |
 |---|---|
 | `batcher` | the copying of a block, and what rules are written with |
-| `rules` | the table of each op's rule, and the rules of the ops without regions |
+| `rules` | the table of each op's rule, and most rules of the ops without regions |
+| `indexing` | the rules of the ops that read or write at an index |
 | `control` | the rules of the ops with regions |
 """
 
@@ -28,14 +29,14 @@ from kina.transforms.simplify.dead_code import has_effect
 from kina.transforms.terms import Terms
 
 
-def expand_map(op: k.MapOp, unshared: Iterable[SSAValue] = ()) -> None:
+def expand_map(op: k.MapOp, differentiated: bool, unshared: Iterable[SSAValue] = ()) -> None:
     """`unshared` are values that each row needs its own of, although they are equal."""
     if op.length.data == 0 or k.prints(op):  # a loop prints the rows one by one, in order
         _replace_by_scan(op)
         return
     body = op.body.block
     batched = _dependent_values(op, [*body.args, *unshared])
-    batcher = Batcher(RULES, Terms(op, op.location), op.length.data, batched)
+    batcher = Batcher(RULES, Terms(op, op.location), op.length.data, batched, differentiated)
 
     def all_rows() -> list[SSAValue]:
         return [batcher.batched(end).value for end in batcher.block(body, op.items)]

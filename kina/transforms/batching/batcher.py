@@ -25,6 +25,8 @@ class Batcher:
     size: Size
     """The number of rows."""
     batched_values: set[SSAValue]
+    differentiated: bool
+    """Whether a handler has yet to differentiate what is emitted."""
     copies: dict[SSAValue, SSAValue] = field(default_factory=dict[SSAValue, SSAValue])
     mask: Term | None = None
     """Which rows reach this code, unless all do. At least one does, if the code has an effect."""

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from xdsl.dialects import func, scf
+from xdsl.dialects import arith, func, scf
 from xdsl.dialects.builtin import IntegerAttr, ModuleOp
-from xdsl.ir import Attribute, Block, Operation, SSAValue
+from xdsl.ir import Attribute, Block, BlockArgument, Operation, SSAValue
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import DiagnosticException
@@ -68,6 +68,25 @@ def enclosing_loops(op: Operation) -> Iterator[Operation]:
     while (parent := op.parent_op()) is not None:
         if isinstance(op := parent, LOOPS):
             yield op
+
+
+def iterations_of(loop: Operation) -> Size:
+    """A `while` counts as one."""
+    if not isinstance(loop, scf.ForOp):
+        return 1
+    if isinstance(loop.ub.owner, plan.SizeOp):
+        return loop.ub.owner.size.data
+    return cast(IntegerAttr, cast(arith.ConstantOp, loop.ub.owner).value).value.data
+
+
+def is_leaf_copy(copy: plan.CopyOp) -> bool:
+    """Whether it takes elements of a parameter to the same places in a result like it."""
+    source, target = copy.views
+    old, new = source.buffer, target.buffer
+    if not (isinstance(old, BlockArgument) and isinstance(new, BlockArgument)):
+        return False
+    count = parameter_count(cast(func.FuncOp, old.block.parent_op()))
+    return old.index < count and old.type == new.type and source.layout == target.layout
 
 
 def insert_before(step: Operation, *new: Operation) -> None:

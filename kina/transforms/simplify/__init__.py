@@ -5,8 +5,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.dialects.func import FuncOp
 from xdsl.passes import ModulePass
 
-from kina.dialects import kina as k
-from kina.transforms.editing import apply_patterns, reachable
+from kina.transforms.editing import apply_patterns
 from kina.transforms.inline import CallGraph
 from kina.transforms.simplify import checks, control, elementwise, sorting, unpacking, views
 from kina.transforms.simplify.dead_code import remove_dead_code
@@ -21,8 +20,7 @@ class SimplifyPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         graph = CallGraph(op)
-        handled = (graph.callee(inner) for inner in op.walk() if isinstance(inner, k.HandleOp))
-        reached = set(reachable(handled, graph.callees))
+        reached = graph.under_handlers()
         for function in graph.callees_first:
             if function.is_declaration:
                 continue

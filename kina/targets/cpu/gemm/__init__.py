@@ -86,6 +86,7 @@ def c_defines(target: Processor) -> dict[str, int | str]:
         "KINA_GEMM_MICRO_PANEL_PITCH": tiling.micro_panel_pitch,
         "KINA_GEMM_TILE_MEMBERS": tiles.c_members(),
         "KINA_GEMM_DOT_GROUP": dots.GROUP,
+        "KINA_GEMM_DOT_HEIGHT": dots.height(tiling),
         "KINA_GEMM_DOT_ROWS": dots.MOST_ROWS,
         "KINA_GEMM_BYTE_BLOCK": byte_formats.BLOCK,
     }

@@ -1,6 +1,8 @@
-"""The dot products of one vector with many, for a matrix that is read once along its rows."""
+"""The dot products of a few vectors with many, for a matrix that is read once along its rows."""
 
 from collections.abc import Sequence
+from itertools import pairwise, product
+from typing import NamedTuple
 
 from xdsl.dialects.builtin import i8, i16, i64
 from xdsl.ir import SSAValue
@@ -8,27 +10,43 @@ from xdsl.ir import SSAValue
 from kina.codegen.symbols import POINTER
 from kina.targets.cpu.gemm.arithmetic import add, multiply_add, widen, zeros
 from kina.targets.cpu.gemm.notation import Integer, KernelBuilder, Pointer
+from kina.targets.cpu.gemm.tiling import Tiling
 
 GROUP = 4
 """How many rows are read side by side. Memory is fastest with several streams in flight."""
 
 MOST_ROWS = 6
-"""Of A. With more, tiles are faster."""
+"""Of A. With more, tiles are faster, unless the sums are long."""
 
-_PREFETCH_BYTES = 1024
-"""By itself the processor has too few reads in flight, most of all while it widens them."""
+_SIGNATURE = POINTER, POINTER, POINTER, *[i64] * 7
 
-_SIGNATURE = POINTER, POINTER, i64, i64, i64, POINTER
+
+def height(tiling: Tiling) -> int:
+    """How many rows of A take one turn on a group. Their sums fill half of the registers."""
+    return tiling.target.vector_registers // (2 * GROUP)
 
 
 def emit(e: KernelBuilder) -> None:
+    heights = sorted({1, 2, height(e.tiling)})
     for half in None, *e.tiling.halves:
         name, stored = (f"dots_{half}", i16) if half else ("dots", e.tiling.element)
-        with e.function(name, _SIGNATURE) as ((x, matrix, sums), (stride, count, depth)):
-            # A short group repeats its last row.
-            starts = ((count - 1).at_most(row) * stride for row in range(GROUP))
-            rows = [(matrix.to(i8) + start).to(stored) for start in starts]
-            sums.store(_sum_each(e, _multiply_lanes(e, x, rows, depth, half)))
+        with e.function(name, _SIGNATURE) as ((a, b, sums), integers):
+            a_stride, a_count, b_stride, b_count, depth, ahead, pace = integers
+            # A short group repeats its last row, and so does a short turn.
+            starts = ((b_count - 1).at_most(row) * b_stride for row in range(GROUP))
+            rows = [(b.to(i8) + start).to(stored) for start in starts]
+            for fewer, count in pairwise([0, *heights]):
+                with e.if_(a_count - (fewer + 1), "ult", count - fewer):
+                    xs = [a + (a_count - 1).at_most(row) * a_stride for row in range(count)]
+                    lanes = _multiply_lanes(e, xs, rows, depth, half, _Prefetch(ahead, pace))
+                    sums.store(_sum_each(e, lanes))
+
+
+class _Prefetch(NamedTuple):
+    """In bytes of each row: where it starts, and how far it goes on for each vector read."""
+
+    ahead: Integer
+    pace: Integer
 
 
 def _load(e: KernelBuilder, at: Pointer, mask: SSAValue | None, half: str | None) -> SSAValue:
@@ -36,25 +54,34 @@ def _load(e: KernelBuilder, at: Pointer, mask: SSAValue | None, half: str | None
 
 
 def _multiply_lanes(
-    e: KernelBuilder, x: Pointer, rows: list[Pointer], depth: Integer, half: str | None
+    e: KernelBuilder,
+    xs: list[Pointer],
+    rows: list[Pointer],
+    depth: Integer,
+    half: str | None,
+    prefetch: _Prefetch,
 ) -> Sequence[SSAValue]:
-    """For each row, a vector whose lanes add up to its dot product with `x`."""
+    """For each of `xs` and each row, a vector whose lanes add up to their dot product."""
 
     def add_products(
         k: Integer, sums: Sequence[SSAValue], mask: SSAValue | None = None
     ) -> list[SSAValue]:
-        for row in rows if mask is None else ():
-            ((row + k).to(i8) + _PREFETCH_BYTES).prefetch(level=1)
-        factor, pairs = _load(e, x + k, mask, None), zip(rows, sums, strict=True)
-        return [multiply_add(e, factor, _load(e, row + k, mask, half), old) for row, old in pairs]
+        left = [_load(e, x + k, mask, None) for x in xs]
+        right = [_load(e, row + k, mask, half) for row in rows]
+        terms = zip(product(left, right), sums, strict=True)
+        return [multiply_add(e, *factors, old) for factors, old in terms]
+
+    def add_vector(number: Integer, sums: Sequence[SSAValue]) -> list[SSAValue]:
+        for row in rows:
+            (row.to(i8) + prefetch.ahead + number * prefetch.pace).prefetch(level=1)
+        return add_products(number * lanes, sums)
 
     def add_rest(k: Integer, sums: Sequence[SSAValue]) -> list[SSAValue]:
         return add_products(k, sums, (depth - k).mask(lanes))
 
     lanes = e.tiling.lanes
-    whole = depth.rounded_down(lanes)
-    sums = e.fold(add_products, zeros(e, len(rows)), 0, whole, lanes)
-    return e.fold(add_rest, sums, whole, depth, lanes)
+    sums = e.fold(add_vector, zeros(e, len(xs) * len(rows)), 0, depth // lanes)
+    return e.fold(add_rest, sums, depth.rounded_down(lanes), depth, lanes)
 
 
 def _sum_each(e: KernelBuilder, vectors: Sequence[SSAValue]) -> SSAValue:
@@ -64,8 +91,8 @@ def _sum_each(e: KernelBuilder, vectors: Sequence[SSAValue]) -> SSAValue:
         even, odd = (e.shuffle(left, right, range(first, lanes, 2)) for first in (0, 1))
         return add(e, even, odd)
 
-    width = e.tiling.lanes
-    while len(vectors) * width > GROUP:
+    count, width = len(vectors), e.tiling.lanes
+    while len(vectors) * width > count:
         if len(vectors) == 1:
             vectors = [add_neighbours(vectors[0], vectors[0], width)]
             width //= 2

@@ -15,6 +15,9 @@ enum {
   READ_WORK = 8,
   MAX_DOT_ROWS = KINA_GEMM_DOT_ROWS,
   MIN_DOT_DEPTH = 8,
+  // Long dot products beat packing B for more rows.
+  LONG_DOT_DEPTH = 16 * LANES,
+  MAX_LONG_DOT_ROWS = 4 * DOT_HEIGHT,
   // Of B, for each task that reads it only once. Less would make short streams.
   STREAM_ELEMENTS = 1024 * 1024 / ELEMENT_BYTES,
   MIN_STREAMED_COLUMNS = 512 / ELEMENT_BYTES + 1,
@@ -92,12 +95,17 @@ static void orient(blocking *plan) {
         (block){transposed(work->b), transposed(work->a), transposed(work->c), 1, work->m, work->k};
 }
 
+static bool suits_dots(const block *work) {
+  if (work->b.row_stride != 1 || work->k < MIN_DOT_DEPTH) return false;
+  return work->m <= MAX_DOT_ROWS || (work->m <= MAX_LONG_DOT_ROWS && work->k >= LONG_DOT_DEPTH);
+}
+
 static method choose_method(const blocking *plan) {
   const block *work = &plan->whole;
   if (plan->product->b.storage == STORAGE_PANELS) return PANELS;
   if (IS_PAIRED || !keeps_sums(plan)) return PACKED;
   if (is_tiny(work) && !plan->is_computed) return SCALARS;
-  if (work->m <= MAX_DOT_ROWS && work->b.row_stride == 1 && work->k >= MIN_DOT_DEPTH) return DOTS;
+  if (suits_dots(work)) return DOTS;
   if (work->m > MAX_IN_PLACE_ROWS || work->b.column_stride != 1) return PACKED;
   if (plan->is_computed) return IN_PLACE;
   bool is_large = work->k * work->n * ELEMENT_BYTES > PANELS_BYTES;

@@ -15,6 +15,8 @@ enum {
   // more often.
   MAX_TILE_DEPTH = 2048 / ELEMENT_BYTES,
   MAX_DOT_DEPTH = 4096,
+  // By itself the processor has too few reads in flight, most of all while it widens them.
+  DOT_PREFETCH_BYTES = 1024,
   // The rows of A that are prefetched or packed together.
   STRIP_ROWS = KINA_GEMM_STRIP_ROWS,
   // The fewest rows whose sums hide the latency of a multiply-add.
@@ -113,19 +115,27 @@ static inline void multiply_scalars(const block *work) {
 
 // The columns of a group lie far apart, and the next group takes the neighbour of each. Memory
 // then sees a few long streams, which it serves a third faster than many short ones.
-static void run_dots(dots_kernel *kernel, const block *slab, const char *b, int64_t column_bytes,
-                     bool accumulate) {
+static void run_dots(dots_kernel *kernel, const block *slab, const void *b, int64_t stored_bytes,
+                     int64_t column_stride, bool accumulate) {
+  const int64_t column_bytes = column_stride * stored_bytes;
+  // Rows of A take turns on a group, so that B comes from memory once. If there are several turns,
+  // each prefetches its share of the next group, so that memory is never idle.
+  const int64_t turns = divide_up(slab->m, DOT_HEIGHT);
+  const int64_t pace = divide_up(LANES * stored_bytes, turns), share = slab->k / LANES * pace;
   int64_t groups = divide_up(slab->n, DOT_GROUP), count = divide_up(slab->n, groups);
   for (int64_t first = 0; first < groups; first++) {
     if (first + (count - 1) * groups >= slab->n) count--;
-    // Rows of A take turns on a group, so that B comes from memory once.
-    for (int64_t row = 0; row < slab->m; row++) {
-      element sums[DOT_GROUP];
-      kernel(at(slab->a, row, 0), b + first * column_bytes, groups * column_bytes, count, slab->k,
-             sums);
-      element *c = at(slab->c, row, first);
-      for (int64_t i = 0; i < count; i++, c += groups * slab->c.column_stride)
-        *c = accumulate ? *c + sums[i] : sums[i];
+    int64_t ahead = turns == 1 ? DOT_PREFETCH_BYTES : column_bytes;
+    for (int64_t row = 0; row < slab->m; row += DOT_HEIGHT, ahead += share) {
+      element sums[DOT_HEIGHT][DOT_GROUP];
+      const int64_t height = min(DOT_HEIGHT, slab->m - row);
+      kernel(at(slab->a, row, 0), (const char *)b + first * column_bytes, sums, slab->a.row_stride,
+             height, groups * column_bytes, count, slab->k, ahead, pace);
+      for (int64_t i = 0; i < height; i++) {
+        element *c = at(slab->c, row + i, first);
+        for (int64_t j = 0; j < count; j++, c += groups * slab->c.column_stride)
+          *c = accumulate ? *c + sums[i][j] : sums[i][j];
+      }
     }
   }
 }
@@ -137,8 +147,8 @@ static void multiply_dots(const block *slab, bool accumulate, const workspace *s
     for (int64_t row = 0; row < slab->m; row++)
       for (int64_t k = 0; k < slab->k; k++) *at(dense.a, row, k) = *at(slab->a, row, k);
   }
-  run_dots(TYPED(kina_dots), &dense, (const char *)slab->b.data,
-           slab->b.column_stride * ELEMENT_BYTES, accumulate);
+  run_dots(TYPED(kina_dots), &dense, slab->b.data, ELEMENT_BYTES, slab->b.column_stride,
+           accumulate);
 }
 
 // Memory that will be read soon, as contiguous rows. Each full tile prefetches one line from each

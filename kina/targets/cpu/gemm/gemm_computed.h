@@ -155,7 +155,7 @@ static void multiply_dots_of_operand(operand_block b, const block *slab, bool ac
   if (kernel) {
     int64_t stride = b.stored.row_stride;
     const uint16_t *first = (const uint16_t *)b.stored.data + b.index * stride + b.k;
-    return run_dots(kernel, slab, (const char *)first, stride * sizeof *first, accumulate);
+    return run_dots(kernel, slab, first, sizeof *first, stride, accumulate);
   }
   for (int64_t column = 0; column < slab->n; column += DOT_GROUP)
     for (int64_t k = 0; k < slab->k; k += CHUNK_LENGTH) {

@@ -32,6 +32,7 @@ enum {
   TILE_UNROLL = KINA_GEMM_TILE_UNROLL,
   MICRO_PANEL_PITCH = KINA_GEMM_MICRO_PANEL_PITCH,
   DOT_GROUP = KINA_GEMM_DOT_GROUP,
+  DOT_HEIGHT = KINA_GEMM_DOT_HEIGHT,
 };
 
 // `tiles.py` declares and explains these.
@@ -53,9 +54,11 @@ void TYPED(kina_tile)(const tile *operands, int64_t rows, int64_t vectors);
 // Tiles side by side over B in place. `columns` is a multiple of `TILE_COLUMNS`.
 void TYPED(kina_tiles_across)(const tile *operands, int64_t rows, int64_t columns);
 
-// sums[i] is the dot product of `x` and row i, for at most `DOT_GROUP` rows.
-typedef void dots_kernel(const element *x, const char *rows, int64_t stride_in_bytes, int64_t count,
-                         int64_t depth, element sums[DOT_GROUP]);
+// sums[i][j] is the dot product of row i of `a` and row j of `b`. For each vector of a row of `b`
+// that it reads, it prefetches `pace` bytes further, starting `ahead` bytes past that row's start.
+typedef void dots_kernel(const element *a, const char *b, element sums[DOT_HEIGHT][DOT_GROUP],
+                         int64_t a_stride, int64_t a_count, int64_t b_stride_in_bytes,
+                         int64_t b_count, int64_t depth, int64_t ahead, int64_t pace);
 // For rows of elements, and of each half type.
 dots_kernel TYPED(kina_dots), TYPED(kina_dots_bf16), TYPED(kina_dots_f16);
 

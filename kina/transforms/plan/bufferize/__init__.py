@@ -5,7 +5,7 @@ property that fusion relies on: within a block, a buffer's writes all come befor
 the copies that end a loop's body. `kina-elide-copies` then removes the copies that it safely can.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import cast
 
 from xdsl.context import Context
@@ -44,6 +44,10 @@ from kina.transforms.to_linalg.marks import (
 
 class _Bufferizer(Buffers):
     """Reads the ops of a function in order, and writes what they become into new blocks."""
+
+    def __init__(self, entry: Block):
+        super().__init__(entry)
+        self._scalars: dict[Hashable, Operation] = {}
 
     def convert(self, source: Block, target: Block) -> Sequence[SSAValue]:
         """Converts all but the terminator, and gives that op's operands."""
@@ -91,7 +95,7 @@ class _Bufferizer(Buffers):
                 pass
             case _ if op.dialect_name() == "arith":
                 op.detach()
-                self.block.add_op(op)
+                self._scalar(op)
             case _:
                 raise DiagnosticException(f"cannot bufferize {op.name}")
 
@@ -99,8 +103,20 @@ class _Bufferizer(Buffers):
         source = self.view(op.tensor)
         at = (DynamicOffset(i, s, n) for i, (n, s) in zip(op.indices, source.axes, strict=True))
         element = source._replace(shape=(), strides=(), dynamic=(*source.dynamic, *at))
-        load = self.emit(plan.LoadOp.on(element, results=[op.result.type]))
+        load = plan.LoadOp.on(element, results=[op.result.type])
+        load.location = op.location
         op.result.replace_all_uses_with(load.element)
+        self._scalar(load)
+
+    def _scalar(self, op: Operation) -> None:
+        """Adds it once to a block, so that views at equal indices are seen to be equal."""
+        key = (self.block, op.name, *op.operands, *op.result_types, *op.properties.items())
+        if isinstance(op, arith.ConstantOp) or self._scalars.setdefault(key, op) is op:
+            self.block.add_op(op)
+            return
+        for result, earlier in zip(op.results, self._scalars[key].results, strict=True):
+            result.replace_all_uses_with(earlier)
+        op.erase()
 
     def _updatable(self, op: tensor.InsertSliceOp) -> View:
         """A buffer that holds the destination, and that nothing else reads."""

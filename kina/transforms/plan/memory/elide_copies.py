@@ -20,6 +20,8 @@ from kina.dialects.plan.scalars import is_identity
 from kina.symbolic import typical
 from kina.transforms.plan.memory.hazards import Access, ProgramOrder, accesses, may_overlap
 from kina.transforms.plan.memory.in_place import reuse_old_buffers
+from kina.transforms.plan.memory.leaf_copies import copy_whole_leaves
+from kina.transforms.plan.memory.parts import take_parts_from_copies
 from kina.transforms.plan.rewriting import blocks_in, planned_functions, steps_in
 
 _LEAST_SPLIT = 1 << 12
@@ -148,11 +150,14 @@ class ElideCopiesPass(ModulePass):
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         for function in planned_functions(op):
             _declare_first(function)
+            for block in blocks_in(function):
+                take_parts_from_copies(block)
             order = ProgramOrder(function)
             for block in blocks_in(function):
                 reuse_old_buffers(block, order)
             copies = [copy for copy in reversed(order.start) if isinstance(copy, plan.CopyOp)]
             _elide_all(copies, order)
+            copy_whole_leaves(function, order)
 
 
 def _declare_first(function: func.FuncOp) -> None:

@@ -10,7 +10,7 @@ from xdsl.dialects import arith, func, scf
 from xdsl.ir import Block, Operation, SSAValue
 
 from kina.dialects import plan
-from kina.dialects.plan import Span, View
+from kina.dialects.plan import DynamicOffset, Span, View
 from kina.dialects.reshaping import row_and_column
 from kina.symbolic import Size, at_most, divides
 from kina.transforms.plan.rewriting import LOOPS
@@ -41,29 +41,36 @@ def accesses(buffer: SSAValue) -> list[Access]:
     return [Access(op, operand, op.views[operand]) for op, operand in ops]
 
 
+def _shared_offsets(first: View, second: View) -> list[DynamicOffset]:
+    """The dynamic offsets that move both views equally."""
+    return [d for d in first.dynamic if first.dynamic.count(d) == second.dynamic.count(d) == 1]
+
+
+def _columns(view: View, width: Size, ignoring: Sequence[DynamicOffset]) -> Span:
+    """The columns that `view` touches, if its buffer were a matrix of this width."""
+    _, start = row_and_column(view.offset, width)
+    axes = [*view.axes, *((d.limit, d.stride) for d in view.dynamic if d not in ignoring)]
+    reach = sum((size - 1) * stride for size, stride in axes if not divides(width, stride))
+    return Span(start, start + reach + 1)
+
+
 def may_overlap(first: View, second: View) -> bool:
     """False if two views of one buffer surely share no element, for equal dynamic offsets."""
-    shared = [offset for offset in first.dynamic if offset in second.dynamic]
+    shared = _shared_offsets(first, second)
     one, other = first.span(shared), second.span(shared)
     if at_most(one.stop, other.start) or at_most(other.stop, one.start):
         return False
     if first.dynamic != second.dynamic:
         return True
 
-    def columns(view: View, width: Size) -> Span:
-        """The columns that `view` touches, if its buffer were a matrix of this width."""
-        _, start = row_and_column(view.offset, width)
-        reach = sum((size - 1) * stride for size, stride in view.axes if not divides(width, stride))
-        return Span(start, start + reach + 1)
-
     for width in filter(None, first.strides):
-        for left, right in permutations((columns(first, width), columns(second, width))):
+        for left, right in permutations(_columns(view, width, shared) for view in (first, second)):
             if at_most(left.stop, right.start) and at_most(right.stop, width):
                 return False
     return True
 
 
-def _counts_iterations(index: SSAValue, loop: scf.ForOp) -> bool:
+def counts_iterations(index: SSAValue, loop: scf.ForOp) -> bool:
     """Whether `index` differs on each iteration of `loop`."""
     iteration, owner = loop.body.block.args[0], index.owner
     if isinstance(owner, arith.SubiOp) and isinstance(
@@ -73,15 +80,33 @@ def _counts_iterations(index: SSAValue, loop: scf.ForOp) -> bool:
     return index is iteration
 
 
+def _stay_in_step(first: View, second: View, step: DynamicOffset, loop: scf.ForOp) -> bool:
+    """Whether both views lie within one stride of `step`, wherever that has taken them.
+
+    That may hold only of their columns, as when the loop runs along an inner axis of the buffer.
+    Two elements of different iterations are then less than a row apart, but for whole rows.
+    """
+    shared = _shared_offsets(first, second)
+    fixed = [step, *(offset for offset in shared if not loop.is_ancestor(offset.index_value.owner))]
+
+    def fit(*spans: Span) -> bool:
+        return all(at_most(a.stop - b.start, step.stride) for a in spans for b in spans)
+
+    strides = (*first.strides, *(offset.stride for offset in first.dynamic), *second.strides)
+    return fit(first.span(fixed), second.span(fixed)) or any(
+        fit(_columns(first, width, fixed), _columns(second, width, fixed))
+        for width in filter(None, strides)
+        if at_most(step.limit * step.stride, width)
+    )
+
+
 def _iterations_are_apart(first: View, second: View, loop: Operation) -> bool:
     """Whether no element that one view has on some iteration is in the other on a later one."""
-    if not isinstance(loop, scf.ForOp):
-        return False
-    for offset in first.dynamic:
-        if offset in second.dynamic and _counts_iterations(offset.index_value, loop):
-            spans = first.span([offset]), second.span([offset])
-            return all(at_most(a.stop - b.start, offset.stride) for a in spans for b in spans)
-    return False
+    return isinstance(loop, scf.ForOp) and any(
+        _stay_in_step(first, second, offset, loop)
+        for offset in _shared_offsets(first, second)
+        if counts_iterations(offset.index_value, loop)
+    )
 
 
 def _blocks_around(op: Operation) -> Iterator[Block]:

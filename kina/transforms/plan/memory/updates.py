@@ -44,12 +44,11 @@ def copies_in(op: Operation) -> list[plan.CopyOp]:
     return [step for step in _with_inner_steps(op) if isinstance(step, plan.CopyOp)]
 
 
-def _starts_an_update(op: plan.CopyOp) -> bool:
+def starts_an_update(op: plan.CopyOp) -> bool:
+    """Whether it fills a large new buffer, which other ops then write to."""
     target, size = op.target, op.target.size
     if less(size, LEAST_ELEMENTS) or size != plan.size_of(target.buffer) or op.is_transfer:
         return False
-    if typical(size) < typical(plan.size_of(op.source.buffer)):
-        return False  # a copy of a part cannot replace the whole
     is_new = (
         isinstance(target.buffer.owner, plan.AllocOp) and target.buffer.owner.parent is op.parent
     )
@@ -61,7 +60,9 @@ def updates_in(block: Block) -> Iterator[Update]:
     if block.first_op is None or not any(enclosing_loops(block.first_op)):
         return
     for op in list(block.ops):
-        for copy in filter(_starts_an_update, copies_in(op)):
+        for copy in filter(starts_an_update, copies_in(op)):
+            if typical(copy.source.size) < typical(plan.size_of(copy.source.buffer)):
+                continue  # a copy of a part cannot replace the whole
             # What is made or carried within `op` is a matter for the blocks in there.
             writers = (use.op for use in accesses(copy.source.buffer) if use.is_write)
             if not any(map(op.is_ancestor, (copy.source.buffer.owner, *writers))):
