@@ -13,7 +13,7 @@ from xdsl.ir import Block, SSAValue
 from kina.dialects import kina as k
 from kina.symbolic import Size, less, product, typical
 from kina.transforms.batching.batcher import Batcher
-from kina.transforms.editing import index_dtype, terminator
+from kina.transforms.editing import terminator
 from kina.transforms.terms import Term, where
 
 _LEAST_SAVING = 8
