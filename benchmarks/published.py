@@ -77,8 +77,9 @@ def resnet50(flags: argparse.Namespace) -> Engines:
         images = torch.tensor(pixels).permute(0, 3, 1, 2).contiguous(memory_format=layout)
         return torch.inference_mode()(lambda: peer(images).logits)
 
+    bound = logits.bind(weights)
     return {
-        "Kina": lambda: logits(weights, pixels),
+        "Kina": lambda: bound(pixels),
         "PyTorch": with_torch(torch.contiguous_format),
         "PyTorch with channels last": with_torch(torch.channels_last),
     }

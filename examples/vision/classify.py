@@ -23,9 +23,9 @@ def main() -> None:
     flags = parser.parse_args()
 
     model = resnet.load(flags.source)
-    classify = kina.jit(resnet.SOURCE, placement=flags.placement).classify
-    weights, top = place(model.weights, flags.placement), min(flags.top, len(model.labels))
-    unread = 0
+    network = kina.jit(resnet.SOURCE, placement=flags.placement)
+    classify = network.classify.bind(place(model.weights, flags.placement))
+    top, unread = min(flags.top, len(model.labels)), 0
     for path in flags.images:
         try:
             pixels = place(model.pixels(resnet.open_image(path)), flags.placement)
@@ -35,7 +35,7 @@ def main() -> None:
             command.report(error)
             unread += 1
             continue
-        chances, classes = kina.to_host(classify(weights, pixels, top, model.is_multi_label))
+        chances, classes = kina.to_host(classify(pixels, top, model.is_multi_label))
         if flags.images[1:]:
             print(f"{path}:")
         for chance, index in zip(chances, classes, strict=True):

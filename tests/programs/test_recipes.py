@@ -48,6 +48,16 @@ def cache(module):
     same(y, attention(q[:, 4:], k, v), 1e-4, 1e-6)
 
 
+def conversations(module):
+    w, caches, positions, xs = single(8, 8), single(3, 64, 8), i32([0, 63, 5]), single(3, 1, 8)
+    want = caches.copy()
+    want[range(3), positions] = xs[:, 0] @ w
+    _, y = module.step_each(w, caches, positions, xs, out=(caches, np.empty_like(xs)))
+    same(caches, want, 1e-4, 1e-6)
+    seen = [cache[: position + 1] for cache, position in zip(want, positions, strict=True)]
+    same(y, np.stack([attention(rows[-1:], rows, rows) for rows in seen]), 1e-4, 1e-6)
+
+
 def mixed_precision(module):
     params, x = {"first": single(8, 16) / 4, "second": single(16, 1) / 4}, single(32, 8)
     for _ in range(200):
@@ -78,6 +88,7 @@ CHECKS = {
     "Sequences of any length": any_length,
     "Different lengths in one batch": masks,
     "A KV cache": cache,
+    "Several conversations at once": conversations,
     "Mixed precision": mixed_precision,
     "A gradient for each example": gradient_for_each,
     "An implicit derivative": implicit,
