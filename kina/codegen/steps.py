@@ -64,6 +64,8 @@ def _of_contraction(op: plan.ContractOp) -> Work:
         summary += f" of {' '.join(types)}"
     if op.packed:
         summary += ", packed"
+    if op.direct:
+        summary += ", direct"
     if op.has_epilogue:
         summary += f", then {_names([op.epilogue.block])}"
     return Work(summary, 2 * batch * m * n * k, sum(map(bytes_of, op.views)))

@@ -35,6 +35,7 @@ class Loops(NamedTuple):
 
 _KINDS = {"lhs": (0, 1, 3), "rhs": (0, 3, 2), "inputs": (0, 1, 2), "outputs": (0, 1, 2)}
 """For each named operand, which of `Loops` give the axes of its views."""
+_MARKS = ("packed", "direct")
 
 
 @irdl_op_definition
@@ -56,7 +57,8 @@ class ContractOp(AccessOp):
     leaves out a region that does nothing.
 
     With `packed`, each matrix of `rhs` is stored as the CPU's panels, in the memory that its view
-    covers. Only memory is planned after a contraction is marked so.
+    covers. Only memory is planned after a contraction is marked so. With `direct`, the CPU runs it
+    in a kernel of its own.
     """
 
     name = "plan.contract"
@@ -67,6 +69,7 @@ class ContractOp(AccessOp):
     ranks = prop_def(IntsAttr)
     accumulator = prop_def(Attribute)
     packed = opt_prop_def(UnitAttr)
+    direct = opt_prop_def(UnitAttr)
     lhs_body = region_def("single_block")
     rhs_body = region_def("single_block")
     epilogue = region_def("single_block")
@@ -147,7 +150,7 @@ class ContractOp(AccessOp):
 
     def print(self, printer: Printer) -> None:
         printer.print_string(f" <{', '.join(map(str, self.ranks.data))}> in {self.accumulator}")
-        printer.print_string(" packed" if self.packed else "")
+        printer.print_string("".join(f" {mark}" for mark in _MARKS if mark in self.properties))
         operands = ("lhs",), ("rhs",), ("inputs", "outputs")
         for names, region in zip(operands, self.regions, strict=True):
             self.print_groups(printer, *names)
@@ -160,7 +163,7 @@ class ContractOp(AccessOp):
         ranks = IntsAttr(IntsAttr.parse_parameter(parser))
         parser.parse_keyword("in")
         type = parser.parse_type()
-        packed = UnitAttr() if parser.parse_optional_keyword("packed") else None
+        marks = {mark: UnitAttr() for mark in _MARKS if parser.parse_optional_keyword(mark)}
         groups: list[list[View]] = []
         regions: list[Region] = []
         for name in _KINDS:
@@ -168,5 +171,5 @@ class ContractOp(AccessOp):
             if name != "inputs":
                 regions.append(parser.parse_optional_region() or Region(identity_body(type)))
         op = cls.on(*groups, regions=regions, ranks=ranks, accumulator=type)
-        op.packed = packed
+        op.properties.update(marks)
         return op

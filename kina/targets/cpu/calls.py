@@ -20,7 +20,6 @@ from kina.targets.cpu.checked import CheckedArena
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.direct.blocking import Registers
 from kina.targets.cpu.direct.kernel import DirectProduct
-from kina.targets.cpu.direct.select import is_direct_product
 from kina.targets.cpu.entries import as_memref, entry, operand_types
 from kina.targets.cpu.gemm.calls import ProductCall
 from kina.targets.cpu.small.elements import Cursor
@@ -78,7 +77,7 @@ class CpuCalls(Calls):
                 for alloc in op.temporaries:
                     self._make_local(alloc.buffer)
                 emit_unrolled(e, op, partial(self._cursor, e))
-            case plan.ContractOp() if is_direct_product(op):
+            case plan.ContractOp() if op.direct:
                 registers = Registers(
                     self._processor.vector_bytes, self._processor.vector_registers
                 )

@@ -20,7 +20,6 @@ from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import identity_body, is_identity
 from kina.signature import preparer_of
 from kina.symbolic import Size, at_most, divides, fixed, is_fixed
-from kina.targets.cpu.direct.select import is_direct_product
 from kina.targets.cpu.gemm import dots
 from kina.targets.cpu.gemm.operands import Operand
 from kina.targets.cpu.small.product_shapes import is_small_product
@@ -55,7 +54,7 @@ def _at_start(view: View) -> View:
 
 def _packable(op: Operation, buffer: SSAValue) -> View | None:
     """One `[k, n]` matrix of `buffer`, if `op` only reads those, and would pack them."""
-    if not isinstance(op, ContractOp) or is_small_product(op) or is_direct_product(op):
+    if not isinstance(op, ContractOp) or op.direct or is_small_product(op):
         return None
     a, b = Operand.both(op)
     matrices = b.plain()
@@ -130,6 +129,19 @@ def _rearrange(preparer: FuncOp, result: SSAValue, moves: Sequence[_Move]) -> No
             insert_after(last, plan.KernelOp([nest], 0))
 
 
+def bound_buffers(module: ModuleOp) -> dict[SSAValue, tuple[FuncOp, SSAValue]]:
+    """Each parameter that comes from a handle, with its preparer and the result that it is."""
+    functions = {function.sym_name.data: function for function in planned_functions(module)}
+    return {
+        buffer: (preparer, result)
+        for name, function in functions.items()
+        if (preparer := functions.get(preparer_of(name)))
+        for result, buffer in zip(
+            preparer.args[parameter_count(preparer) :], function.args, strict=False
+        )
+    }
+
+
 @dataclass(frozen=True)
 class LayOutHandlesPass(ModulePass):
     """Pack the matrices of a handle once, as it is made, for the products that read them."""
@@ -139,11 +151,7 @@ class LayOutHandlesPass(ModulePass):
     """Of one row of a panel."""
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        functions = {function.sym_name.data: function for function in planned_functions(op)}
-        for name, function in functions.items():
-            if preparer := functions.get(preparer_of(name)):
-                results = preparer.args[parameter_count(preparer) :]
-                for result, buffer in zip(results, function.args, strict=False):
-                    is_host = plan.placement_of(buffer) is Placement.HOST
-                    if is_host and (moves := _take_copy(buffer) or _pack(buffer, self.panel_bytes)):
-                        _rearrange(preparer, result, moves)
+        for buffer, (preparer, result) in bound_buffers(op).items():
+            is_host = plan.placement_of(buffer) is Placement.HOST
+            if is_host and (moves := _take_copy(buffer) or _pack(buffer, self.panel_bytes)):
+                _rearrange(preparer, result, moves)

@@ -15,7 +15,9 @@ from kina.dialects.kina import Placement
 from kina.dialects.plan import NestOp
 from kina.targets.cpu.attention.select import WidenGradients
 from kina.targets.cpu.direct.blocking import Registers
+from kina.targets.cpu.direct.select import SelectDirectProduct
 from kina.targets.cpu.gemm.select import SelectProduct
+from kina.targets.cpu.handles import bound_buffers
 from kina.targets.cpu.long_reductions import ReduceInBlocks, WidenLongSums
 from kina.transforms.plan.rewriting import insert_before, rewrite_steps
 from kina.transforms.to_linalg.scalars import add
@@ -62,5 +64,6 @@ class SelectKernelsPass(ModulePass):
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
         registers = Registers(self.vector_bytes, self.vector_registers)
-        rewrite_steps(op, [SelectProduct(registers), ScatterRowByRow(), WidenGradients()])
+        rewrite_steps(op, [SelectDirectProduct(registers, bound_buffers(op))])
+        rewrite_steps(op, [SelectProduct(), ScatterRowByRow(), WidenGradients()])
         rewrite_steps(op, [ReduceInBlocks(), WidenLongSums()])

@@ -15,6 +15,8 @@ _MOST_ROWS = 8
 """In a tile. Each has its address in a register."""
 _MOST_BLOCK_ROWS = 60
 """Their sums wait on the stack from one slab to the next."""
+_MOST_SHARED_WEIGHTS = 4
+"""For each element of the other operand and of the result."""
 
 
 class Registers(NamedTuple):
@@ -72,6 +74,16 @@ def _even_out(rows: Size, most: int, least: int) -> int:
     return min(range(most, least - 1, -1), key=lambda size: ceil_div(rows, size) * (size + 0.25))
 
 
+def _shares_rows(op: ContractOp) -> bool:
+    """Whether threads divide the rows, and each reads all the weights, or else the columns.
+
+    Rows are better unless the weights are far larger: a thread has made its rows itself, in the
+    step before, and will read their results in the next.
+    """
+    images = typical(op.lhs[0].footprint) + typical(op.outputs[0].size)
+    return typical(op.rhs[0].footprint) <= _MOST_SHARED_WEIGHTS * images
+
+
 class Blocking(NamedTuple):
     width: int
     """Columns in a panel."""
@@ -89,7 +101,8 @@ class Blocking(NamedTuple):
         tiles = _MOST_BLOCK_ROWS // height
         if isinstance(rows, int):
             count = ceil_div(rows, height)
-            tiles = ceil_div(count, ceil_div(count, tiles))
+            blocks = ceil_div(count, tiles)
+            tiles = ceil_div(count, blocks + (blocks % 2 if _shares_rows(op) else 0))
         return Blocking(width, height, tiles, Slabs.of(op))
 
     @property
@@ -123,7 +136,5 @@ class Grid(NamedTuple):
         row_stride = typical(op.outputs[0].strides[first - 1])
         outer = [a for a in others[:batch_rank] if typical(views[-1].strides[a]) > row_stride]
         inner = [axis for axis in others if axis not in outer]
-        # The larger operand passes through the caches once.
-        is_left_larger = typical(op.lhs[0].footprint) >= typical(op.rhs[0].footprint)
-        order = [*outer, block, *inner] if is_left_larger else [*outer, *inner, block]
+        order = [*outer, block, *inner] if _shares_rows(op) else [*outer, *inner, block]
         return Grid([v.permuted(order) for v in views], order.index(block), order.index(others[-1]))

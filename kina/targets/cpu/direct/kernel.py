@@ -274,9 +274,9 @@ class _Block:
         for number, view in enumerate(self._op.views[2:], 2):
             by = self._structure.views[number]
             if by.column and any(by.rows) and not plan.is_positions(view.buffer):
-                start = self._row_of(e, number, row)
+                start, is_write = self._row_of(e, number, row), number >= self._op.read_count
                 for column in range(0, width, CACHE_LINE_BYTES // plan.itemsize(view.buffer)):
-                    start.moved(e, column).prefetch(e, level=1)
+                    start.moved(e, column).prefetch(e, 1, is_write)
 
     def _finish_row(self, e: Builder, sums: Cursor, row: SSAValue, chunks: Sequence[range]) -> None:
         count, strides = self._structure.input_count, [v.column for v in self._structure.views[2:]]

@@ -1,19 +1,27 @@
 """Which products run as direct convolutions, and the packing of their right operand."""
 
-from xdsl.dialects.builtin import f32, f64
+from collections.abc import Container
+from dataclasses import dataclass
+
+from xdsl.dialects.builtin import UnitAttr, f32, f64
+from xdsl.ir import Operation, SSAValue
+from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
+from kina.dialects.kina import Placement
 from kina.dialects.plan import ContractOp, NestOp
 from kina.dialects.plan.scalars import identity_body, is_identity, replace_body
 from kina.symbolic import at_most, fixed, is_fixed, less, typical
 from kina.targets.cpu.direct.blocking import Registers
 from kina.targets.cpu.gemm.operands import Operand, result_matrix
 from kina.targets.cpu.small.elements import has_bf16
-from kina.targets.cpu.small.product_shapes import are_rows_contiguous
+from kina.targets.cpu.small.product_shapes import are_rows_contiguous, is_small_product
 from kina.transforms.plan.estimates import bytes_of
 from kina.transforms.plan.rewriting import allocate, insert_before
 
 _LEAST_ROWS, _LEAST_COLUMNS = 32, 4
+_LEAST_POINTWISE_ROWS = 1024
+"""With fewer, the result stays in cache for the epilogue of `gemm.c`."""
 _LEAST_WORK = 1 << 18
 """Multiply-adds that repay the time to compile a kernel."""
 _MOST_DEPTH = 1 << 17
@@ -27,8 +35,7 @@ def _is_stored(op: ContractOp) -> bool:
     return is_identity(op.rhs_body.block) and op.rhs[0].strides[-1] == 1
 
 
-def suits_direct_kernel(op: ContractOp) -> bool:
-    """Whether it has windows, or a padded result, and the rest is as the kernel needs it."""
+def _suits_the_kernel(op: ContractOp) -> bool:
     loops = op.loops
     _, m, n, k = loops.sizes
     if op.accumulator not in (f32, f64) or not is_fixed((n, k)) or less(m, _LEAST_ROWS):
@@ -39,18 +46,25 @@ def suits_direct_kernel(op: ContractOp) -> bool:
         return False
     if not is_identity(op.lhs_body.block) or not are_rows_contiguous([*op.inputs, *op.outputs]):
         return False
-    if any(plan.element_of(view.buffer) != op.accumulator for view in op.rhs):
-        return False
+    return all(plan.element_of(view.buffer) == op.accumulator for view in op.rhs)
+
+
+def _has_windows(op: ContractOp) -> bool:
+    """Or a padded result. `gemm.c` would copy either."""
     left, _ = Operand.both(op)
     return not left.plain() or not all(result_matrix(op, view) for view in op.outputs)
 
 
-def is_direct_product(op: ContractOp) -> bool:
-    """As it stands."""
-    return suits_direct_kernel(op) and _is_stored(op)
+def _is_pointwise_layer(op: ContractOp, is_bound: bool) -> bool:
+    """Whether it has so short a sum that its epilogue counts, or weights that come packed."""
+    m = op.loops.sizes[1]
+    if not at_most(_LEAST_ROWS, m) or op.lhs[0].strides[-1] != 1 or is_small_product(op):
+        return False
+    is_cached = typical(bytes_of(op.rhs[0])) <= CACHED_BYTES
+    return is_bound or (op.has_epilogue and is_cached and at_most(_LEAST_POINTWISE_ROWS, m))
 
 
-def pack_right_operand(op: ContractOp, registers: Registers) -> None:
+def _pack_right_operand(op: ContractOp, registers: Registers) -> None:
     """Stores it as panels, each in the order in which it is read, unless it will do as it is."""
     width, columns = registers.panel_width(op), fixed(op.loops.columns[-1])
     has_panels = width < columns and columns % width == 0
@@ -72,3 +86,23 @@ def pack_right_operand(op: ContractOp, registers: Registers) -> None:
     op.rhs = [stored.with_axes((n, strides.get(a, 0)) for a, n in enumerate(views[0].shape))]
     replace_body(op.rhs_body, identity_body(op.accumulator))
     op.merge_loops()
+
+
+@dataclass
+class SelectDirectProduct(RewritePattern):
+    """Marks a contraction `direct`, with a right operand whose rows the kernel can load."""
+
+    registers: Registers
+    bound: Container[SSAValue]
+
+    def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
+        if not isinstance(op, ContractOp) or op.placement is not Placement.HOST:
+            return
+        op.merge_loops()
+        weights = op.rhs[0].buffer
+        is_bound = (
+            weights in self.bound and weights.has_one_use() and is_identity(op.rhs_body.block)
+        )
+        if _suits_the_kernel(op) and (_has_windows(op) or _is_pointwise_layer(op, is_bound)):
+            op.direct = UnitAttr()
+            _pack_right_operand(op, self.registers)

@@ -22,13 +22,15 @@ _ALIGNMENT = 2
 """That of a half type, which may be read in pairs."""
 _ALIGNED, _MASKED_ALIGNED = IntegerAttr(_ALIGNMENT, i64), IntegerAttr(_ALIGNMENT, i32)
 _ONE_INDEX = DenseArrayBase.from_list(i32, [llvm.GEP_USE_SSA_VAL])
-_READ_DATA = {"rw": IntegerAttr(0, i32), "cache": IntegerAttr(1, i32)}
+_DATA_CACHE = 1
 _HIDDEN = 1
 
 
-def prefetch(e: Builder, address: SSAValue, level: int) -> None:
+def prefetch(e: Builder, address: SSAValue, level: int, is_write: bool = False) -> None:
     """Asks for a line to be brought to the cache of that level. It never faults."""
-    e.create("llvm.intr.prefetch", [address], (), hint=IntegerAttr(4 - level, i32), **_READ_DATA)
+    flags = {"rw": int(is_write), "hint": 4 - level, "cache": _DATA_CACHE}
+    properties = {name: IntegerAttr(flag, i32) for name, flag in flags.items()}
+    e.create("llvm.intr.prefetch", [address], (), **properties)
 
 
 @dataclass(frozen=True)

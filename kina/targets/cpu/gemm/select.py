@@ -1,6 +1,5 @@
 """Decides which way round the CPU takes a contraction, and where its sums go."""
 
-from dataclasses import dataclass
 from typing import cast
 
 from xdsl.ir import Operation
@@ -10,8 +9,6 @@ from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.symbolic import Polynomial, Size, at_most, typical
-from kina.targets.cpu.direct.blocking import Registers
-from kina.targets.cpu.direct.select import pack_right_operand, suits_direct_kernel
 from kina.targets.cpu.gemm.byte_formats import byte_operands
 from kina.targets.cpu.gemm.operands import Operand, result_matrix
 from kina.targets.cpu.small.product_shapes import (
@@ -103,22 +100,17 @@ def _keeps_sums_local(op: ContractOp, nest: NestOp) -> bool:
     return is_large and is_thick and not byte_operands(*Operand.both(op))
 
 
-@dataclass
 class SelectProduct(RewritePattern):
     """Leaves a contraction that writes one matrix with contiguous rows.
 
     Any epilogue becomes a nest that follows it in a kernel, and runs on each finished block.
-    A small product keeps its epilogue, and may write in any order. So does a direct one.
+    A small product keeps its epilogue, and may write in any order.
     """
 
-    registers: Registers
-
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if not isinstance(op, ContractOp) or op.placement is not Placement.HOST:
+        if not isinstance(op, ContractOp) or op.placement is not Placement.HOST or op.direct:
             return
         op.merge_loops()
-        if suits_direct_kernel(op):
-            return pack_right_operand(op, self.registers)
         if is_smaller_transposed(op):
             _transpose(op)
         if is_small_product(op):

@@ -61,8 +61,8 @@ class Cursor(NamedTuple):
         lanes = [min(lane, length) for lane in range(lanes_for(length))]
         return row if len(lanes) == length else e.shuffle(row, e.constant(0, type), lanes)
 
-    def prefetch(self, e: Builder, level: int) -> None:
-        prefetch(e, self.start, level)
+    def prefetch(self, e: Builder, level: int, is_write: bool = False) -> None:
+        prefetch(e, self.start, level, is_write)
 
     def store(self, e: Builder, value: SSAValue) -> None:
         e.add(llvm.StoreOp(value, self.start, alignment=self._alignment))
