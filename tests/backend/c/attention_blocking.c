@@ -77,7 +77,7 @@ static void check_splits(const blocking *b) {
 
 static void check_forward(attention_sizes sizes, bool may_stream) {
   blocking b = {0};
-  block_forward(&b, sizes, may_stream);
+  block_forward(&b, sizes, may_stream, any_threads());
   check_tiles(&b);
   check_splits(&b);
   CHECK(may_stream || !b.streams);

@@ -49,8 +49,8 @@ static void exponentiate(progress state, block tile, int64_t rows, int64_t count
     const vector old = AT(state.peak + first), peak = maximum(old, reduce_each(MAXIMUM, each));
     const vector shift = shift_for(peak), shrink = is_first ? splat(1) : exponential(old - shift);
     kina_exponentiate_f32(each, scores, (const float *)&shift, tile.pitch, present, count);
-    for (int64_t i = 0; i < present; i++)
-      if (shrink[i] != 1) scale_row(row_of(state.sums, first + i), state.sums.pitch, shrink[i]);
+    for (int64_t i = 0; !is_first && i < present; i++)  // quicker than a branch for each row
+      scale_row(row_of(state.sums, first + i), state.sums.pitch, shrink[i]);
     AT(state.peak + first) = peak;
     AT(state.total + first) = AT(state.total + first) * shrink + reduce_each(SUM, each);
   }
@@ -142,12 +142,12 @@ static void attend_run(const attention *job, int thread, const active_strip *str
                        span keys) {
   const blocking *b = &job->blocking;
   for (const active_strip *s = strips; s < strips + count; s++) begin(s->state, rows_in(s->rows));
-  for (int64_t first = keys.start; first < keys.stop; first += b->block_keys) {
-    const span loaded = {first, min(first + b->block_keys, keys.stop)};
+  for (span loaded; !is_empty(keys); keys.start = loaded.stop) {
+    loaded = first_piece(keys, b->block_keys);
     if (!b->streams) load_block(job, thread, strips->rows.head, loaded);
     for (const active_strip *s = strips; s < strips + count; s++) {
       const span seen = overlap(s->keys, loaded);
-      if (!is_empty(seen)) attend_tile(job, thread, s, first, seen);
+      if (!is_empty(seen)) attend_tile(job, thread, s, loaded.start, seen);
     }
   }
 }
@@ -160,14 +160,16 @@ static void attend(const attention *job, int thread, active_strip *strips, int64
     strips[i].q = from_row(scratch_of(job, QUERIES, thread), i * b->strip_rows);
     load_strip(job, strips[i].q, &job->table->q, strips[i].rows, b->sizes.key_width);
   }
-  attend_run(job, thread, strips, count, (span){keys.start, min(keys.start + run, keys.stop)});
-  for (int64_t first = keys.start + run; first < keys.stop; first += run) {
+  span piece = first_piece(keys, run);
+  attend_run(job, thread, strips, count, piece);
+  while (piece.stop < keys.stop) {
+    piece = first_piece((span){piece.stop, keys.stop}, run);
     active_strip later[count];
     for (int64_t i = 0; i < count; i++) {
       later[i] = strips[i];
       later[i].state = progress_at(job, b->states + i, thread);
     }
-    attend_run(job, thread, later, count, (span){first, min(first + run, keys.stop)});
+    attend_run(job, thread, later, count, piece);
     for (int64_t i = 0; i < count; i++)
       merge(strips[i].state, later[i].state, rows_in(strips[i].rows));
   }
@@ -242,7 +244,7 @@ void kina_attention(kina_call *call, char **slots, const attention_table *table,
                     region *visible_keys, region *scores) {
   if (table->sizes.groups * table->sizes.heads * table->sizes.queries == 0) return;
   attention job = {slots, table, visible_keys, scores, .weight_scale = 1};
-  block_forward(&job.blocking, table->sizes, table->may_stream);
+  block_forward(&job.blocking, table->sizes, table->may_stream, call->threads);
   allocate_scratch(call, &job, FORWARD_PARTS);
   attend_all(call, &job);
   if (!job.has_overflowed) return;

@@ -2,7 +2,8 @@
 //
 // A group is the heads that share keys and values. Its rows of scores are cut into strips, and its
 // keys into blocks. One strip by one block is a tile, which is all of the scores that ever exists.
-// Every cut is a pure function of the sizes and the mask, so the bits do not depend on the threads.
+// Every cut is a pure function of the sizes and the mask. The count of threads decides only which
+// strips share a task, so the bits do not depend on it.
 #pragma once
 
 #include <stdbool.h>
@@ -16,7 +17,8 @@ enum {
   MOST_LANES = 16,        // sizes that suit the widest vector suit the narrower ones
   BLOCK_BYTES = 1 << 17,  // of one block's keys and values, which stay in the second level of cache
   ENOUGH_TASKS = 32,      // to keep many threads busy
-  TASK_ROWS = 256,        // the most that share one load of each block
+  TASKS_PER_THREAD = 4,
+  TASK_ROWS = 256,  // that share one load of each block, or more if they are narrow
   MOST_STREAMED_ROWS = 8,
   USUAL_RUN = 128,
   DQ_RUN = 1024,  // longer, since a second run costs memory
@@ -67,6 +69,11 @@ static inline span hull(span a, span b) {
   return (span){min(a.start, b.start), max(a.stop, b.stop)};
 }
 
+// The first of `keys`, up to the next multiple of `step`.
+static inline span first_piece(span keys, int64_t step) {
+  return (span){keys.start, min((divide(keys.start, step) + 1) * step, keys.stop)};
+}
+
 // The same queries of one or more heads. Its rows are those of each head in turn.
 typedef struct {
   int64_t head, heads, query, queries;
@@ -90,9 +97,12 @@ static inline int64_t run_length(int64_t terms) {
   return run;
 }
 
+static inline int64_t both_widths(attention_sizes sizes) {
+  return round_up(sizes.key_width, MOST_LANES) + round_up(sizes.value_width, MOST_LANES);
+}
+
 static inline void cut_into_tiles(blocking *b, attention_sizes sizes, bool streams) {
-  const int64_t width =
-      round_up(sizes.key_width, MOST_LANES) + round_up(sizes.value_width, MOST_LANES);
+  const int64_t width = both_widths(sizes);
   const int64_t cached_keys = 64 * min(max(divide(BLOCK_BYTES / sizeof(float) / 64, width), 1), 4);
   b->sizes = sizes, b->streams = streams;
   // Short strips waste less along the edge of a causal mask, and tall ones reuse more.
@@ -122,7 +132,7 @@ static inline strip strip_at(const blocking *b, int64_t group, int64_t index) {
 
 // A task takes some strips of a group through their keys. With too few strips to share among
 // threads, it takes one strip through one split of its keys.
-static inline void block_forward(blocking *b, attention_sizes sizes, bool may_stream) {
+static inline void block_forward(blocking *b, attention_sizes sizes, bool may_stream, int threads) {
   const bool has_whole_vectors = (sizes.key_width | sizes.value_width) % MOST_LANES == 0;
   const bool has_few_rows = sizes.queries * sizes.heads <= MOST_STREAMED_ROWS;
   cut_into_tiles(b, sizes, may_stream && has_whole_vectors && has_few_rows);
@@ -130,8 +140,11 @@ static inline void block_forward(blocking *b, attention_sizes sizes, bool may_st
   const bool is_split = b->strips == 1 || strips < few_tasks;
   b->splits = is_split ? min(divide_up(ENOUGH_TASKS, strips), b->blocks) : 1;
   // Each task loads every block, which is a small cost only beside four strips or so.
-  const int64_t wanted = max(strips / ENOUGH_TASKS, min(strips / few_tasks, 4));
-  b->task_strips = max(min(wanted, min(divide(TASK_ROWS, b->strip_rows), b->strips)), 1);
+  const int64_t tasks = min(ENOUGH_TASKS, TASKS_PER_THREAD * threads);
+  const int64_t wanted = max(divide(strips, tasks), min(strips / few_tasks, 4));
+  const int64_t rows = max(TASK_ROWS, divide(2 * BLOCK_BYTES / sizeof(float), both_widths(sizes)));
+  b->group_tasks = divide_up(b->strips, max(min(wanted, divide(rows, b->strip_rows)), 1));
+  b->task_strips = b->splits > 1 ? 1 : divide_up(b->strips, b->group_tasks);
   b->group_tasks = divide_up(b->strips, b->task_strips);
 
   // After the states of the strips come those of their later runs.

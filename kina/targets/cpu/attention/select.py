@@ -16,7 +16,7 @@ _LONGEST_ROW = 1024
 """Of a key or a value, which bounds the scratch."""
 _FEW_SCORES = 1 << 12
 """Up to this many, the count of steps is what matters."""
-_CACHED_SCORES = 1 << 20
+_CACHED_SCORES = 1 << 15
 """Up to this many, storing the scores is cheaper than working them out twice."""
 _FEW_KEYS = 32
 

@@ -1,19 +1,20 @@
 """How a direct product is cut up. The order of its sums depends only on the sizes of k."""
 
+from functools import partial
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import f64
 
 from kina.dialects.plan import ContractOp, View
 from kina.sizes import ceil_div
-from kina.symbolic import Size, fixed, product, typical
+from kina.symbolic import fixed, product, typical
 from kina.targets.cpu.gemm.tiling import Tiling
 
 _MOST_DEPTH = 512
 """Steps of k in a slab. It stays in the second-level cache, beside the one that is fetched."""
 _MOST_ROWS = 8
 """In a tile. Each has its address in a register."""
-_MOST_BLOCK_ROWS = 60
+_MOST_BLOCK_ROWS = 64
 """Their sums wait on the stack from one slab to the next."""
 _MOST_SHARED_WEIGHTS = 4
 """For each element of the other operand and of the result."""
@@ -37,8 +38,23 @@ class Registers(NamedTuple):
         """Columns in a tile. A width that divides the last axis leaves no ragged panel."""
         lanes, columns = self.lanes(op), fixed(op.loops.columns[-1])
         widest = self.sums // Tiling.rows * lanes
-        even = (width for width in range(widest, lanes, -lanes) if columns % width == 0)
-        return min(next(even, widest), columns)
+        even = [width for width in range(widest, lanes, -lanes) if columns % width == 0]
+        return min(min(even, key=partial(self._time, op), default=widest), columns)
+
+    def tile_height(self, op: ContractOp, width: int) -> int:
+        """One that wastes few rows at the end."""
+        most, rows = (
+            min(self.sums // ceil_div(width, self.lanes(op)), _MOST_ROWS),
+            op.loops.sizes[1],
+        )
+        if not isinstance(rows, int):
+            return most
+        return min(most, most - 1, key=lambda height: ceil_div(rows, height) * (height + 0.25))
+
+    def _time(self, op: ContractOp, width: int) -> float:
+        """For each column. A step of a tile costs about one multiply-add more than it has."""
+        height, vectors = self.tile_height(op, width), width // self.lanes(op)
+        return ceil_div(typical(op.loops.sizes[1]), height) * (height + 1 / vectors)
 
 
 class Slabs(NamedTuple):
@@ -67,13 +83,6 @@ class Slabs(NamedTuple):
         return self.step * fixed(product(self.sizes[self.axis + 1 :]))
 
 
-def _even_out(rows: Size, most: int, least: int) -> int:
-    """A size of tile that wastes few rows at the end."""
-    if not isinstance(rows, int):
-        return most
-    return min(range(most, least - 1, -1), key=lambda size: ceil_div(rows, size) * (size + 0.25))
-
-
 def _shares_rows(op: ContractOp) -> bool:
     """Whether threads divide the rows, and each reads all the weights, or else the columns.
 
@@ -96,8 +105,7 @@ class Blocking(NamedTuple):
     @staticmethod
     def of(op: ContractOp, registers: Registers) -> "Blocking":
         width, rows = registers.panel_width(op), op.loops.sizes[1]
-        tallest = min(registers.sums // ceil_div(width, registers.lanes(op)), _MOST_ROWS)
-        height = _even_out(rows, tallest, tallest - 1)
+        height = registers.tile_height(op, width)
         tiles = _MOST_BLOCK_ROWS // height
         if isinstance(rows, int):
             count = ceil_div(rows, height)

@@ -56,7 +56,7 @@ def _has_windows(op: ContractOp) -> bool:
 
 
 def _is_pointwise_layer(op: ContractOp, is_bound: bool) -> bool:
-    """Whether it has so short a sum that its epilogue counts, or weights that come packed."""
+    """Whether its weights can come packed, or it is tall and has an epilogue."""
     m = op.loops.sizes[1]
     if not at_most(_LEAST_ROWS, m) or op.lhs[0].strides[-1] != 1 or is_small_product(op):
         return False
