@@ -54,26 +54,30 @@ def convolution(x, w, **options):
     return f"nn.conv2d(x, w{written})", lambda x, w: F.conv2d(x, w, **options), args
 
 
-def random_convolution(rng):
+def random_convolution(rng, channels=1):
     def pair(*choices):
         return [rng.choice(choices), rng.choice(choices)]
 
     size, dilation, padding = pair(1, 2, 3, 3, 5), pair(1, 1, 2, 3), pair(0, 1, 2)
     extents = [(n - 1) * d + 1 + rng.randint(0, 9) for n, d in zip(size, dilation, strict=True)]
-    groups, each, out = rng.choice([1, 3]), rng.choice([1, 2, 5]), rng.choice([1, 2])
+    groups = rng.choice([1, 3])
+    each, out = channels * rng.choice([1, 2, 5]), channels * rng.choice([1, 2])
     options = {"stride": pair(1, 1, 2, 3, 4), "padding": padding, "dilation": dilation}
     shapes = (rng.choice([1, 2]), *extents, groups * each), (*size, each, groups * out)
     return convolution(*shapes, groups=groups, **options)
 
 
-def test_random_convolutions_and_their_rewritten_gradients():
+@pytest.mark.parametrize("channels", [1, 40], ids=["a large image", "a large filter"])
+def test_random_convolutions_and_their_rewritten_gradients(channels):
     rng = random.Random(0)
-    check(rewritten, [random_convolution(rng) for _ in range(40)])
+    check(rewritten, [random_convolution(rng, channels) for _ in range(40)])
 
 
 USUAL = [
     ((2, 9, 8, 20), (3, 3, 20, 35), {"padding": 1}),
     ((2, 9, 8, 6), (3, 3, 6, 4), {"stride": 2, "padding": 1}),
+    ((2, 4, 3, 70), (3, 3, 70, 66), {"padding": 1}),
+    ((1, 5, 4, 70), (3, 3, 70, 66), {"stride": 2, "padding": 1}),
     ((1, 8, 8, 6), (1, 1, 6, 4), {"stride": 2}),
     ((2, 7, 9, 6), (2, 3, 3, 4), {"groups": 2, "dilation": (1, 2)}),
     ((2, 7, 9, 10), (2, 3, 5, 4), {"groups": 2, "dilation": (1, 2)}),

@@ -1,5 +1,6 @@
 """Lowers the host's steps to calls into the support code."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from xdsl.dialects import llvm
@@ -27,6 +28,7 @@ from kina.targets.cpu.small.product_shapes import is_small_product
 from kina.targets.cpu.small.products import SmallProduct
 from kina.targets.cpu.small.straight_line import emit_unrolled
 from kina.targets.cpu.tables import LaunchOperand, LaunchTable, SizeOf, Slot
+from kina.targets.cpu.transposition import Transposition
 from kina.transforms.plan.rewriting import enclosing_loops
 
 _INLINE_COPY_BYTES = 64
@@ -73,6 +75,8 @@ class CpuCalls(Calls):
                 frame.check_index(e, op, self._element(e, op.index))
             case plan.CopyOp() if op.is_contiguous:
                 self._copy(e, op)
+            case plan.CopyOp() if transposition := Transposition.of(*op.views):
+                self._transpose(e, transposition)
             case plan.KernelOp() if op.unrolled is not None:
                 for alloc in op.temporaries:
                     self._make_local(alloc.buffer)
@@ -156,13 +160,31 @@ class CpuCalls(Calls):
         frame.run(e, "kina_launch", frame.table(e, table), entry(frame.symbols, e, name))
 
     def _direct_product(self, e: Builder, product: DirectProduct) -> None:
-        frame, (views, *counted) = self.frame, product.grid
-        name, grid = frame.symbols.shared("direct", product.key, product.define), views[0].shape
+        views, *counted = product.grid
+        name = self.frame.symbols.shared("direct", product.key, product.define)
+        self._launch_blocks(e, name, views, counted, product.tasks, product.sizes)
+
+    def _transpose(self, e: Builder, copy: Transposition) -> None:
+        define, rank = partial(copy.define, self._processor.vector_bytes), len(copy.grid[0].shape)
+        name = self.frame.symbols.shared("transpose", copy.key, define)
+        self._launch_blocks(e, name, copy.grid, (rank - 2, rank - 1), copy.tasks)
+
+    def _launch_blocks(
+        self,
+        e: Builder,
+        name: str,
+        views: Sequence[View],
+        counted: Sequence[int],
+        tasks: Size,
+        sizes: Sequence[Size] = (),
+    ) -> None:
+        """One call for each point of the grid, which also gets its place on the `counted` axes."""
+        frame, grid = self.frame, views[0].shape
         operands = [LaunchOperand.of(self._place(e, view), view, len(grid)) for view in views]
         operands += (LaunchOperand.counting(axis, len(grid)) for axis in counted)
-        operands += (LaunchOperand.holding(size, len(grid)) for size in product.sizes)
-        self._is_parallel |= product.tasks != 1
-        table = LaunchTable(grid, operands, tasks=product.tasks)
+        operands += (LaunchOperand.holding(size, len(grid)) for size in sizes)
+        self._is_parallel |= tasks != 1
+        table = LaunchTable(grid, operands, tasks=tasks)
         frame.run(e, "kina_launch", frame.table(e, table), entry(frame.symbols, e, name))
 
     def _kernel(self, e: Builder, kernel: plan.KernelOp, launch: plan.LaunchOp) -> None:

@@ -20,7 +20,7 @@ from kina.dialects.kina import Placement
 from kina.dialects.kina.base import SizeAttr
 from kina.dialects.kina.types import SizesAttr
 from kina.dialects.plan import NestOp, View
-from kina.dialects.plan.scalars import body_key
+from kina.dialects.plan.scalars import body_key, is_identity
 from kina.symbolic import Polynomial, Size, fixed, less
 from kina.targets.cpu.attention.outline import OutlineAttention
 from kina.targets.cpu.entries import argument_type
@@ -36,6 +36,7 @@ from kina.targets.cpu.tile_loops import (
     without_run_time_sizes,
 )
 from kina.targets.cpu.tiling import Tiling, task_count, tile_rows
+from kina.targets.cpu.transposition import Transposition
 from kina.transforms.plan.rewriting import copy_to_kernel, erase, insert_before, rewrite_steps
 
 
@@ -113,10 +114,21 @@ def _shrink_temporaries(kernel: plan.KernelOp, tiling: Tiling) -> None:
         erase(alloc)
 
 
-class StridedCopyToKernel(RewritePattern):
+class SelectCopy(RewritePattern):
+    """Leaves as copies the contiguous ones and the transpositions, which need no linalg."""
+
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
-        if isinstance(op, plan.CopyOp) and op.placement is Placement.HOST and not op.is_contiguous:
-            copy_to_kernel(op)
+        match op:
+            case plan.CopyOp(placement=Placement.HOST):
+                if not op.is_contiguous and not Transposition.of(*op.views):
+                    copy_to_kernel(op)
+            case plan.KernelOp(placement=Placement.HOST, product=None, unrolled=None, nests=[nest]):
+                is_copy = len(nest.inputs) == len(nest.outputs) == 1 and not nest.reduces
+                if is_copy and is_identity(nest.body.block) and Transposition.of(*nest.views):
+                    insert_before(op, plan.CopyOp.on(*nest.views))
+                    erase(op)
+            case _:
+                pass
 
 
 class OutlineKernel(RewritePattern):
@@ -182,4 +194,4 @@ class OutlineKernelsPass(ModulePass):
     name = "kina-outline-kernels"
 
     def apply(self, ctx: Context, op: ModuleOp) -> None:
-        rewrite_steps(op, [StridedCopyToKernel(), OutlineKernel(op), OutlineAttention(op)])
+        rewrite_steps(op, [SelectCopy(), OutlineKernel(op), OutlineAttention(op)])

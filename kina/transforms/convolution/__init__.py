@@ -61,6 +61,9 @@ class _Rewriter:
     def __init__(self, found: TransposedConvolution, axes: Sequence[_Axis]):
         self._found, self._axes = found, axes
         self._emit = Terms(found.last, found.last.location)
+        signal, filter = (k.Tensor.of(each.value) for each in (found.signal, found.filter))
+        self._is_mirrored = typical(signal.size + found.last.type.size) < typical(filter.size)
+        """Whether the signal and the result are flipped, in place of a filter that is larger."""
 
     def result(self) -> Term:
         found = self._found
@@ -95,9 +98,11 @@ class _Rewriter:
             phase, taps = Label(group.width), Label(len(group.taps))
             labels = [*kept[:at], axis.steps, phase, *kept[at + 1 :]]
             if group.taps:
-                windows = _windows(signal, axis, group, taps)
-                weights = _taps(filter, axis, group, taps, phase)
-                parts.append(self._convolve(windows, weights, labels, others))
+                is_mirrored = self._is_mirrored and taps.size > 1
+                windows = _windows(signal, axis, group, taps, is_mirrored)
+                weights = _taps(filter, axis, group, taps, phase, is_mirrored)
+                part = self._convolve(windows, weights, labels, others)
+                parts.append(part.flip(at) if is_mirrored else part)
             else:
                 zeros = signal.term.type.with_shape([label.size for label in labels])
                 parts.append(self._emit.full(zeros, 0))
@@ -114,17 +119,27 @@ def _padded(signal: Labelled, axis: _Axis) -> Labelled:
     return signal._replace(term=padded)
 
 
-def _windows(signal: Labelled, axis: _Axis, group: Phases, taps: Label) -> Labelled:
+def _windows(
+    signal: Labelled, axis: _Axis, group: Phases, taps: Label, is_mirrored: bool
+) -> Labelled:
     count, start = axis.overlap.count, axis.margin + group.windows[0]
     sizes, steps = (axis.steps.size, taps.size), (1, group.windows.step)
-    windows = signal.term.windows(signal.axis(count), start, sizes, steps)
+    term, at = signal.term, signal.axis(count)
+    if is_mirrored:
+        stop = start + axis.steps.size + (taps.size - 1) * group.windows.step
+        term, start = term.flip(at), term.type.shape[at] - stop
+    windows = term.windows(at, start, sizes, steps)
     return signal.relabelled(windows, count, axis.steps, taps)
 
 
-def _taps(filter: Labelled, axis: _Axis, group: Phases, taps: Label, phase: Label) -> Labelled:
+def _taps(
+    filter: Labelled, axis: _Axis, group: Phases, taps: Label, phase: Label, is_mirrored: bool
+) -> Labelled:
     at, sizes = filter.axis(axis.overlap.taps), (taps.size, phase.size)
     chosen = filter.term.windows(at, group.taps[0], sizes, (group.taps.step, 1))
-    return filter.relabelled(chosen.flip(at), axis.overlap.taps, taps, phase)
+    return filter.relabelled(
+        chosen if is_mirrored else chosen.flip(at), axis.overlap.taps, taps, phase
+    )
 
 
 def _rewrite(product: k.MatmulOp | k.MulOp) -> bool:

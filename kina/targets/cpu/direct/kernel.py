@@ -20,7 +20,14 @@ from kina.sizes import CACHE_LINE_BYTES, ceil_div
 from kina.symbolic import Polynomial, Size, fixed, maximum, product, typical
 from kina.targets.cpu.direct.blocking import Blocking, Grid, Registers
 from kina.targets.cpu.direct.select import CACHED_BYTES
-from kina.targets.cpu.small.elements import Cursor, as_row, chunks_of, evaluate_rows, lanes_for
+from kina.targets.cpu.small.elements import (
+    Cursor,
+    as_row,
+    chunks_of,
+    digits_of,
+    evaluate_rows,
+    lanes_for,
+)
 from kina.targets.cpu.tile_loops import without_run_time_sizes
 from kina.targets.cpu.tiling import tasks_for
 from kina.transforms.plan.estimates import bytes_of
@@ -101,14 +108,6 @@ class DirectProduct:
         return define(name, [*types, *[INDEX] * (len(self.sizes) + 4)], body)
 
 
-def _digits(e: Builder, number: SSAValue, sizes: Sequence[SSAValue | int]) -> list[SSAValue]:
-    digits: list[SSAValue] = []
-    for size in reversed(sizes[1:]):
-        digits.append(e("remui", number, size))
-        number = e("divui", number, size)
-    return [number, *reversed(digits)]
-
-
 def _next_digits(
     e: Builder, digits: Sequence[SSAValue], sizes: Sequence[SSAValue | int]
 ) -> list[SSAValue]:
@@ -169,7 +168,7 @@ class _Block:
                 table.moved(e, row).store(e, offset)
             return _next_digits(e, digits, sizes)
 
-        e.loop(self._rows, find, _digits(e, first, sizes))
+        e.loop(self._rows, find, digits_of(e, first, sizes))
 
     def _row_of(self, e: Builder, view: int, row: SSAValue) -> Cursor:
         if not (table := self._offsets.get(self._structure.views[view].rows)):
@@ -232,7 +231,7 @@ class _Block:
     ) -> Sequence[SSAValue]:
         """The sums of one slab. Rows past the block's end repeat its last."""
         (width, height, tiles, slabs), (left, right, *_) = self._blocking, self._structure.views
-        *outer, piece = _digits(e, slab, slabs.counts)
+        *outer, piece = digits_of(e, slab, slabs.counts)
         start = [*outer, e("muli", piece, slabs.step)]
         length = e("minui", e("subi", slabs.sizes[slabs.axis], start[-1]), slabs.step)
         last, column = e("subi", self._rows, 1), self._offset(e, start, left.depth)

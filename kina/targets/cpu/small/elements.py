@@ -91,6 +91,15 @@ def chunks_of(columns: range, lanes: int) -> list[range]:
     return [*chunks, columns] if columns else chunks
 
 
+def digits_of(e: Builder, number: SSAValue, sizes: Sequence[SSAValue | int]) -> list[SSAValue]:
+    """The index along each axis of the element that is `number` in row-major order."""
+    digits: list[SSAValue] = []
+    for size in reversed(sizes[1:]):
+        digits.append(e("remui", number, size))
+        number = e("divui", number, size)
+    return [number, *reversed(digits)]
+
+
 def as_row(e: Builder, value: SSAValue, length: int) -> SSAValue:
     return value if lanes_of(value.type) else e.splat(value, lanes_for(length))
 
