@@ -77,7 +77,6 @@ def compare(name, engines, rounds):
         peer = min(set(best) - {"kina"}, key=lambda engine: best[engine]["step"])
         ratio = best[peer]["step"] / best["kina"]["step"]
         print(f"{name}: kina is {ratio:.2f}x as fast as the fastest peer ({peer})", flush=True)
-    return best
 
 
 def main():
@@ -85,7 +84,6 @@ def main():
     parser.add_argument("names", nargs="*", default=NAMES, help=f"of {', '.join(NAMES)}")
     parser.add_argument("--engines", default="kina,torch,inductor,jax")
     parser.add_argument("--rounds", type=int, default=2)
-    parser.add_argument("--json", type=Path, help="save the results, for chart.py")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if unknown := set(args.names) - set(NAMES):
@@ -93,9 +91,8 @@ def main():
     if args.worker:
         print(json.dumps(measure(args.worker, args.names[0])))
         return
-    results = {name: compare(name, args.engines.split(","), args.rounds) for name in args.names}
-    if args.json:
-        args.json.write_text(json.dumps(results, indent=1))
+    for name in args.names:
+        compare(name, args.engines.split(","), args.rounds)
 
 
 if __name__ == "__main__":
