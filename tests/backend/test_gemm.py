@@ -17,7 +17,7 @@ import pytest
 from backend.random_contractions import any_size
 from kit import command
 
-from kina.backend.native import INCLUDES, CObject, NativeBuild
+from kina.backend.native import ENTRY_OBJECTS, INCLUDES, CObject, NativeBuild
 from kina.backend.toolchain import find_toolchain
 from kina.signature import Status
 from kina.targets.cpu import gemm, processors
@@ -142,10 +142,10 @@ def multiplier(cpu, element, folder):
     if cpu == AVX512_TILES:
         processor = WithWideVectors(*astuple(processor))
         machine = machine._replace(defines=gemm.c_defines(processor))
-    entry = (CObject.of(name, is_baseline=True) for name in ("entry", "workspace"))
     with ThreadPoolExecutor() as executor:
         build = NativeBuild(toolchain, machine, folder, executor)
-        names = build.start([*support_objects(processor, [element]), *entry, CObject.of("checked")])
+        objects = *support_objects(processor, [element]), *ENTRY_OBJECTS, CObject.of("checked")
+        names = build.start(objects)
     sources = Path(__file__).with_name("c") / "run_gemm.c", *(f"{name}.o" for name in names)
     # Without libm, so that a call of `fmaf` fails the link.
     flags = "-shared", "-fPIC", "-pthread", "-Wl,-z,defs", "-DKINA_OK=0", "-I.", *INCLUDES

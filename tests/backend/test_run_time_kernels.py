@@ -12,6 +12,7 @@ from ml_dtypes import bfloat16
 import kina
 from kina.compiler import pipeline
 from kina.dialects.kina import AttentionOp, DType, Tensor
+from kina.frontend import Source, emit_module
 from kina.targets.cpu.description import Processor
 
 F32, F64 = np.float32, np.float64
@@ -111,11 +112,12 @@ def test_products(products, m, k, n):
     same(products(*arguments), (a @ b, h @ b + rows, a @ g.T, h @ g.T + 1))
 
 
-def test_attention_counts_run_time_positions_in_64_bits(emit):
+def test_attention_counts_run_time_positions_in_64_bits():
     """An I32 would wrap at a length that no requirement excludes."""
-    module = emit("""import nn in let f = fn<?t>(x: tensor<F32, [1, 1, t, 4]>) {
+    program = """import nn in let f = fn<?t>(x: tensor<F32, [1, 1, t, 4]>) {
       nn.attention(x, x, x, bias = iota(F32, [t, t], 1))
-    } in""")
+    } in"""
+    module = emit_module(Source("test.kina", program)).module
     pipeline._run(module, pipeline._differentiation_passes(TARGETS))
     (op,) = (op for op in module.walk() if isinstance(op, AttentionOp))
     assert [Tensor.of(x).dtype for x in op.scores.block.args[1:3]] == [DType.I64] * 2
