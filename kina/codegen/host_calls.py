@@ -63,7 +63,10 @@ class Frame:
         """Where each buffer starts. A target adds those that its ops make."""
         self.pointers: dict[SSAValue, SSAValue] = {}
         """The buffers whose addresses LLVM should see, since it can then follow their elements."""
-        self.call, self.slots = (function.body.block.insert_arg(POINTER, n) for n in range(2))
+        # They go last, so that the leaves keep their numbers until they are erased.
+        self.call, self.slots = (
+            function.body.block.insert_arg(POINTER, len(leaves) + n) for n in range(2)
+        )
         self.slot_count = self._reserved = self._next = len(leaves)
         self.arena_slot = self.reserve_slot()
         self.program = SizeProgram(run_time_sizes(function))
@@ -235,7 +238,7 @@ def _lower_function(
         op.result.replace_all_uses_with(frame.size(Builder.before(op), op.size.data))
     for op in *sizes, *reversed(ops):
         erase(op)
-    for leaf in reversed(entry.args[2:]):
+    for leaf in reversed(entry.args[:-2]):
         entry.erase_arg(leaf)
 
     pairs = cast(IntsAttr, function.attributes[SHAREABLE_ATTRIBUTE]).data

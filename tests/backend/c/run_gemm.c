@@ -3,6 +3,7 @@
 #include "product.h"
 
 kina_wrapper kina_run_checked;
+const kina_export kina_exports[1];
 
 static kina_gemm *gemm;
 static const kina_product *product;

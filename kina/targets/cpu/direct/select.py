@@ -55,13 +55,13 @@ def _has_windows(op: ContractOp) -> bool:
     return not left.plain() or not all(result_matrix(op, view) for view in op.outputs)
 
 
-def _is_pointwise_layer(op: ContractOp, is_bound: bool) -> bool:
+def _is_pointwise_layer(op: ContractOp, comes_packed: bool) -> bool:
     """Whether its weights can come packed, or it is tall and has an epilogue."""
     m = op.loops.sizes[1]
     if not at_most(_LEAST_ROWS, m) or op.lhs[0].strides[-1] != 1 or is_small_product(op):
         return False
     is_cached = typical(bytes_of(op.rhs[0])) <= CACHED_BYTES
-    return is_bound or (op.has_epilogue and is_cached and at_most(_LEAST_POINTWISE_ROWS, m))
+    return comes_packed or (op.has_epilogue and is_cached and at_most(_LEAST_POINTWISE_ROWS, m))
 
 
 def _pack_right_operand(op: ContractOp, registers: Registers) -> None:
@@ -95,14 +95,18 @@ class SelectDirectProduct(RewritePattern):
     registers: Registers
     bound: Container[SSAValue]
 
+    def _comes_packed(self, op: ContractOp) -> bool:
+        """Whether a handle can hold the weights as whole panels."""
+        weights, columns = op.rhs[0].buffer, fixed(op.loops.columns[-1])
+        is_own = weights in self.bound and weights.has_one_use() and is_identity(op.rhs_body.block)
+        return is_own and columns % self.registers.panel_width(op) == 0
+
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, ContractOp) or op.placement is not Placement.HOST:
             return
         op.merge_loops()
-        weights = op.rhs[0].buffer
-        is_bound = (
-            weights in self.bound and weights.has_one_use() and is_identity(op.rhs_body.block)
-        )
-        if _suits_the_kernel(op) and (_has_windows(op) or _is_pointwise_layer(op, is_bound)):
+        if _suits_the_kernel(op) and (
+            _has_windows(op) or _is_pointwise_layer(op, self._comes_packed(op))
+        ):
             op.direct = UnitAttr()
             _pack_right_operand(op, self.registers)
