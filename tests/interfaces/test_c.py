@@ -73,7 +73,7 @@ def test_a_library_needs_only_libc_and_shows_only_its_interface(built):
     assert needed and all(re.match(r"lib(c|m|pthread|dl)\.so|ld-linux", name) for name in needed)
     symbols = command("nm", "-D", "--defined-only", built / "libguest.so").stdout.split()[2::3]
     others = {name for name in symbols if not name.startswith("guest_")}
-    assert others == {"kina_signatures", "kina_python"} and len(symbols) == 15
+    assert others == {"kina_signatures", "kina_python"} and len(symbols) == 16
 
 
 def test_two_libraries_link_statically_into_one_program(tmp_path):

@@ -23,7 +23,7 @@ from kina.codegen.steps import WHOLE_CARRY
 from kina.compiler.cached import new_request
 from kina.compiler.stages import compiling
 from kina.transforms.ad import undo
-from kina.transforms.batching import rules
+from kina.transforms.batching import indexing
 
 ROW, COLUMN, SCATTER = WRITES["row"], WRITES["column"], WRITES["scatter"]
 CASES = {
@@ -45,7 +45,7 @@ def arguments(seed=0):
 def with_whole_carries(source):
     """The program on the evaluator, with a gradient that undoes nothing."""
     with pytest.MonkeyPatch.context() as patch:
-        for module in undo, rules:
+        for module in undo, indexing:
             patch.setattr(module, "_LEAST_SAVING", math.inf)
         return kina.compile_source(source, trap_nan=True)
 

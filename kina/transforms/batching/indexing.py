@@ -57,14 +57,17 @@ def _read_along(b: Batcher, x: SSAValue, axis: int, index: Term) -> Term:
     table = b.copy(x)
     if not b.is_batched(x):
         rows = b.isolated(b.emit(k.GatherOp(table.move_axis(axis, 0).value, index.value)))
-    elif not b.differentiated and (axis or _lies_in_another(x)):
-        shape = table.type.with_size(axis + 1, index.type.shape[1]).shape
+        return rows.move_axis(1, axis + 1)
+    count = index.type.shape[1]
+    shape = table.type.with_size(axis + 1, count).shape
+    if not b.differentiated and (axis or _lies_in_another(x)):
         others = [other for other in range(1, len(shape)) if other != axis + 1]
         return b.emit(k.TakeAlongAxisOp(table.value, index.spread(others, shape).value, axis + 1))
-    else:
-        table, index = _flattened(table.move_axis(axis + 1, 1), index)
-        rows = b.emit(k.GatherOp(table.value, index.value))
-    return rows.move_axis(1, axis + 1)
+    # Each position before `axis` is a table of its own, since moving that axis would copy them all.
+    tables = product(shape[: axis + 1])
+    index = index.spread(range(1, axis + 1), shape[: axis + 2]).reshape((tables, count))
+    table, index = _flattened(table.reshape((tables, *table.type.shape[axis + 1 :])), index)
+    return b.emit(k.GatherOp(table.value, index.value)).reshape(shape)
 
 
 def batch_gather(op: k.GatherOp, b: Batcher) -> Term:

@@ -3,6 +3,7 @@
 from xdsl.ir import Operation
 
 from kina.dialects import kina as k
+from kina.symbolic import typical
 from kina.transforms.batching import control, indexing
 from kina.transforms.batching.attention import batch_attention
 from kina.transforms.batching.batcher import Batcher, Rule
@@ -33,9 +34,11 @@ def _matmul(op: k.MatmulOp, b: Batcher) -> Term:
     lhs, rhs = b.copy(op.lhs), b.copy(op.rhs)
     if not b.is_batched(op.rhs):
         return _times_shared(b, lhs, rhs)
-    if not b.is_batched(op.lhs):
+    m, n = op.type.shape[-2:]
+    # Stacking right operands transposes them, which only a larger left one repays.
+    if not b.is_batched(op.lhs) and typical(m) >= typical(n):
         return _times_shared(b, rhs.transpose(), lhs.transpose()).transpose()
-    return lhs @ rhs
+    return b.batched(op.lhs) @ rhs
 
 
 def _times_shared(b: Batcher, lhs: Term, rhs: Term) -> Term:
