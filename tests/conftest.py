@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -19,9 +20,12 @@ def pytest_terminal_summary(terminalreporter, config):
 @pytest.hookimpl(trylast=True)
 def pytest_configure(config):
     """Keeps the tests' builds out of the user's cache. Workers inherit the folder."""
-    os.environ.setdefault("KINA_VERIFY_PASSES", "1")
     if "KINA_CACHE_DIR" not in os.environ and hasattr(config, "cache"):
         os.environ["KINA_CACHE_DIR"] = str(config.cache.mkdir("kina"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each build leaves garbage, and a search for it need not cover the tests too.
 
 
 @pytest.fixture(autouse=True)

@@ -38,7 +38,7 @@ class Case(NamedTuple):
     arguments: dict[str, np.ndarray]
     expected: Callable[[], np.ndarray]
     kind: str | None = None
-    """The GEMM that an AVX-512 build calls."""
+    """The GEMM that an AVX-512 build calls, unless it makes a kernel for the product."""
 
     def source(self, name):
         return f"let {name} = fn({signature(self.arguments)}) {{ {self.body} }} in\n"
@@ -179,11 +179,11 @@ def scaled_bytes():
         yield Case(body, {"x": x, "q": q, "s": s}, lambda x=x, w=w: (x @ w).astype(F32), "f32")
 
 
-def convolution(channels, stride):
+def convolution(channels, stride, kind):
     x, w = small(F32, 2, 19, 17, channels), small(F32, 3, 3, channels, 20)
     patches = sliding_window_view(x, (3, 3), (1, 2))[:, ::stride, ::stride]
     ct, conv = small(F32, *patches.shape[:3], 20), f"nn.conv2d(x, w, stride = {stride})"
-    yield Case(conv, {"x": x, "w": w}, lambda: np.einsum("nhwcij,ijco->nhwo", patches, w), "f32")
+    yield Case(conv, {"x": x, "w": w}, lambda: np.einsum("nhwcij,ijco->nhwo", patches, w), kind)
     yield Case(
         f"let (_, g) = handle (fn(w) {{ {conv} }})(w) with reverseMode(ct) in g",
         {"x": x, "w": w, "ct": ct},
@@ -208,8 +208,8 @@ CASES = [
     *halves(),
     *integers(),
     *scaled_bytes(),
-    *convolution(3, 2),
-    *convolution(24, 1),
+    *convolution(3, 2, "f32"),
+    *convolution(24, 1, None),
     epilogue(3, 20, 7, 34),
     epilogue(2, 400, 9, 150),
     epilogue(1, 40, 2100, 100),

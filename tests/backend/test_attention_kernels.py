@@ -46,7 +46,7 @@ class Case(NamedTuple):
         return {
             name: np.array(rng.standard_normal(x), self.dtype).astype(dtype or self.dtype)
             if isinstance(x, tuple)
-            else x
+            else x.copy()
             for name, x in given.items()
         }
 

@@ -63,5 +63,5 @@ def test_each_product_takes_the_narrowest_kernels_and_copies_no_operand():
         bodies = re.split(r"func\.func (?:\w+ )?@kina_body_", compilation.emit("linalg"))[1:]
     for case, body in zip(CASES, bodies, strict=True):
         body = body.partition("func.func")[0]
-        assert re.findall(r"@kina_gemm_(\w+)", body) == [case.kind], case.source("f")
-        assert "@kina_launch" not in body, case.source("f")
+        steps = re.findall(r"@kina_gemm_(\w+)|@kina_launch", body)
+        assert steps == [case.kind or ""], case.source("f")

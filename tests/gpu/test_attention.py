@@ -14,7 +14,7 @@ from gpu.sampling import all_or_sample
 
 SLOW = {"several blocks and rounds", "summed gradients", "many groups"}
 """They are for the CPU's threads, and long for the emulator."""
-SAMPLE = ["bf16", "bf16 cache", "a row that is only very low"]
+SAMPLE = ["bf16", "first token", "bf16 cache", "a row that is only very low"]
 NAMES = all_or_sample((name for name in host.CASES if name not in SLOW), SAMPLE)
 EXPORTS = {name: f"p{n}" for n, name in enumerate(host.CASES)}
 LONGER = host.Case(host.CAUSAL, (2, 2, 150, 64), (2, 1, 170, 64), dtype=bfloat16)

@@ -44,7 +44,7 @@ def test_random_programs(monkeypatch, tmp_path, tiles, number):
             return None
 
     monkeypatch.setattr(differential, "build", keep_binary)
-    monkeypatch.setattr(differential, "_call", call)
+    monkeypatch.setattr(differential, "call", call)
     counts = Counter()
     with emulating(tiles) as builds:
         failures = differential.check(

@@ -11,8 +11,7 @@ from kina.transforms.ad.derivatives import BINARY, UNARY
 
 @pytest.mark.parametrize("name", sweep.CASES)
 @pytest.mark.parametrize("T", sweep.DTYPES)
-def test_every_exponent_to_second_order(name, T, monkeypatch):
-    monkeypatch.delenv("KINA_VERIFY_PASSES", raising=False)  # slow, and the op table covers it
+def test_every_exponent_to_second_order(name, T):
     for order, errors in enumerate(sweep.measure(name, T, 4096)):
         assert errors.kina <= max(4, 2 * errors.pytorch), (order, errors)
         # PyTorch's worst is often an overflow, which would excuse anything.

@@ -16,13 +16,13 @@ from kina.transforms.batching import rules as batching_rules
 
 # These are gone before a derivative or a `map` around them is expanded, or give no value.
 EXPANDED_FIRST = (k.HandleOp, k.MapOp, k.DestructureOp, k.YieldOp, k.PrintOp)
-WITHOUT_OPERANDS = (k.LiteralOp, k.IotaOp)
+WITHOUT_OPERANDS = (k.LiteralOp, k.IotaOp, k.SizeOp)
 NEVER_FLOATING = (
     *(k.ComparisonOp, k.NotOp, k.AndOp, k.OrOp, k.ArgmaxOp, k.ArgsortOp, k.CheckIndexOp),
     *(k.BitAndOp, k.BitOrOp, k.BitXorOp, k.ShiftLeftOp, k.ShiftRightOp),
 )
-# Handlers, `print`, moves between placements and fused attention have test files of their own.
-TESTED_ELSEWHERE = (k.HandleOp, k.PrintOp, k.ToOp, k.ScoredOp)
+# Handlers, `print`, moves, fused attention and run-time sizes have test files of their own.
+TESTED_ELSEWHERE = (k.HandleOp, k.PrintOp, k.ToOp, k.ScoredOp, k.SizeOp)
 
 
 def ops_but(*families):

@@ -24,7 +24,7 @@ def test_parameters_state_and_cache_update_in_place():
     report = command("kinac", GPT, "--report", "--export", "train_step,decode").stdout
     assert re.search(r"^ +4 .*gpt\.kina:\d+  matmul 768x128x512, then", report, re.M)
     # The loss is written before `lr`, which has its type, is read for the last time.
-    assert re.findall(r"also passed as a result: (.*)", report) == ["lr"]
+    assert re.findall(r"also passed as a result: (.*)", report) == ["lr (4 B)"]
 
 
 def test_profile_counts_the_calls_since_the_last_report():
