@@ -188,7 +188,7 @@ def convolution(channels, stride, kind):
         f"let (_, g) = handle (fn(w) {{ {conv} }})(w) with reverseMode(ct) in g",
         {"x": x, "w": w, "ct": ct},
         lambda: np.einsum("nhwcij,nhwo->ijco", patches, ct),
-        "f32",
+        kind,
     )
 
 
