@@ -192,16 +192,16 @@ def convolution(channels, stride, kind):
     )
 
 
-def epilogue(batch, m, k, n):
-    a, b, c = small(F32, batch, m, k), small(F32, batch, k, n), small(F32, n // 2)
-    body = f"a.matmul(b).reshape([{batch}, {m}, 2, -1]).transpose([2, 1, 0, 3])"
+def epilogue(dtype, kind, batch, m, k, n):
+    a, b, c = small(dtype, batch, m, k), small(F32, batch, k, n), small(F32, n // 2)
+    body = f"a.cast(F32).matmul(b).reshape([{batch}, {m}, 2, -1]).transpose([2, 1, 0, 3])"
     body = f"let y = {body} in (y + c.broadcast(shape(y)) + iota(F32, shape(y), 1)).cast(F16)"
 
     def expected():
         y = (a @ b).reshape(batch, m, 2, -1).transpose(2, 1, 0, 3)
         return (y + c + np.arange(m, dtype=F32)[:, None, None]).astype(F16)
 
-    return Case(body, {"a": a, "b": b, "c": c}, expected, "f32")
+    return Case(body, {"a": a, "b": b, "c": c}, expected, kind)
 
 
 CASES = [
@@ -210,8 +210,9 @@ CASES = [
     *scaled_bytes(),
     *convolution(3, 2, "f32"),
     *convolution(24, 1, None),
-    epilogue(3, 20, 7, 34),
-    epilogue(2, 400, 9, 150),
-    epilogue(1, 40, 2100, 100),
+    epilogue(F32, "f32", 3, 20, 7, 34),
+    epilogue(F16, "f32", 2, 400, 9, 150),
+    epilogue(F16, "f32", 1, 40, 2100, 100),
+    epilogue(F32, None, 2, 40, 600, 150),
 ]
 SOURCE = PRELUDE + "".join(case.source(f"p{number}") for number, case in enumerate(CASES))
