@@ -28,6 +28,10 @@ def pytest_collection_finish():
     gc.freeze()  # Each build leaves garbage, and a search for it need not cover the tests too.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     kit.normal.rng = np.random.default_rng(0)

@@ -45,7 +45,7 @@ def function(
     """
     request = new_request(path_of(path, "function").absolute(), defines, [name])
     outline, files = load_outline(request)
-    parameters, is_fully_annotated = outline.get(name, Declaration([], True))
+    parameters, is_fully_annotated, _ = outline.get(name, Declaration([], True))
     if not is_fully_annotated or any(parameter.marked for parameter in parameters):
         return _SpecialisingFunction(request, files, name, parameters)
     return _ExportedFunction(request, files)
