@@ -17,7 +17,7 @@ def zeros(tree: Any) -> Any:
     """Arrays for a parameter or a result of a compiled function."""
     if isinstance(tree, kina.TensorType):
         dtype = {"F32": np.float32, "F64": np.float64, "I32": np.int32}[tree.dtype]
-        return place(np.zeros(tree.shape, dtype), tree.placement)
+        return place(np.zeros(tree.fixed_shape, dtype), tree.placement)
     if hasattr(tree, "keys"):
         return {name: zeros(child) for name, child in tree.items()}
     return tuple(map(zeros, tree))

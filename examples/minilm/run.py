@@ -61,7 +61,7 @@ def tune(flags: argparse.Namespace) -> None:
     program, random = kina.jit(HERE / "embed.kina"), np.random.default_rng(0)
     state = program.start(weights)
     for step in range(flags.steps):  # One build serves every count of sentences and every length.
-        chosen = random.permutation(len(pairs))[:BATCH_PAIRS]
+        chosen: list[int] = random.permutation(len(pairs))[:BATCH_PAIRS].tolist()
         batch = tokenize(tokenizer, [sentence for index in chosen for sentence in pairs[index]])
         weights, state, loss = program.step(weights, state, batch, flags.rate)
         print(f"step {step + 1} loss {loss:.4f}", flush=True)

@@ -93,7 +93,7 @@ def _place_of(tensor: Any) -> Hashable:
         return tensor.data_ptr(), tensor.stride()
     if hasattr(tensor, "__array_interface__") and not isinstance(tensor, np.generic):
         return tensor.__array_interface__["data"][0], tensor.strides
-    return id(tensor)
+    return id(cast(object, tensor))
 
 
 class _Splitter:
@@ -140,6 +140,7 @@ class _Splitter:
         return array
 
     def _children(self, tree: object, names: dict[str, Names], path: str) -> dict[str, Array]:
+        keys: dict[Any, str]
         if isinstance(tree, tuple):
             children = dict(enumerate(cast(Sequence[object], tree)))
             keys = {index: str(index) for index in children if str(index) in names}

@@ -51,7 +51,7 @@ class _Stage(NamedTuple):
 
 
 def _stage(nest: NestOp, loops: TileLoops, tiling: Tiling) -> _Stage:
-    *outer, last = 1, *loops.sizes
+    outer, last = loops.sizes[:-1], loops.sizes[-1] if loops.sizes else 1
     row = tiling.grid[-1] if last == Given(0) else last
     if not isinstance(row, Polynomial) or less(1, row) or all(isinstance(n, int) for n in outer):
         return _Stage(loops)

@@ -150,7 +150,7 @@ def _transposed(e: Builder, rows: Sequence[SSAValue], width: int) -> list[SSAVal
     size, lanes = lanes_for(max(len(rows), width)), lanes_for(width)
     if lanes < size:
         rows = [e.shuffle(row, row, [lane % lanes for lane in range(size)]) for row in rows]
-    square = [*rows, *rows[-1:] * (size - len(rows))]
+    square = [*rows, *[rows[-1]] * (size - len(rows))]
     for step in (1 << bit for bit in range(size.bit_length() - 1)):
         low = [size + lane - step if lane & step else lane for lane in range(size)]
         high = [size + lane if lane & step else lane + step for lane in range(size)]

@@ -127,8 +127,9 @@ class WindowVectorizer(VectorBody):
         """Equal for two accesses of one vector."""
         loops = self._across_windows, self._unrolled
         by_window, by_tap = (0 if loop is None else memory.stride(loop) for loop in loops)
-        is_known = isinstance(by_window, int) and isinstance(by_tap, int)
-        return window * by_window + tap * by_tap if is_known else (window, tap)
+        if isinstance(by_window, int) and isinstance(by_tap, int):
+            return window * by_window + tap * by_tap
+        return window, tap
 
     def _row_of_taps(
         self, lanes: Lanes, windows: Sequence[Point], totals: Sequence[SSAValue]

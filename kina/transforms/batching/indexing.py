@@ -156,7 +156,7 @@ def batch_update_slice(op: k.UpdateSliceOp, b: Batcher) -> Term:
     axis, start = op.axis.data, b.copy(op.start)
     size = k.Tensor.of(op.update).shape[axis]
     if b.is_batched(op.start) and size != 0 and _repays_a_loop(op, b):
-        return _row_by_row(b, op, lambda x, at, update: x.update_slice(axis, at.value, update))
+        return _row_by_row(b, op, lambda *xs: xs[0].update_slice(axis, xs[1].value, xs[2]))
     x = b.batched(op.x)
     if not b.is_batched(op.start):
         return x.update_slice(axis + 1, start.value, b.batched(op.update))

@@ -183,7 +183,7 @@ def _take_handle(
     for argument in bound:
         block.erase_arg(cast(BlockArgument, argument))
     function.update_function_type()
-    positions = {x: position for position, x in enumerate(block.args)}
+    positions: dict[SSAValue, int] = {x: position for position, x in enumerate(block.args)}
     moved = [positions.get(successors.get(x, x), -1) for x in arguments]
     sources = {name: (moved[leaf], axis) for name, (leaf, axis) in sizes.sources.items()}
     attach_run_time_sizes(function, sizes._replace(sources=sources))

@@ -14,7 +14,7 @@ from xdsl.dialects.builtin import ModuleOp
 from xdsl.passes import ModulePass
 
 from kina.dialects import kina as k
-from kina.symbolic import maximum, typical
+from kina.symbolic import fixed, maximum, typical
 from kina.transforms.convolution.labels import Label, leaves, matrix_product, summed_product
 from kina.transforms.convolution.match import Operand, Overlap, TransposedConvolution, match
 from kina.transforms.decompose.phases import MOST_GROUPS, Phases, phases
@@ -62,7 +62,8 @@ class _Rewriter:
         self._found, self._axes = found, axes
         self._emit = Terms(found.last, found.last.location)
         signal, filter = (k.Tensor.of(each.value) for each in (found.signal, found.filter))
-        self._is_mirrored = typical(signal.size + found.last.type.size) < typical(filter.size)
+        images = signal.size + found.last.type.size
+        self._is_mirrored = isinstance(images, int) and images < typical(filter.size)
         """Whether the signal and the result are flipped, in place of a filter that is larger."""
 
     def result(self) -> Term:
@@ -98,7 +99,7 @@ class _Rewriter:
             phase, taps = Label(group.width), Label(len(group.taps))
             labels = [*kept[:at], axis.steps, phase, *kept[at + 1 :]]
             if group.taps:
-                is_mirrored = self._is_mirrored and taps.size > 1
+                is_mirrored = self._is_mirrored and len(group.taps) > 1
                 windows = _windows(signal, axis, group, taps, is_mirrored)
                 weights = _taps(filter, axis, group, taps, phase, is_mirrored)
                 part = self._convolve(windows, weights, labels, others)
@@ -127,7 +128,7 @@ def _windows(
     term, at = signal.term, signal.axis(count)
     if is_mirrored:
         stop = start + axis.steps.size + (taps.size - 1) * group.windows.step
-        term, start = term.flip(at), term.type.shape[at] - stop
+        term, start = term.flip(at), fixed(term.type.shape[at] - stop)
     windows = term.windows(at, start, sizes, steps)
     return signal.relabelled(windows, count, axis.steps, taps)
 

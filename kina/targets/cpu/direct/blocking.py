@@ -24,12 +24,12 @@ class Registers(NamedTuple):
     """The vector registers of a processor."""
 
     bytes: int
-    count: int
+    available: int
 
     @property
     def sums(self) -> int:
         """How many of them hold a tile."""
-        return self.count * 3 // 4
+        return self.available * 3 // 4
 
     def lanes(self, op: ContractOp) -> int:
         return self.bytes // (8 if op.accumulator == f64 else 4)
