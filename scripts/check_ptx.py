@@ -16,6 +16,7 @@ ROOT = Path(__file__).resolve().parents[1]
 sys.path.insert(0, str(ROOT / "tests"))
 
 from gpu import hardware, settings  # noqa: E402
+from sampling import EVERYTHING_VARIABLE  # noqa: E402
 
 from kina.targets.cuda.description import TRITON_RELEASES  # noqa: E402
 
@@ -30,7 +31,7 @@ def passes(tests, triton_folder, gpu_arch, programs):
     variables = {
         "PYTHONPATH": os.pathsep.join([triton_folder, str(ROOT)]),
         settings.ARCHITECTURE_VARIABLE: gpu_arch,
-        settings.EVERYTHING_VARIABLE: "1",
+        EVERYTHING_VARIABLE: "1",
         settings.PROGRAMS_VARIABLE: str(programs),
     }
     return not hardware.python("-m", "pytest", "-q", *tests, env=os.environ | variables).returncode

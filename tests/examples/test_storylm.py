@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from kit import ROOT, command, same
+from sampling import long_case
 from story_kit import (
     FLAGS,
     FOLDER,
@@ -113,6 +114,7 @@ def test_two_ranks_and_accumulation_match_one_process(text, tmp_path, call):
     assert last_loss(two) == pytest.approx(float(alone.split()[-1]), abs=2e-4)
 
 
+@long_case
 def test_bf16_on_two_gpus_follows_the_host(text, tmp_path, call, monkeypatch):
     monkeypatch.setenv("KINA_GPU_TILES", "0")  # each rank would wait for Triton and the emulator
     flags = ["--text", text, *FLAGS, "--steps=6", "--warmup=2", "--rate=0.01", "--validate=32"]

@@ -3,11 +3,12 @@
 from collections import Counter
 
 import pytest
+from sampling import all_or_sample
 
 from fuzz import binding, differential
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", all_or_sample(range(3), [0]))
 def test_random_programs(seed, checked_build):
     counts = Counter()
     failures = differential.check(differential.generate(seed, 200), counts)

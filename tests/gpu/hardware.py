@@ -40,6 +40,8 @@ def files_of_cases():
 
 
 def build(folder, gpu_arch):
+    from sampling import EVERYTHING_VARIABLE  # It imports pytest, which `run` does without.
+
     if folder.exists() and any(folder.iterdir()):
         sys.exit(f"{folder} is not empty")
     folder.mkdir(parents=True, exist_ok=True)
@@ -47,7 +49,7 @@ def build(folder, gpu_arch):
     variables = {
         settings.RECORDING_VARIABLE: str(folder),
         settings.ARCHITECTURE_VARIABLE: gpu_arch,
-        settings.EVERYTHING_VARIABLE: "1",
+        EVERYTHING_VARIABLE: "1",
     }
     python("-m", "pytest", "-q", *files_of_cases(), env=os.environ | variables, check=True)
     source = (ROOT / "examples/sgd_step.kina").read_text()

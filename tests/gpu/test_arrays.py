@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from kit import same, signature
 from ops.oracles import interpreted
+from sampling import all_or_sample
 
 from gpu import recording
 from gpu.emulator import Program
-from gpu.sampling import all_or_sample
 
 RNG = np.random.default_rng(0)
 

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from backend import test_attention_kernels as host
 from ml_dtypes import bfloat16
+from sampling import all_or_sample
 
 from gpu import recording
 from gpu.assembler import spilled_bytes
 from gpu.emulator import Program
-from gpu.sampling import all_or_sample
 
 SLOW = {"several blocks and rounds", "summed gradients", "many groups"}
 """They are for the CPU's threads, and long for the emulator."""

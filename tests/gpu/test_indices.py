@@ -5,11 +5,11 @@ from functools import cache
 import numpy as np
 import pytest
 from kit import same
+from sampling import long_case
 
 import kina
 from gpu import settings
 from gpu.emulator import Program
-from gpu.sampling import long_case
 from kina.targets.cuda.tile import product_tiles
 from kina.targets.cuda.tile.builder import TileBuilder
 

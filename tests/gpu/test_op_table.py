@@ -8,11 +8,11 @@ from kit import signature
 from ops import test_table as host
 from ops.oracles import assert_near
 from ops.table import OPS
+from sampling import all_or_sample
 
 from gpu import recording
 from gpu.assembler import assemble
 from gpu.emulator import Program
-from gpu.sampling import all_or_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy's, at the edge values
 

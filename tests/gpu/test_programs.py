@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from kit import ROOT, f32, normal, same
+from sampling import long_case
 
 import kina
 from gpu.assembler import assemble
 from gpu.driver import stand_in
 from gpu.emulator import Program, checked_call, same_bits
-from gpu.sampling import long_case
 from gpu.test_kernels import both_generators
 from kina.runtime.arrays import numpy_dtype
 

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from kit import command, i32, same
 from ml_dtypes import bfloat16
+from sampling import all_or_sample, long_case
 
 import kina
 from gpu.assembler import compile_tiles, covering, spilled_bytes, tile_kernels
@@ -16,7 +17,6 @@ from gpu.driver import stand_in
 from gpu.emulator import Program, checked_call
 from gpu.ptx.kernel import Kernel
 from gpu.recording import comparable, leaves
-from gpu.sampling import all_or_sample, long_case
 from gpu.test_kernels import whole_numbers
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling

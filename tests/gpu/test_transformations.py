@@ -3,10 +3,10 @@
 import pytest
 from kit import close, f32, i32, same
 from programs.test_transformations import CASES, source_of
+from sampling import all_or_sample
 
 from gpu import recording
 from gpu.emulator import Program
-from gpu.sampling import all_or_sample
 
 # The pairs are expanded before a target is chosen, so a few of them are enough here.
 _NAMES = [name for name in CASES if "_around_" not in name or name.startswith("checkpoint")]
