@@ -11,6 +11,7 @@ from hard.runner import call_exports, skip_unless_runnable
 from kit import run, signature
 from ml_dtypes import bfloat16
 from ops.oracles import interpreted
+from sampling import long_param
 
 import kina
 from kina.compiler.request import Request
@@ -251,7 +252,7 @@ def built_for(cpu, names):
 
 
 @pytest.mark.skipif(os.uname().machine != "x86_64", reason="runs x86-64 code")
-@pytest.mark.parametrize("cpu", ["x86-64-v2", "x86-64-v3", "aarch64"])
+@pytest.mark.parametrize("cpu", [long_param("x86-64-v2"), "x86-64-v3", "aarch64"])
 def test_each_width_of_vector(cpu, tmp_path):
     names = ["odd sizes", "bf16", "f16", "a mask and a bias", "f16 cache", "a few tokens"]
     assert list(answers(cpu, built_for(cpu, names), names, tmp_path, 3))

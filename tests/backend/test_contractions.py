@@ -10,6 +10,7 @@ import pytest
 from backend.contractions import CASES, SOURCE
 from hard.runner import WAYS, call_exports, skip_unless_runnable
 from kit import normal
+from sampling import all_or_sample
 
 from kina.compiler.request import Request
 from kina.compiler.stages import compiling
@@ -27,7 +28,7 @@ def built(cpu):
 @pytest.mark.parametrize(
     ("cpu", "environment"),
     [
-        *((cpu, {}) for cpu in WAYS),
+        *((cpu, {}) for cpu in all_or_sample(WAYS, ["x86-64-v3", "x86-64-v4", "aarch64"])),
         ("x86-64-v4", {"KINA_CPU_EXTENSIONS": "0"}),
         ("aarch64", {"QEMU_CPU": "cortex-a53"}),
     ],

@@ -16,6 +16,7 @@ import numpy as np
 import pytest
 from backend.random_contractions import any_size
 from kit import command
+from sampling import all_or_sample
 
 from kina.backend.native import ENTRY_OBJECTS, INCLUDES, CObject, NativeBuild
 from kina.backend.toolchain import find_toolchain
@@ -25,7 +26,8 @@ from kina.targets.cpu.description import Processor
 from kina.targets.cpu.objects import machine_of, support_objects
 
 AVX512_TILES = "the tiles of AVX-512"
-CPUS = ["native", AVX512_TILES] + ["x86-64-v2", "x86-64-v3"] * (platform.machine() == "x86_64")
+_LEVELS = all_or_sample(["x86-64-v2", "x86-64-v3"], ["x86-64-v3"])
+CPUS = ["native", AVX512_TILES] + _LEVELS * (platform.machine() == "x86_64")
 DTYPES = {"f32": np.float32, "f64": np.float64}
 MOST_THREADS = 5
 

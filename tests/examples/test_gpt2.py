@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from kit import same
 from safetensors.numpy import save_file
+from sampling import long_case
 from story_kit import SIZES, forward, log_softmax, saved, train_main
 from tokenizers import ByteLevelBPETokenizer, pre_tokenizers
 
@@ -128,6 +129,7 @@ def test_a_head_that_differs_from_the_embeddings_is_used(published):
     np.testing.assert_allclose(forward(model, tokens), gpt2_in_numpy(weights, tokens), atol=1e-4)
 
 
+@long_case
 def test_a_fine_tuned_run_stands_alone(published, text, call):
     folder, weights = published
     flags = ["--text", text, "--batch=4", "--steps=300", "--warmup=5", "--rate=0.02"]

@@ -13,6 +13,7 @@ import pytest
 from kit import ROOT, command, needs
 from llama_kit import LLAMA, QWEN, greedy_in_numpy, logits_in_numpy, publish
 from safetensors.numpy import load_file, save_file
+from sampling import long_case
 from tokenizers import Tokenizer, decoders, models
 
 import kina
@@ -107,6 +108,7 @@ def test_a_prompt_and_raw_text(llama, ask):
     assert first == again != other
 
 
+@long_case
 def test_on_the_gpu(llama):
     script = [ROOT / "tests/examples/on_stand_in.py", ROOT / "examples/llama/chat.py", "--device"]
     flags = ["--from", llama[0], "--bits=32", "--tokens=6", "--argmax", "--top-p=1"]

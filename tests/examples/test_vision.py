@@ -8,6 +8,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
 from safetensors.numpy import save_file
+from sampling import long_case
 from story_kit import log_softmax
 
 from common.command import Refusal
@@ -77,6 +78,7 @@ def test_an_image_gets_the_models_probabilities(published, call):
     assert want.min() > 0.01
 
 
+@long_case
 def test_a_multi_label_model_gets_sigmoids(published, call):
     folder, weights = published
     config = CONFIG | {"problem_type": "multi_label_classification"}

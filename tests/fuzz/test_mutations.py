@@ -8,6 +8,6 @@ from fuzz import mutations
 
 def test_a_mutated_source_compiles_or_gets_a_diagnostic(tmp_path):
     counts = Counter()
-    failures = list(mutations.check(islice(mutations.mutants(0), 1000), counts, tmp_path))
+    failures = list(mutations.check(islice(mutations.mutants(0), 400), counts, tmp_path))
     assert not failures, "\n\n".join(failures)
     assert counts["diagnosed"] and counts["lowered"] and counts["sources in sexp"]

@@ -78,9 +78,8 @@ def filled(types, fill):
     return np.array(fill(types.shape), numpy_dtype(types.dtype))
 
 
-@pytest.mark.parametrize(
-    "tiles", [pytest.param(False, marks=long_case), True], ids=["simt", "tiles"]
-)
+@long_case
+@pytest.mark.parametrize("tiles", [False, True], ids=["simt", "tiles"])
 def test_three_training_steps_of_storylm_match_the_host(tmp_path, tiles):
     exports = ("train_step",)
     program = Program(STORYLM, TINY, exports, tiles)

@@ -4,13 +4,15 @@ import pytest
 
 pytest.importorskip("torch")
 
+from sampling import all_or_sample
+
 from hard import derivative_sweep as sweep
 from hard.derivative_cases import ELEMENTWISE
 from kina.transforms.ad.derivatives import BINARY, UNARY
 
 
 @pytest.mark.parametrize("name", sweep.CASES)
-@pytest.mark.parametrize("T", sweep.DTYPES)
+@pytest.mark.parametrize("T", all_or_sample(sweep.DTYPES, ["F32", "BF16"]))
 def test_every_exponent_to_second_order(name, T):
     for order, errors in enumerate(sweep.measure(name, T, 4096)):
         assert errors.kina <= max(4, 2 * errors.pytorch), (order, errors)

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 from kit import ROOT, command
+from sampling import long_param
 
 import kina
 from kina import frontend
@@ -65,7 +66,7 @@ def lowered(text):
     return module, calls
 
 
-@pytest.mark.parametrize("chain", ["update_slice", "gradient"])
+@pytest.mark.parametrize("chain", ["update_slice", long_param("gradient")])
 def test_the_passes_do_work_in_proportion(chains, chain):
     short, long = (lowered(chains.program(chain, lets))[1] for lets in (20, 80))
     assert long < 4.2 * short

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from fuzz import differential
+from sampling import all_or_sample
 
 from hard import families
 from hard.runner import WAYS, call_exports, skip_unless_runnable
@@ -34,7 +35,7 @@ def _blank_results(module, number):
     return [np.zeros(t.shape, numpy_dtype(t.dtype.name)) for t in map(k.Tensor.of, types)]
 
 
-@pytest.mark.parametrize("cpu", WAYS)
+@pytest.mark.parametrize("cpu", all_or_sample(WAYS, ["x86-64-v2", "x86-64-v4", "aarch64"]))
 def test_a_build_for_each_processor_is_right(cpu, tmp_path):
     batch = [*families.products(), *families.reductions(), *families.non_finite_values()]
     counts = run_on(cpu, batch, tmp_path)

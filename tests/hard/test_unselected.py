@@ -3,8 +3,12 @@
 import numpy as np
 import pytest
 from kit import f32, inf, nan, same
+from ops.oracles import compiled, interpreted
+from sampling import long_param
 
-from hard.engines import Cases, everywhere
+from hard.engines import Cases, on_device
+
+pytestmark = pytest.mark.parametrize("engine", [interpreted, compiled, long_param(on_device)])
 
 X, ROOT = f32([-1, 0, 4]), [0, 0, 0.25]
 BEFORE = """import ad in import nn in
@@ -90,18 +94,15 @@ CASES = Cases(
 )
 
 
-@everywhere
 @pytest.mark.parametrize("body", GRADIENTS)
 def test_gradient(engine, body):
     same(CASES.run(engine, body), (f32(GRADIENTS[body]),), 1e-6)
 
 
-@everywhere
 def test_forward_over_reverse(engine):
     same(CASES.run(engine, "forward"), (f32([0, 0, -1 / 32]),))
 
 
-@everywhere
 def test_a_masked_bias_of_attention(engine):
     (got,), (want,) = CASES.run(engine, "bias"), CASES.run(engine, "guarded bias")
     assert np.isfinite(want).all() and want.any()

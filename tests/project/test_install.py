@@ -5,6 +5,7 @@ import sys
 
 import pytest
 from kit import ROOT, command
+from sampling import long_param
 
 PROGRAM = "import nn in let f = fn(x: tensor<F32, [2, 2]>) { nn.relu(matmul(x, x) - 5) } in"
 USE = """
@@ -43,7 +44,7 @@ def as_git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.parametrize("package", [as_wheel, long_param(as_git_url)])
 def test_install(package, project, tmp_path):
     command("uv", "venv", "--python", sys.executable, "env", cwd=tmp_path)
     command("uv", "pip", "install", "--python", "env", package(project), cwd=tmp_path)

@@ -209,7 +209,7 @@ def test_the_command_says_what_a_wrong_file_needs(tmp_path, monkeypatch, capsys,
     monkeypatch.setattr("sys.argv", ["kina-import", str(path), "-o", str(tmp_path / "out")])
     assert kina_import.main() == 1 and not (tmp_path / "out").exists()
     error = capsys.readouterr().err
-    assert error.count("\n") == 1 and ("torch.export.save" in error or content == "missing")
+    assert error.count("\n") == 1 and ("torch.export.export" in error or content == "missing")
 
 
 def test_a_refusal_lists_every_op_with_its_module(tmp_path):
