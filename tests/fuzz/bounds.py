@@ -174,7 +174,9 @@ class _Evaluator:
         elif isinstance(op, k.ElementwiseOp | k.CastOp):
             y = self._elementwise(op, xs)
         else:
-            return _ends(op, xs)
+            # A derivative that is known to be 0 is a literal, where other sizes would compute it.
+            y = _ends(op, xs)
+            return _any_zero(y) if self._derivatives and is_float else y
         if not is_float:
             return y
         finite = np.isfinite(y.low) & np.isfinite(y.high)

@@ -1,7 +1,8 @@
 """Caches in nested maps and loops are updated in place, as counted from the plan, and rightly."""
 
+import numpy as np
 import pytest
-from kit import command
+from kit import command, normal, run, same
 
 from fuzz import caches
 from kina import frontend
@@ -41,3 +42,12 @@ def test_the_report_names_what_a_call_in_place_copies(body, copied):
     source = f"type V = tensor<F32, [999]> in let f = fn(p: {{a: V, b: V}}) {{ {body} }} in"
     report = command("kinac", "-e", source, "--report").stdout
     assert copied in report if copied else "copied first" not in report
+
+
+@pytest.mark.parametrize("rows, at", [(8, "1"), (9, "(sum(sin(u)) * 0).cast(I32) + 1")])
+def test_a_fill_is_no_part_of_another_with_the_same_value(rows, at, checked_build):
+    body = f"""let u = x.update_slice(1, 3, zeros(F32, [9, 40])) in
+    (u, zeros(F32, [{rows + 1}, 40]).update_slice(0, {at}, u[:{rows}, 3:43]))"""
+    want = (x := normal(9, 50, dtype=np.float32)).copy()
+    want[:, 3:43] = 0
+    same(run(body, x=x), (want, np.zeros((rows + 1, 40), np.float32)))

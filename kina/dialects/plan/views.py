@@ -116,7 +116,7 @@ class View(NamedTuple):
         return splits
 
     def reshaped(self, shape: Sequence[Size]) -> "View | None":
-        """The same elements in another shape, if strides can say so."""
+        """The same elements in another shape of the same size, if strides can say so."""
         return View.dense(self.buffer, shape).placed_in(self)
 
     def placed_in(self, place: "View") -> "View | None":

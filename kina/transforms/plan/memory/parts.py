@@ -25,7 +25,11 @@ def _parts_put_back(whole: plan.CopyOp, block: Block) -> Iterator[tuple[plan.Cop
         old = back.target.placed_in(whole.source)
         if back is whole or old is None:
             continue
+        if len(old.dynamic) < len(whole.source.dynamic + back.target.dynamic):
+            continue  # A broadcast drops the index, which may not be known where the part is taken.
         for out in _copies_into(back.source, block):
+            if out.source.size != old.size:
+                continue
             new = back.target.reshaped(out.source.shape)
             if new and old.reshaped(out.source.shape) == out.source:
                 yield out, new
