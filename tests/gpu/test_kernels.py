@@ -71,9 +71,9 @@ def test_kernels_may_count_in_64_bits(monkeypatch):
 
 def test_a_long_list_of_parameters_asks_for_newer_ptx(monkeypatch):
     """A kernel that truly has over 512 is too slow to build here."""
+    assert ".version 7.0" in device().ptx
     monkeypatch.setattr("kina.targets.cuda.simt.ptx._USUAL_PARAMETERS", 3)
     assert ".version 8.1" in Program(SOURCE, exports=("broadcasts",), tiles=False).ptx
-    assert ".version 7.0" in device().ptx
 
 
 def test_scatter_add_is_one_launch_with_the_bits_of_the_host():
