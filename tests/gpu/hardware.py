@@ -51,11 +51,11 @@ def build(folder, gpu_arch):
         settings.ARCHITECTURE_VARIABLE: gpu_arch,
         EVERYTHING_VARIABLE: "1",
     }
-    python("-m", "pytest", "-q", *files_of_cases(), env=os.environ | variables, check=True)
     source = (ROOT / "examples/sgd_step.kina").read_text()
     (folder / "sgd.kina").write_text(source.replace("@host", "@device"))
     python("-m", "kina.tools.kinac", folder / "sgd.kina", cpu, "-o", folder / "sgd.so", check=True)
     python("benchmarks/gpu.py", "build", folder, cpu, f"--gpu-arch={gpu_arch}", check=True)
+    python("-m", "pytest", "-q", *files_of_cases(), env=os.environ | variables, check=True)
     packed = Path(shutil.make_archive(folder, "xztar", folder.parent, folder.name))
     print(f"{packed}: {packed.stat().st_size / 1e6:.1f} MB, in {time.monotonic() - start:.0f} s")
 
