@@ -1,6 +1,8 @@
 """Converts a sentence encoder of transformers to Kina, fine-tunes it, and gives it back."""
 
 import argparse
+import csv
+import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -48,12 +50,21 @@ def tokens(flags: argparse.Namespace) -> None:
         print(*ids)
 
 
+def read_pairs(path: Path) -> list[list[str]]:
+    pairs: list[list[str]] = []
+    rows = csv.reader(io.StringIO("".join(Text(path))), csv.excel_tab, strict=True)
+    with refusing(f"{path} has a field whose quotes are not as a spreadsheet writes them"):
+        for row in rows:
+            if len(pair := [cell.strip() for cell in row if cell.strip()]) not in (0, 2):
+                raise Refusal(f"{path}:{rows.line_num}: expected two sentences and a tab between")
+            pairs += [pair] if pair else []
+    if len(pairs) < 2:
+        raise Refusal(f"{path} needs two or more pairs")
+    return pairs
+
+
 def tune(flags: argparse.Namespace) -> None:
-    pairs = [line.split("\t") for line in "".join(Text(flags.pairs)).split("\n") if line.strip()]
-    if len(pairs) < 2 or any(len(pair) != 2 for pair in pairs):
-        raise Refusal(
-            f"{flags.pairs} needs two or more lines, each two sentences and a tab between"
-        )
+    pairs = read_pairs(flags.pairs)
     if flags.out.exists():
         raise Refusal(f"{flags.out} exists: remove it, or choose another --out")
     tokenizer, original = load("AutoTokenizer", flags.source), load("AutoModel", flags.source)

@@ -62,8 +62,18 @@ def test_to_c_and_back_to_transformers(example, call):
         np.testing.assert_allclose(np.float32(printed), cosines_in_transformers(folder), atol=2e-4)
 
 
+def test_pairs_are_read_as_a_spreadsheet_saves_them(tmp_path):
+    (path := tmp_path / "pairs.tsv").write_text('"a ""b"""\tc\t\n\t\t\nd \t"e\nf"\t\n')
+    assert run.read_pairs(path) == [['a "b"', "c"], ["d", "e\nf"]]
+
+
 @pytest.mark.parametrize(
-    "pairs, out, fault", [("a b\nc\td\n", "new", "a tab between"), ("a\tb\nc\td", "bert", "exists")]
+    "pairs, out, fault",
+    [
+        ("c\td\na b\n", "new", "pairs.tsv:2: expected two sentences"),
+        ('"a" b\tc\nd\te\n', "new", "quotes"),
+        ("a\tb\nc\td", "bert", "exists"),
+    ],
 )
 def test_refusals(example, call, pairs, out, fault):
     (example / "pairs.tsv").write_text(pairs)
