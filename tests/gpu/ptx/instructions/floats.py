@@ -33,7 +33,8 @@ def _flushed(x):
 
 @runs(" ".join(_ROUNDED), "rn approx full ftz", floats=True)
 def _rounded(threads, i):
-    if not i.modifiers:
+    # Triton makes BF16 of bytes with an exact `sub.bf16x2`, whose operands are no products.
+    if not i.modifiers and (i.opcode, i.type) != ("sub", "bf16x2"):
         raise Fault("arithmetic with no rounding mode, which the assembler is free to fuse")
     flush = _flushed if "ftz" in i.modifiers else np.asarray
     xs = sources(threads, i)
