@@ -32,6 +32,9 @@ from kina.targets.cpu.tile_loops import without_run_time_sizes
 from kina.targets.cpu.tiling import tasks_for
 from kina.transforms.plan.estimates import bytes_of
 
+_MOST_UNROLLED_LOADS = 16
+"""Of the right operand. A last loop of k that short, as in a narrow group, is written out."""
+
 
 class _Strides(NamedTuple):
     """Of one view, for each of the kernel's loops."""
@@ -259,10 +262,15 @@ class _Block:
             return updated
 
         lengths = [length, *slabs.sizes[slabs.axis + 1 :]]
+        is_unrolled = len(lengths) > 1 and slabs.sizes[-1] * len(chunks) <= _MOST_UNROLLED_LOADS
 
         def loops(e: Builder, at: list[SSAValue], sums: Sequence[SSAValue]) -> Sequence[SSAValue]:
             if len(at) == len(lengths):
                 return step(e, at, sums)
+            if len(at) == len(lengths) - 1 and is_unrolled:
+                for k in range(slabs.sizes[-1]):
+                    sums = step(e, [*at, e.constant(k)], sums)
+                return sums
             return e.loop(lengths[len(at)], lambda e, k, sums: loops(e, [*at, k], sums), sums)
 
         types = [vector_of(self._op.accumulator, lanes_for(len(chunk))) for chunk in chunks]

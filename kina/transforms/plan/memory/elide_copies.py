@@ -26,6 +26,8 @@ from kina.transforms.plan.rewriting import blocks_in, planned_functions, steps_i
 
 _LEAST_SPLIT = 1 << 12
 """Elements whose copy costs more than a product loses by having several axes of rows."""
+_LEAST_SCATTERED, _LEAST_ROW = 1 << 16, 256
+"""Elements of a stack, and of a row whose cache lines would not last until the next iteration."""
 
 
 def _destination(copy: plan.CopyOp) -> View | None:
@@ -44,13 +46,24 @@ def _may_be_transposed(op: plan.ContractOp, role: str) -> bool:
     return op.ranks.data[1:] == (1, 1, 1) and is_identity(bodies.get(role, op.epilogue).block)
 
 
+def _scatters_rows(access: Access, moved: View) -> bool:
+    """Whether a loop would fill a large stack an element at a time, to save one transpose."""
+    row = access.view
+    if not (access.is_write and row.dynamic and 1 in row.strides) or 1 in moved.strides:
+        return False
+    is_large = typical(plan.size_of(row.buffer)) >= _LEAST_SCATTERED
+    return is_large and typical(row.size) >= _LEAST_ROW and access.op.placement is Placement.HOST
+
+
 def _stays_fast(access: Access, moved: View) -> bool:
     """Whether the op could still load and store whole vectors."""
     if isinstance(access.op, plan.CopyOp) and access.op.is_transfer:
         return moved.is_dense
     if isinstance(access.op, plan.ContractOp) and _may_be_transposed(access.op, access.role):
         return 1 in moved.strides[-2:] or 1 in moved.shape[-2:]
-    if isinstance(access.op, plan.CopyOp) or 1 not in access.view.strides:
+    if isinstance(access.op, plan.CopyOp):
+        return not _scatters_rows(access, moved)
+    if 1 not in access.view.strides:
         return True
     return moved.strides[access.view.strides.index(1)] == 1
 
