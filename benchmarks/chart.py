@@ -5,7 +5,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-SECTIONS = "Published models", "Whole steps"
+SECTIONS = "Published models", "Whole steps", "Narrow groups"
 KINA, PEER = "#c2410c", "#94a3b8"
 
 
@@ -30,13 +30,13 @@ def draw(axes, section):
     axes.bar_label(ours, [f"Kina {ratio:.2f}" for ratio in ratios], padding=3, fontsize=8)
     axes.bar_label(theirs, peers, padding=3, fontsize=8)
     axes.set_yticks(places, names)
-    axes.set(title=section, xlabel="speed / the fastest peer's", xlim=(0, 1.3 * max(ratios)))
+    axes.set(title=section, xlabel="speed / the fastest peer's", xlim=(0, 1.45 * max(1, *ratios)))
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
 
 
 if __name__ == "__main__":
-    figure, panels = plt.subplots(ncols=len(SECTIONS), figsize=(9, 4), layout="constrained")
+    figure, panels = plt.subplots(ncols=len(SECTIONS), figsize=(12, 4), layout="constrained")
     for axes, section in zip(panels, SECTIONS, strict=True):
         draw(axes, section)
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "kina"}):
