@@ -5,6 +5,7 @@ from functools import partial
 from kina.codegen.bf16 import LowerBF16Pass
 from kina.codegen.target import Target
 from kina.targets.cpu.attention.select import has_kernel
+from kina.targets.cpu.borders import SplitBordersPass
 from kina.targets.cpu.calls import CpuCalls
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.expand_math import ExpandMathPass
@@ -23,6 +24,7 @@ def cpu_target(processor: Processor) -> Target:
         has_attention_kernel=has_kernel,
         prepare=[SparseUpdatesPass()],
         select=[
+            SplitBordersPass(),
             SelectKernelsPass(processor.vector_bytes, processor.vector_registers),
             LayOutHandlesPass(panel_bytes),
             UnrollSmallStepsPass(),

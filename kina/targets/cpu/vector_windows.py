@@ -14,13 +14,16 @@ from xdsl.ir import SSAValue
 
 from kina.dialects import plan
 from kina.dialects.builder import Builder, vector_of
+from kina.sizes import ceil_div
 from kina.targets.cpu.lanes import Lanes, Memory
-from kina.targets.cpu.tile_loops import PREFETCH_ATTRIBUTE
+from kina.targets.cpu.tile_loops import PREFETCH_ATTRIBUTE, STREAM_BYTES
 from kina.targets.cpu.tiling import WINDOWS_AT_ONCE
 from kina.targets.cpu.vector_body import VectorBody
 from kina.transforms.plan.estimates import operations_of
 
 _MOST_UNROLLED_TAPS = 7
+_MOST_PREFETCHED_STEP = 4
+"""Pixels from one window to the next."""
 _MOST_OPERATIONS = 256
 """In all the copies of the body."""
 
@@ -122,6 +125,8 @@ class WindowVectorizer(VectorBody):
         for window in windows:
             for memory in self._outputs:
                 lanes.store(next(totals), memory, self._indices(e, window))
+        for memory in self._outputs:
+            self._prefetch(lanes, memory, windows)
 
     def _distance(self, memory: Memory, window: int, tap: int) -> object:
         """Equal for two accesses of one vector."""
@@ -136,6 +141,8 @@ class WindowVectorizer(VectorBody):
     ) -> list[SSAValue]:
         e, count, loaded = lanes.e, len(self._outputs), dict[tuple[SSAValue, object], SSAValue]()
         totals = list(totals)
+        for memory in self._inputs.values():
+            self._prefetch(lanes, memory, windows)
         for number, window in enumerate(windows):
             for tap in range(self._taps):
                 unrolled = {} if self._unrolled is None else {self._unrolled: e.constant(tap)}
@@ -145,17 +152,28 @@ class WindowVectorizer(VectorBody):
                     if argument in self._varying:
                         if (key := (argument, self._distance(memory, number, tap))) not in loaded:
                             loaded[key] = lanes.load(memory, at)
-                            self._prefetch(lanes, memory, at, len(windows))
                         values[argument] = loaded[key]
                 own = slice(number * count, (number + 1) * count)
                 totals[own] = self._combined(lanes, at, values, totals[own])
         return totals
 
-    def _prefetch(self, lanes: Lanes, memory: Memory, at: Sequence[SSAValue], count: int) -> None:
-        """What the next block of windows will load in its place."""
+    def _prefetch(self, lanes: Lanes, memory: Memory, windows: Sequence[Point]) -> None:
+        """This vector's share of the next block of windows, in the order of the addresses.
+
+        Memory serves that order much faster than the order of the loads, which is pixel by pixel.
+        """
         stride = 0 if self._across_windows is None else memory.stride(self._across_windows)
-        if PREFETCH_ATTRIBUTE in memory.cast.attributes and isinstance(stride, int) and stride:
-            lanes.prefetch(memory, at, count * stride * plan.itemsize(memory.view))
+        channels, e = self._sizes[-1], lanes.e
+        if not (isinstance(stride, int) and isinstance(channels, int)):
+            return
+        is_dense = 0 < stride <= _MOST_PREFETCHED_STEP * channels and memory.stride(self._last) == 1
+        if is_dense and PREFETCH_ATTRIBUTE in memory.cast.attributes:
+            block, (*row, column) = len(windows) * stride, self._indices(e, windows[0])
+            share = ceil_div(block, channels)
+            ahead = max(block * plan.itemsize(memory.view), STREAM_BYTES)
+            lanes._replace(width=share * lanes.width).prefetch(
+                memory, [*row, e("muli", column, share)], ahead
+            )
 
     def _combined(
         self,
