@@ -48,19 +48,24 @@ class _Run(NamedTuple):
 
 
 def _run_axes(views: Sequence[View]) -> tuple[list[int], list[int]]:
-    """Of each side, outermost first. The sides take turns to choose."""
+    """Of each side, outermost first. The shorter run chooses first."""
     shape, runs = views[0].shape, (list[int](), list[int]())
     free = [
         a for a, n in enumerate(shape) if n != 1 and is_fixed([n, *(v.strides[a] for v in views)])
     ]
-    for _ in shape:
-        for view, run in zip(views, runs, strict=True):
-            length = typical(product(shape[axis] for axis in run))
-            following = [axis for axis in free if view.strides[axis] == length < _LONG_RUN]
-            if following:
-                run.insert(0, following[0])
-                free.remove(following[0])
-    return runs
+    while True:
+        lengths = [typical(product(shape[axis] for axis in run)) for run in runs]
+        choices = [
+            (length, side, axis)
+            for side, length in enumerate(lengths)
+            for axis in free
+            if views[side].strides[axis] == length < _LONG_RUN
+        ]
+        if not choices:
+            return runs
+        _, side, axis = min(choices)
+        runs[side].insert(0, axis)
+        free.remove(axis)
 
 
 class Transposition(NamedTuple):

@@ -2,7 +2,8 @@
 
 | Module | Holds |
 |---|---|
-| `select` | Which products run so, and the packing of their right operand |
+| `select` | Which products run so |
+| `packing` | The order in which their operands are stored |
 | `blocking` | Their register tiles, their slabs of k, and the grid that threads share |
 | `kernel` | The code for one block of rows and one panel of columns |
 """

@@ -19,7 +19,7 @@ from kina.dialects.plan.scalars import body_key
 from kina.sizes import CACHE_LINE_BYTES, ceil_div
 from kina.symbolic import Polynomial, Size, fixed, maximum, product, typical
 from kina.targets.cpu.direct.blocking import Blocking, Grid, Registers
-from kina.targets.cpu.direct.select import CACHED_BYTES
+from kina.targets.cpu.direct.packing import CACHED_BYTES
 from kina.targets.cpu.small.elements import (
     Cursor,
     as_row,
@@ -229,17 +229,28 @@ class _Block:
             held.moved(e, at).store(e, total)
         e.when(is_last, lambda e: e.loop(count, finish))
 
+    def _left_rows(self, e: Builder, first: SSAValue) -> list[Cursor]:
+        """Of a tile. Those past the block's end repeat its last."""
+        (left,), (batch_rank, row_rank, *_) = self._op.lhs, self._op.ranks.data
+        (lines,) = plan.coalesced([left.with_axes(left.axes[batch_rank:][:row_rank])])
+        height, (length, stride) = self._blocking.height, lines.axes[-1]
+        if isinstance(stride, int) and isinstance(length, int) and length % height == 0:
+            start = self._row_of(e, 0, first)  # a tile within one line needs just one address
+            return [start.moved(e, row * stride) for row in range(height)]
+        last = e("subi", self._rows, 1)
+        rows = (e("minui", e("addi", first, row), last) for row in range(height))
+        return [self._row_of(e, 0, row) for row in rows]
+
     def _multiply(
         self, e: Builder, slab: SSAValue, first: SSAValue, chunks: Sequence[range]
     ) -> Sequence[SSAValue]:
-        """The sums of one slab. Rows past the block's end repeat its last."""
+        """The sums of one slab."""
         (width, height, tiles, slabs), (left, right, *_) = self._blocking, self._structure.views
         *outer, piece = digits_of(e, slab, slabs.counts)
         start = [*outer, e("muli", piece, slabs.step)]
         length = e("minui", e("subi", slabs.sizes[slabs.axis], start[-1]), slabs.step)
-        last, column = e("subi", self._rows, 1), self._offset(e, start, left.depth)
-        rows = (e("minui", e("addi", first, row), last) for row in range(height))
-        a_rows = [self._row_of(e, 0, row).moved(e, column) for row in rows]
+        column = self._offset(e, start, left.depth)
+        a_rows = [row.moved(e, column) for row in self._left_rows(e, first)]
         b = self._starts[1].moved(e, self._offset(e, start, right.depth))
         # Each tile fetches its share of the slab that comes next.
         pace = ceil_div(width, tiles)

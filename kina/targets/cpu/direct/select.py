@@ -1,4 +1,4 @@
-"""Which products run as direct convolutions, and the packing of their right operand."""
+"""Which products run as direct convolutions."""
 
 from collections.abc import Container
 from dataclasses import dataclass
@@ -9,15 +9,15 @@ from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
 from kina.dialects.kina import Placement
-from kina.dialects.plan import ContractOp, NestOp
-from kina.dialects.plan.scalars import identity_body, is_identity, replace_body
+from kina.dialects.plan import ContractOp
+from kina.dialects.plan.scalars import is_identity
 from kina.symbolic import at_most, fixed, is_fixed, less, typical
 from kina.targets.cpu.direct.blocking import Registers
+from kina.targets.cpu.direct.packing import CACHED_BYTES, pack_left_operand, pack_right_operand
 from kina.targets.cpu.gemm.operands import Operand, result_matrix
 from kina.targets.cpu.small.elements import has_bf16
 from kina.targets.cpu.small.product_shapes import are_rows_contiguous, is_small_product
 from kina.transforms.plan.estimates import bytes_of
-from kina.transforms.plan.rewriting import allocate, insert_before
 
 _LEAST_ROWS, _LEAST_COLUMNS = 32, 4
 _LEAST_POINTWISE_ROWS = 1024
@@ -26,13 +26,6 @@ _LEAST_WORK = 1 << 18
 """Multiply-adds that repay the time to compile a kernel."""
 _MOST_DEPTH = 1 << 17
 """A longer sum is taken in parts, for accuracy and for threads."""
-CACHED_BYTES = 1 << 16
-"""A right operand of this size stays in cache however it is laid out."""
-
-
-def _is_stored(op: ContractOp) -> bool:
-    """Whether the kernel can load the rows of the right operand as they are."""
-    return is_identity(op.rhs_body.block) and op.rhs[0].strides[-1] == 1
 
 
 def _suits_the_kernel(op: ContractOp) -> bool:
@@ -64,30 +57,6 @@ def _is_pointwise_layer(op: ContractOp, comes_packed: bool) -> bool:
     return comes_packed or (op.has_epilogue and is_cached and at_most(_LEAST_POINTWISE_ROWS, m))
 
 
-def _pack_right_operand(op: ContractOp, registers: Registers) -> None:
-    """Stores it as panels, each in the order in which it is read, unless it will do as it is."""
-    width, columns = registers.panel_width(op), fixed(op.loops.columns[-1])
-    has_panels = width < columns and columns % width == 0
-    if _is_stored(op) and (not has_panels or typical(bytes_of(op.rhs[0])) <= CACHED_BYTES):
-        return
-    if has_panels:
-        op.split_loop(sum(op.ranks.data[:3]) - 1, width)
-    views, (batch_rank, *_, reduction_rank) = op.rhs, op.ranks.data
-    *axes, last = range(len(views[0].shape))
-    batch = [axis for axis in axes[:batch_rank] if any(view.strides[axis] for view in views)]
-    steps, panels = axes[batch_rank:][:reduction_rank], axes[batch_rank + reduction_rank :]
-    order = [*batch, *panels, *steps, last]
-    sources = [view.permuted(order) for view in views]
-    stored = allocate(op, op.accumulator, sources[0].shape, op.outputs[0])
-    body = op.rhs_body.clone().detach_block(0)
-    nest = NestOp.of([view.squeezed() for view in sources], [stored.squeezed()], body)
-    insert_before(op, plan.KernelOp([nest], 0))
-    strides = dict(zip(order, stored.strides, strict=True))
-    op.rhs = [stored.with_axes((n, strides.get(a, 0)) for a, n in enumerate(views[0].shape))]
-    replace_body(op.rhs_body, identity_body(op.accumulator))
-    op.merge_loops()
-
-
 @dataclass
 class SelectDirectProduct(RewritePattern):
     """Marks a contraction `direct`, with a right operand whose rows the kernel can load."""
@@ -109,4 +78,5 @@ class SelectDirectProduct(RewritePattern):
             _has_windows(op) or _is_pointwise_layer(op, self._comes_packed(op))
         ):
             op.direct = UnitAttr()
-            _pack_right_operand(op, self.registers)
+            pack_left_operand(op)
+            pack_right_operand(op, self.registers)
