@@ -7,6 +7,7 @@ from kina.codegen.target import Target
 from kina.targets.cpu.attention.select import has_kernel
 from kina.targets.cpu.borders import SplitBordersPass
 from kina.targets.cpu.calls import CpuCalls
+from kina.targets.cpu.columns import StageColumnsPass
 from kina.targets.cpu.description import Processor
 from kina.targets.cpu.expand_math import ExpandMathPass
 from kina.targets.cpu.gemm.tiling import Tiling
@@ -25,6 +26,7 @@ def cpu_target(processor: Processor) -> Target:
         prepare=[SparseUpdatesPass()],
         select=[
             SplitBordersPass(),
+            StageColumnsPass(),
             SelectKernelsPass(processor.vector_bytes, processor.vector_registers),
             LayOutHandlesPass(panel_bytes),
             UnrollSmallStepsPass(),

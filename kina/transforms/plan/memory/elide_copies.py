@@ -8,7 +8,7 @@ already transposed.
 from typing import cast
 
 from xdsl.context import Context
-from xdsl.dialects import func
+from xdsl.dialects import func, scf
 from xdsl.dialects.builtin import ModuleOp
 from xdsl.ir import Block, Operation
 from xdsl.passes import ModulePass
@@ -18,7 +18,13 @@ from kina.dialects.kina import Placement
 from kina.dialects.plan import View
 from kina.dialects.plan.scalars import is_identity
 from kina.symbolic import typical
-from kina.transforms.plan.memory.hazards import Access, ProgramOrder, accesses, may_overlap
+from kina.transforms.plan.memory.hazards import (
+    Access,
+    ProgramOrder,
+    accesses,
+    counts_iterations,
+    may_overlap,
+)
 from kina.transforms.plan.memory.in_place import reuse_old_buffers
 from kina.transforms.plan.memory.leaf_copies import copy_whole_leaves
 from kina.transforms.plan.memory.parts import take_parts_from_copies
@@ -47,9 +53,16 @@ def _may_be_transposed(op: plan.ContractOp, role: str) -> bool:
 
 
 def _scatters_rows(access: Access, moved: View) -> bool:
-    """Whether a loop would fill a large stack an element at a time, to save one transpose."""
+    """Whether a loop would fill a large stack an element at a time, to save one transpose.
+
+    One that takes each column in turn is no such loop, since the target transposes those in blocks.
+    """
     row = access.view
     if not (access.is_write and row.dynamic and 1 in row.strides) or 1 in moved.strides:
+        return False
+    if isinstance(loop := access.op.parent_op(), scf.ForOp) and any(
+        d.stride == 1 and counts_iterations(d.index_value, loop) for d in moved.dynamic
+    ):
         return False
     is_large = typical(plan.size_of(row.buffer)) >= _LEAST_SCATTERED
     return is_large and typical(row.size) >= _LEAST_ROW and access.op.placement is Placement.HOST
