@@ -63,6 +63,7 @@ class Frame:
         """Where each buffer starts. A target adds those that its ops make."""
         self.pointers: dict[SSAValue, SSAValue] = {}
         """The buffers whose addresses LLVM should see, since it can then follow their elements."""
+        self._bases: dict[int, SSAValue] = {}
         # They go last, so that the leaves keep their numbers until they are erased.
         self.call, self.slots = (
             function.body.block.insert_arg(POINTER, len(leaves) + n) for n in range(2)
@@ -116,11 +117,20 @@ class Frame:
         slot, start = self.places[view.buffer]
         return Place(slot, start + view.offset * plan.itemsize(view.buffer))
 
+    def _base(self, e: Builder, slot: int) -> SSAValue:
+        """Those of the leaves and the arena are read once. LLVM fears that any store moves them."""
+        if slot > self.arena_slot:
+            return load(e, element_address(e, self.slots, slot))
+        if slot not in self._bases:
+            e = Builder.before(next(iter(self.function.body.ops)))
+            self._bases[slot] = load(e, element_address(e, self.slots, slot))
+        return self._bases[slot]
+
     def address(self, e: Builder, view: View) -> SSAValue:
         """That of the first element of `view`."""
         if (base := self.pointers.get(view.buffer)) is None:
             slot, offset = self._static_place(view)
-            base = load(e, element_address(e, self.slots, slot))
+            base = self._base(e, slot)
         else:
             offset = view.offset * plan.itemsize(view.buffer)
         if offset == 0 and not view.dynamic:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from xdsl.dialects import func
-from xdsl.dialects.builtin import StringAttr, UnitAttr, i64
+from xdsl.dialects.builtin import StringAttr, UnitAttr, i32
 from xdsl.ir import Block
 from xdsl.utils.exceptions import DiagnosticException
 
@@ -34,9 +34,11 @@ def _distinct(view: View) -> View:
 
 def _largest_unsigned(buffers: Buffers, indices: View, dtype: DType) -> View:
     """As an unsigned number, a negative index is too large."""
-    largest = buffers.allocate(i64, (), plan.space_of(indices.buffer))
     body = Block(arg_types=[plan.element_of(indices.buffer)])
-    body.add_op(plan.YieldOp(as_i64(Builder.at_end(body), body.args[0], dtype)))
+    (index,) = body.args
+    wide = index if index.type == i32 else as_i64(Builder.at_end(body), index, dtype)
+    body.add_op(plan.YieldOp(wide))
+    largest = buffers.allocate(wide.type, (), plan.space_of(indices.buffer))
     reduced = largest.with_axes((size, 0) for size in indices.shape)
     buffers.emit(plan.NestOp.of([indices], [reduced], body, ["maxui"]))
     return largest
