@@ -6,10 +6,14 @@ from typing import NamedTuple
 from xdsl.dialects.builtin import f64
 
 from kina.dialects.plan import ContractOp, View
+from kina.dialects.reshaping import row_major
 from kina.sizes import ceil_div
-from kina.symbolic import fixed, product, typical
+from kina.symbolic import fixed, is_fixed, product, typical
 from kina.targets.cpu.gemm.tiling import Tiling
+from kina.transforms.plan.estimates import bytes_of
 
+_LEAST_STREAMED_BYTES = 1 << 19
+"""Of a left operand that is not likely to be in the second-level cache."""
 _MOST_DEPTH = 512
 """Steps of k in a slab. It stays in the second-level cache, beside the one that is fetched."""
 _MOST_ROWS = 8
@@ -43,10 +47,10 @@ class Registers(NamedTuple):
 
     def tile_height(self, op: ContractOp, width: int) -> int:
         """One that wastes few rows at the end."""
-        most, rows = (
-            min(self.sums // ceil_div(width, self.lanes(op)), _MOST_ROWS),
-            op.loops.sizes[1],
-        )
+        lanes, rows = self.lanes(op), op.loops.sizes[1]
+        # Where steps of k share a vector, each row's elements wait in a register of their own.
+        registers_of_row = 2 if 2 * width <= lanes else ceil_div(width, lanes)
+        most = min(self.sums // registers_of_row, _MOST_ROWS)
         if not isinstance(rows, int):
             return most
         return min(most, most - 1, key=lambda height: ceil_div(rows, height) * (height + 0.25))
@@ -119,13 +123,33 @@ class Blocking(NamedTuple):
         return self.height * self.tiles
 
 
+def _shares_of_next_block(
+    op: ContractOp, blocking: Blocking, left: View, first_inner_axis: int
+) -> tuple[View, int]:
+    """The calls of one block fetch the next one's pixels between them, in address order."""
+    (whole,), row_axes = op.lhs, sum(op.ranks.data[:2])
+    pixel, calls = whole.strides[row_axes - 1], left.shape[first_inner_axis:]
+    is_streamed = whole.strides[-1] == 1 and typical(bytes_of(whole)) >= _LEAST_STREAMED_BYTES
+    if not is_streamed or not is_fixed((pixel, *calls)) or not _shares_rows(op):
+        return left, 0
+    share = ceil_div(blocking.rows * fixed(pixel), fixed(product(calls)))
+    shares = [(n, by * share) for n, by in zip(calls, row_major(calls), strict=True)]
+    # Only the last line of taps is new.
+    last_line = whole.extent(row_axes) - 1
+    moved = left._replace(offset=left.offset + last_line)
+    return moved.with_axes([*left.axes[:first_inner_axis], *shares]), share
+
+
 class Grid(NamedTuple):
     """A call of the kernel covers one point."""
 
     views: list[View]
-    """Those of the op. They do not move with the blocks, whose rows the kernel finds itself."""
+    """Those of the op, and last where each call's prefetching starts. They do not move with the
+    blocks, whose rows the kernel finds itself."""
     block_axis: int
     panel_axis: int
+    prefetched: int
+    """How much of the next block's left operand each call fetches."""
 
     @staticmethod
     def of(op: ContractOp, blocking: Blocking) -> "Grid":
@@ -145,4 +169,6 @@ class Grid(NamedTuple):
         outer = [a for a in others[:batch_rank] if typical(views[-1].strides[a]) > row_stride]
         inner = [axis for axis in others if axis not in outer]
         order = [*outer, block, *inner] if _shares_rows(op) else [*outer, *inner, block]
-        return Grid([v.permuted(order) for v in views], order.index(block), order.index(others[-1]))
+        views, at = [view.permuted(order) for view in views], order.index(block)
+        wanted, share = _shares_of_next_block(op, blocking, views[0], at + 1)
+        return Grid([*views, wanted], at, order.index(others[-1]), share)
