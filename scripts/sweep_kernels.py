@@ -9,12 +9,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from backend import random_attentions, random_contractions
+from backend import random_attentions, random_contractions, random_layers
 
 # Each takes a seed, a count and a processor, and gives the failures of one build.
 _KINDS = {
     "products": partial(random_contractions.failures, random_contractions.product),
     "convolutions": partial(random_contractions.failures, random_contractions.convolution),
+    "layers": partial(random_contractions.failures, random_layers.layers),
+    "gradients": partial(random_contractions.failures, random_layers.gradients),
     "attentions": random_attentions.failures,
 }
 _CASES_IN_A_BUILD = 100

@@ -39,7 +39,8 @@ def _convolved(x, w, stride, padding, dilation, groups):
     return convolve(x, w, seed, stride, padding, dilation, groups)[0]
 
 
-def _convolution(rng, name, dtype, inputs):
+def _convolution(rng, name, dtype, inputs, may_transpose=True):
+    """Its weights may be stored as PyTorch's are."""
     groups = rng.choice([1, 1, inputs, *(inputs // n for n in (2, 4, 8) if inputs % n == 0)])
     outputs = rng.choice(_CHANNELS) if groups == 1 else inputs * rng.choice([1, 1, 2])
     taps = rng.choice([[1, 1], [3, 3], [3, 3], [1, 5], [7, 2]])
@@ -51,8 +52,10 @@ def _convolution(rng, name, dtype, inputs):
         "groups": groups,
     }
     w = np.sign(small(dtype, *taps, inputs // groups, outputs))
-    text = f"nn.conv2d(x, {name}, {', '.join(f'{key} = {n}' for key, n in options.items())})"
-    return Layer(text, {name: w}, partial(_convolved, w=w, **options))
+    order = rng.choice([[0, 1, 2, 3], [3, 2, 0, 1]] if may_transpose else [[0, 1, 2, 3]])
+    weights = f"{name}.transpose({np.argsort(order).tolist()})"
+    text = f"nn.conv2d(x, {weights}, {', '.join(f'{key} = {n}' for key, n in options.items())})"
+    return Layer(text, {name: w.transpose(order).copy()}, partial(_convolved, w=w, **options))
 
 
 def _pool(rng, *_):
@@ -90,12 +93,12 @@ def layers(rng):
     return rng.choice([Case, MarkedCase])(body + "x", arguments, lambda: x)
 
 
-def marked_gradients(rng):
+def gradients(rng):
     """Of one convolution, with a seed that depends on the sign of each result."""
     x = small(F32, *(any_size(rng, most) for most in (3, 40, 40)), rng.choice(_CHANNELS))
-    layer = _convolution(rng, "k", F32, x.shape[3])
+    layer = _convolution(rng, "k", F32, x.shape[3], may_transpose=False)
     seed = np.where(layer.apply(x) > 0, 1, -2)
     loss = f"fn(x, k) {{ let y = {layer.text} in where(y > 0, y, -2 * y) }}"
     body = f"let (_, g, h) = handle ({loss})(x, k) with reverseMode in (g, h)"
-    gradients = convolve(x, seed=seed, **layer.apply.keywords)[1:]
-    return MarkedCase(body, {"x": x, **layer.weights}, lambda: gradients)
+    want = convolve(x, seed=seed, **layer.apply.keywords)[1:]
+    return rng.choice([Case, MarkedCase])(body, {"x": x, **layer.weights}, lambda: want)

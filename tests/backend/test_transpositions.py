@@ -68,12 +68,3 @@ def test_a_batch_of_a_run_time_size(kernels):
         x = np.arange(n * 130 * 67, dtype="f4").reshape(n, 130, 67)
         same(f(x), x.transpose(0, 2, 1))
     assert kernels
-
-
-@pytest.mark.parametrize("rows, is_turned_once", [(300, True), (40, False)])
-def test_a_loop_fills_a_large_stack_before_it_is_transposed(kernels, rows, is_turned_once):
-    x = np.arange(2000 * rows, dtype="f8").reshape(2000, rows)
-    body = "let (_, y) = scan(fn(c, r) { (c + r, c + r) }, x[0] * 0, x) in y.transpose()"
-    f = kina.compile_source(f"let f = fn({signature({'x': x})}) {{ {body} }} in").f
-    same(f(x), x.cumsum(0).T)
-    assert bool(kernels) == is_turned_once

@@ -1,6 +1,5 @@
 """Builds each random program with some of its parameters bound, and compares it with itself."""
 
-import re
 from collections import Counter
 
 import numpy as np
@@ -8,8 +7,6 @@ import numpy as np
 import kina
 from fuzz import differential
 from kina.runtime.native import NativeLibrary
-
-_EMPTY_WHEN_BOUND = re.compile(r"`_size\d+` is 0, but")
 
 
 def _bound_names(program):
@@ -58,8 +55,5 @@ def check(batch, counts, **target):
         try:
             _compare(program.at(dict(program.marked)), name, module, functions, counts)
         except (AssertionError, kina.KinaError) as error:
-            if _EMPTY_WHEN_BOUND.search(str(error)):
-                counts["programs refused for an empty bound argument"] += 1
-                continue
             failures.append(differential.Failure(program, f"with {names} bound: {error}"))
     return failures

@@ -131,6 +131,16 @@ def test_a_bound_argument_with_a_run_time_size(path):
         same(bound(x), x @ keys.T)
 
 
+def test_a_bound_argument_may_be_empty(tmp_path):
+    parameters = "past: tensor<F32, [n - 1, 3]>, x: tensor<F32, [n, 3]>"
+    (file := tmp_path / "f.kina").write_text(
+        f"let f = fn<?n>({parameters}) {{ concat((past, x), 0) }} in"
+    )
+    for n in 1, 3:
+        past, x = whole(n - 1, 3), whole(n, 3)
+        same(kina.jit(file).f.bind(past)(x), np.concatenate([past, x]))
+
+
 PRODUCTS = {  # m or None for any, k, n, dtype and how the product is written
     "ragged": (None, 70, 203, "F32", "x.matmul(w.transpose())"),
     "narrow": (None, 40, 48, "F32", "x.matmul(w.transpose()) + 1"),

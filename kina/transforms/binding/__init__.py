@@ -97,7 +97,8 @@ def _with_own_sizes(types: Sequence[k.Tensor]) -> tuple[list[k.Tensor], RunTimeS
         tensor.with_shape([variable(names[s]) if s in names else s for s in tensor.shape])
         for tensor in types
     ]
-    return renamed, RunTimeSizes(sources)
+    derived = tuple(name for size, name in names.items() if name != str(size))
+    return renamed, RunTimeSizes(sources, may_be_empty=derived)
 
 
 def _prepare(
