@@ -18,7 +18,7 @@ _MOST_DEPTH = 512
 """Steps of k in a slab. It stays in the second-level cache, beside the one that is fetched."""
 _MOST_ROWS = 8
 """In a tile. Each has its address in a register."""
-_MOST_BLOCK_ROWS = 64
+_MOST_BLOCK_ROWS = 66
 """Their sums wait on the stack from one slab to the next."""
 _MOST_SHARED_WEIGHTS = 4
 """For each element of the other operand and of the result."""
@@ -53,11 +53,11 @@ class Registers(NamedTuple):
         most = min(self.sums // registers_of_row, _MOST_ROWS)
         if not isinstance(rows, int):
             return most
-        return min(most, most - 1, key=lambda height: ceil_div(rows, height) * (height + 0.25))
+        return min(most, most - 1, key=partial(self._time, op, width))
 
-    def _time(self, op: ContractOp, width: int) -> float:
+    def _time(self, op: ContractOp, width: int, height: int | None = None) -> float:
         """For each column. A step of a tile costs about one multiply-add more than it has."""
-        height, vectors = self.tile_height(op, width), width // self.lanes(op)
+        height, vectors = height or self.tile_height(op, width), ceil_div(width, self.lanes(op))
         return ceil_div(typical(op.loops.sizes[1]), height) * (height + 1 / vectors)
 
 
