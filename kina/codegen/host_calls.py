@@ -32,7 +32,7 @@ from kina.settings import is_checked_build
 from kina.symbolic import Size, is_fixed
 from kina.transforms.plan.memory.arena import ARENA_ATTRIBUTE
 from kina.transforms.plan.memory.sharing import SHAREABLE_ATTRIBUTE, TIMES_ATTRIBUTE
-from kina.transforms.plan.rewriting import erase, planned_functions, steps_in
+from kina.transforms.plan.rewriting import RUNS_ATTRIBUTE, erase, planned_functions, steps_in
 
 
 class CopyTable(NamedTuple):
@@ -118,8 +118,8 @@ class Frame:
         return Place(slot, start + view.offset * plan.itemsize(view.buffer))
 
     def _base(self, e: Builder, slot: int) -> SSAValue:
-        """Those of the leaves and the arena are read once. LLVM fears that any store moves them."""
-        if slot > self.arena_slot:
+        """The body never sets a leaf's slot or the arena's, so each of those is read once."""
+        if not 0 <= slot <= self.arena_slot:
             return load(e, element_address(e, self.slots, slot))
         if slot not in self._bases:
             e = Builder.before(next(iter(self.function.body.ops)))
@@ -244,6 +244,8 @@ def _lower_function(
     calls = {place: targets[place](frame) for place in Placement if place in used}
     steps = dict(_lower_ops(frame, ops, calls, numbers))
     add_polls(function, frame.call, frame.symbols, steps, frame.size)
+    for op in steps_in(function):
+        op.attributes.pop(RUNS_ATTRIBUTE, None)
     for op in sizes:
         op.result.replace_all_uses_with(frame.size(Builder.before(op), op.size.data))
     for op in *sizes, *reversed(ops):

@@ -13,7 +13,7 @@ from kina.symbolic import Size, product, typical
 from kina.transforms.plan.estimates import bytes_of, operations
 from kina.transforms.plan.memory.hazards import accesses
 from kina.transforms.plan.memory.updates import LEAST_ELEMENTS
-from kina.transforms.plan.rewriting import enclosing_loops, is_leaf_copy, iterations_of
+from kina.transforms.plan.rewriting import enclosing_loops, is_leaf_copy, runs_of
 
 WHOLE_CARRY = "(of a whole carry, on every iteration)"
 UNLESS_IN_PLACE = "(skipped when the parameter is also passed as the result)"
@@ -147,4 +147,4 @@ def is_step(op: Operation) -> bool:
 def describe(op: Operation) -> Step:
     at = op.location
     line = f"{at.filename.data}:{at.line.data}" if isinstance(at, FileLineColLoc) else ""
-    return Step(line, *_work(op), product(map(iterations_of, enclosing_loops(op))))
+    return Step(line, *_work(op), runs_of(op))

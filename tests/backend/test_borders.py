@@ -20,6 +20,7 @@ def splits(monkeypatch):
     """Has images of any size split, and gives whether each one was."""
     outcomes, split = [], borders._split
     monkeypatch.setattr(borders, "_LEAST_BYTES", 0)
+    monkeypatch.setattr(borders, "_LEAST_RUN_BYTES", 0)
     monkeypatch.setattr(borders, "_MOST_WORK", math.inf)
     monkeypatch.setattr(borders, "_LEAST_MIDDLE", 0.01)
     monkeypatch.setattr(borders, "_split", lambda *xs: outcomes.append(split(*xs)) or outcomes[-1])

@@ -1,6 +1,5 @@
 """Loops over the columns of a large matrix, against NumPy in the checked build."""
 
-import numpy as np
 import pytest
 from backend.contractions import F32, small
 from kit import same, signature
@@ -56,3 +55,11 @@ def test_an_inner_loop(staged):
     _, y = kina.compile_source(f"{RUNNING} let f = fn({signature({'x': x})}) {{ {body} }} in").f(x)
     same(y, x.cumsum(2))
     assert sorted(staged) == [False, True]
+
+
+def test_windows_of_a_column_are_read_where_they_are(staged):
+    x = small(F32, 2100, 32)
+    body = "fold(fn(c, r) { c + sum(r.windows(0, 5), 1) }, zeros(F32, [2096]), x.transpose())"
+    f = kina.compile_source(f"let f = fn({signature({'x': x})}) {{ {body} }} in").f
+    same(f(x), sum(x[n : n + 2096].sum(1) for n in range(5)))
+    assert not staged

@@ -28,6 +28,8 @@ _LEAST_BYTES = 1 << 20
 _MOST_WORK = 128
 """For each element of the image. Beside more, the copy does not repay the borders' kernels."""
 _LEAST_MIDDLE = 0.75
+_LEAST_RUN_BYTES = 512
+"""From one border to the next. Each border takes whole cache lines, however thin it is."""
 
 Ranges = Mapping[int, range]
 """The part of some axes, or loops. The others are whole."""
@@ -81,7 +83,8 @@ class _PaddedImage(NamedTuple):
         if not spans or not all(is_fixed((*span, shape[a])) for a, span in spans.items()):
             return None
         box = {axis: range(*map(fixed, span)) for axis, span in spans.items()}
-        return _PaddedImage(source, target, shape, box)
+        run = typical(product(target.shape[max(box) :])) * plan.itemsize(target.buffer)
+        return _PaddedImage(source, target, shape, box) if run >= _LEAST_RUN_BYTES else None
 
     def touched_by(self, view: View) -> Ranges:
         """The part of the image that a view of the padded buffer may have."""

@@ -160,7 +160,7 @@ class CpuCalls(Calls):
         frame.run(e, "kina_launch", frame.table(e, table), entry(frame.symbols, e, name))
 
     def _direct_product(self, e: Builder, product: DirectProduct) -> None:
-        views, *counted, _ = product.grid
+        views, counted = product.grid.operands, product.grid.counted
         name = self.frame.symbols.shared("direct", product.key, product.define)
         self._launch_blocks(e, name, views, counted, product.tasks, product.sizes)
 

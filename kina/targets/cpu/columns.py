@@ -1,31 +1,41 @@
 """A loop that takes a large matrix column by column, as a `scan` of a transpose does.
 
 Each element of a column is in another cache line, and often in another page. So the loop works on
-the rows of a small temporary, and a block of columns is transposed into it, or out of it, at once.
+the rows of a temporary, and a block of columns is transposed into it, or out of it, at once.
 """
 
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
 from xdsl.context import Context
 from xdsl.dialects import scf
 from xdsl.dialects.builtin import ModuleOp
-from xdsl.ir import Operation, SSAValue
+from xdsl.ir import Block, Operation, SSAValue
 from xdsl.passes import ModulePass
 from xdsl.pattern_rewriter import PatternRewriter, RewritePattern
 
 from kina.dialects import plan
 from kina.dialects.builder import Builder
 from kina.dialects.kina import Placement
+from kina.dialects.kina.base import SizeAttr
 from kina.dialects.plan import ContractOp, CopyOp, DynamicOffset, NestOp, View
 from kina.sizes import ceil_div
-from kina.symbolic import typical
+from kina.symbolic import Size, minimum, product, typical
 from kina.transforms.plan.memory.hazards import Access, accesses, counts_iterations
-from kina.transforms.plan.rewriting import allocate, insert_before, iterations_of, rewrite_steps
+from kina.transforms.plan.rewriting import (
+    RUNS_ATTRIBUTE,
+    allocate,
+    insert_before,
+    iterations_of,
+    rewrite_steps,
+)
 
 _LEAST_COLUMN, _LEAST_MATRIX = 256, 1 << 16
 """Elements. The cache lines of fewer last until the next iteration."""
+_LEAST_READ_COLUMNS = 16
+"""Fewer share their cache lines, and are read as fast where they are."""
 _BLOCK_ELEMENTS, _LEAST_BLOCK = 1 << 15, 32
 
 
@@ -45,17 +55,27 @@ def _column_index(use: Access, loop: scf.ForOp) -> DynamicOffset | None:
         return None
     if own[0][1:] != (1, iterations_of(loop)) or loop.is_ancestor(view.buffer.owner):
         return None
-    length, count = typical(view.footprint), typical(own[0].limit)
+    length, count = typical(product(n for n, by in view.axes if by)), typical(own[0].limit)
+    if length > typical(view.footprint):  # windows, whose copy would repeat each element
+        return None
     is_large = length >= _LEAST_COLUMN and length * count >= _LEAST_MATRIX
-    if not is_large or count < _LEAST_BLOCK:
+    if not is_large or (count < _LEAST_READ_COLUMNS and not use.is_write):
         return None
     others = (x for x in accesses(view.buffer) if x != use and loop.is_ancestor(x.op))
     return None if any(use.is_write or x.is_write for x in others) else own[0]
 
 
+def _when(e: Builder, condition: SSAValue, emit: Callable[[Builder], object], runs: Size) -> None:
+    emit(Builder.at_end(block := Block()))
+    block.add_op(scf.YieldOp())
+    branch = scf.IfOp(condition, [], [block], [Block([scf.YieldOp()])])
+    e.add(branch).attributes[RUNS_ATTRIBUTE] = SizeAttr(runs)
+
+
 def _stage(loop: scf.ForOp, column: View, index: DynamicOffset, uses: list[Access]) -> None:
     block = ceil_div(_BLOCK_ELEMENTS, typical(column.size) * _LEAST_BLOCK) * _LEAST_BLOCK
-    rows = allocate(loop, plan.element_of(column.buffer), [block, *column.shape], column)
+    shape = [minimum(block, index.limit), *column.shape]
+    rows = allocate(loop, plan.element_of(column.buffer), shape, column)
     body, is_write, at = loop.body.block, uses[0].is_write, index.index_value
     first = next(op for op in body.ops if any(op.is_ancestor(use.op) for use in uses))
     e = Builder(partial(insert_before, first))
@@ -67,10 +87,9 @@ def _stage(loop: scf.ForOp, column: View, index: DynamicOffset, uses: list[Acces
         )
         use.op.set_views([row if n == use.operand else v for n, v in enumerate(use.op.views)])
 
-    def transpose(columns: View, e: Builder) -> list[SSAValue]:
+    def transpose(columns: View, e: Builder) -> None:
         sides = columns, rows.with_axes(zip(columns.shape, rows.strides, strict=True))
         e.add(CopyOp.on(*(reversed(sides) if is_write else sides))).location = first.location
-        return []
 
     whole, rest = index.limit // block, index.limit % block
     moves = (*column.dynamic, DynamicOffset(number, block, whole))
@@ -85,10 +104,10 @@ def _stage(loop: scf.ForOp, column: View, index: DynamicOffset, uses: list[Acces
     edges = (0, e("muli", count, block)) if is_at_start else (block - 1, e("subi", loop.ub, 1))
     if whole != 0:
         is_due = e("andi", e.compare("eq", within, edges[0]), e.compare("ult", number, count))
-        e.when(is_due, partial(transpose, full))
+        _when(e, is_due, partial(transpose, full), whole)
     if rest != 0:
         is_due = e("andi", e.compare("eq", at, edges[1]), e.compare("eq", number, count))
-        e.when(is_due, partial(transpose, tail))
+        _when(e, is_due, partial(transpose, tail), 1)
 
 
 class StageColumns(RewritePattern):

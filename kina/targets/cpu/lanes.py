@@ -101,13 +101,15 @@ class Lanes(NamedTuple):
             distance = cast(IntegerAttr, attribute).value.data
             self.prefetch(memory, at, distance)
 
-    def prefetch(self, memory: Memory, at: Sequence[SSAValue], distance: int) -> None:
-        """The vector that is so many bytes ahead."""
+    def prefetch(
+        self, memory: Memory, at: Sequence[SSAValue], distance: int, count: int = 1
+    ) -> None:
+        """The `count` vectors that are so many bytes ahead."""
         # What is needed much later would not last in the first-level cache.
         locality = IntegerAttr(3 if distance <= STREAM_BYTES else 2, i32)
         *row, column = memory.at(at)
         size = plan.itemsize(memory.view)
-        for line in range(0, self.width * size, CACHE_LINE_BYTES):
+        for line in range(0, count * self.width * size, CACHE_LINE_BYTES):
             ahead = self.e("addi", column, (distance + line) // size)
             self.e.create("memref.prefetch", [*row, ahead], (), localityHint=locality, **_PREFETCH)
 

@@ -171,9 +171,7 @@ class WindowVectorizer(VectorBody):
             block, (*row, column) = len(windows) * stride, self._indices(e, windows[0])
             share = ceil_div(block, channels)
             ahead = max(block * plan.itemsize(memory.view), STREAM_BYTES)
-            lanes._replace(width=share * lanes.width).prefetch(
-                memory, [*row, e("muli", column, share)], ahead
-            )
+            lanes.prefetch(memory, [*row, e("muli", column, share)], ahead, share)
 
     def _combined(
         self,

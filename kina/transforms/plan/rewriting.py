@@ -11,6 +11,7 @@ from xdsl.rewriter import InsertPoint, Rewriter
 from xdsl.utils.exceptions import DiagnosticException
 
 from kina.dialects import plan
+from kina.dialects.kina.base import SizeAttr
 from kina.dialects.kina.module import is_public
 from kina.dialects.plan import ContractOp, NestOp, View
 from kina.dialects.plan.scalars import identity_body, replace_body
@@ -18,6 +19,9 @@ from kina.symbolic import Size, product
 
 PARAMETERS_ATTRIBUTE = "plan.parameters"
 """How many of a planned function's buffers are parameters. The rest are its results."""
+
+RUNS_ATTRIBUTE = "plan.runs"
+"""On how many iterations of its loop a branch is taken, where that is known."""
 
 LOOPS = (scf.ForOp, scf.WhileOp)
 
@@ -77,6 +81,14 @@ def iterations_of(loop: Operation) -> Size:
     if isinstance(loop.ub.owner, plan.SizeOp):
         return loop.ub.owner.size.data
     return cast(IntegerAttr, cast(arith.ConstantOp, loop.ub.owner).value).value.data
+
+
+def runs_of(op: Operation) -> Size:
+    """In one call. A branch counts as taken, unless it says how often it is."""
+    counts = [iterations_of(loop) for loop in enclosing_loops(op)]
+    if isinstance(runs := cast(Operation, op.parent_op()).attributes.get(RUNS_ATTRIBUTE), SizeAttr):
+        counts[0] = runs.data
+    return product(counts)
 
 
 def is_leaf_copy(copy: plan.CopyOp) -> bool:

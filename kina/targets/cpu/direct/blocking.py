@@ -1,25 +1,30 @@
-"""How a direct product is cut up. The order of its sums depends only on the sizes of k."""
+"""How a direct product is cut up. The order of its sums never depends on the threads."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
 from xdsl.dialects.builtin import f64
 
+from kina.dialects import plan
 from kina.dialects.plan import ContractOp, View
 from kina.dialects.reshaping import row_major
 from kina.sizes import ceil_div
 from kina.symbolic import fixed, is_fixed, product, typical
 from kina.targets.cpu.gemm.tiling import Tiling
+from kina.targets.cpu.small.elements import lanes_for
 from kina.transforms.plan.estimates import bytes_of
 
 _LEAST_STREAMED_BYTES = 1 << 19
 """Of a left operand that is not likely to be in the second-level cache."""
+_MOST_PREFETCHED_BYTES = 1 << 12
+"""For one tile. With more, it has work enough to hide its loads."""
 _MOST_DEPTH = 512
 """Steps of k in a slab. It stays in the second-level cache, beside the one that is fetched."""
 _MOST_ROWS = 8
 """In a tile. Each has its address in a register."""
 _MOST_BLOCK_ROWS = 66
-"""Their sums wait on the stack from one slab to the next."""
+"""Whole tiles of six. Their sums wait on the stack from one slab to the next."""
 _MOST_SHARED_WEIGHTS = 4
 """For each element of the other operand and of the result."""
 
@@ -43,21 +48,33 @@ class Registers(NamedTuple):
         lanes, columns = self.lanes(op), fixed(op.loops.columns[-1])
         widest = self.sums // Tiling.rows * lanes
         even = [width for width in range(widest, lanes, -lanes) if columns % width == 0]
-        return min(min(even, key=partial(self._time, op), default=widest), columns)
+        best = min(even, key=lambda n: self._time(op, n, self.tile_height(op, n)), default=widest)
+        return min(best, columns)
+
+    def fold(self, op: ContractOp, width: int) -> int:
+        """How many steps of k share a vector."""
+        slabs, (left, right, *_) = Slabs.of(op), op.over_all_loops()
+        if left.strides[-1] != 1 or not is_fixed([right.strides[-1]]):
+            return 1
+        room, is_cut = (
+            max(self.lanes(op) // lanes_for(width), 1),
+            slabs.axis == len(slabs.sizes) - 1,
+        )
+        return math.gcd(room, slabs.sizes[-1], slabs.step if is_cut else 0)
 
     def tile_height(self, op: ContractOp, width: int) -> int:
         """One that wastes few rows at the end."""
         lanes, rows = self.lanes(op), op.loops.sizes[1]
         # Where steps of k share a vector, each row's elements wait in a register of their own.
-        registers_of_row = 2 if 2 * width <= lanes else ceil_div(width, lanes)
+        registers_of_row = 2 if self.fold(op, width) > 1 else ceil_div(width, lanes)
         most = min(self.sums // registers_of_row, _MOST_ROWS)
         if not isinstance(rows, int):
             return most
         return min(most, most - 1, key=partial(self._time, op, width))
 
-    def _time(self, op: ContractOp, width: int, height: int | None = None) -> float:
+    def _time(self, op: ContractOp, width: int, height: int) -> float:
         """For each column. A step of a tile costs about one multiply-add more than it has."""
-        height, vectors = height or self.tile_height(op, width), ceil_div(width, self.lanes(op))
+        vectors = ceil_div(width, self.lanes(op))
         return ceil_div(typical(op.loops.sizes[1]), height) * (height + 1 / vectors)
 
 
@@ -105,6 +122,7 @@ class Blocking(NamedTuple):
     tiles: int
     """In a block."""
     slabs: Slabs
+    fold: int
 
     @staticmethod
     def of(op: ContractOp, registers: Registers) -> "Blocking":
@@ -115,7 +133,7 @@ class Blocking(NamedTuple):
             count = ceil_div(rows, height)
             blocks = ceil_div(count, tiles)
             tiles = ceil_div(count, blocks + (blocks % 2 if _shares_rows(op) else 0))
-        return Blocking(width, height, tiles, Slabs.of(op))
+        return Blocking(width, height, tiles, Slabs.of(op), registers.fold(op, width))
 
     @property
     def rows(self) -> int:
@@ -126,14 +144,17 @@ class Blocking(NamedTuple):
 def _shares_of_next_block(
     op: ContractOp, blocking: Blocking, left: View, first_inner_axis: int
 ) -> tuple[View, int]:
-    """The calls of one block fetch the next one's pixels between them, in address order."""
+    """The tiles of one block fetch the next one's pixels between them, in address order."""
     (whole,), row_axes = op.lhs, sum(op.ranks.data[:2])
     pixel, calls = whole.strides[row_axes - 1], left.shape[first_inner_axis:]
     is_streamed = whole.strides[-1] == 1 and typical(bytes_of(whole)) >= _LEAST_STREAMED_BYTES
     if not is_streamed or not is_fixed((pixel, *calls)) or not _shares_rows(op):
         return left, 0
-    share = ceil_div(blocking.rows * fixed(pixel), fixed(product(calls)))
-    shares = [(n, by * share) for n, by in zip(calls, row_major(calls), strict=True)]
+    share = ceil_div(blocking.height * fixed(pixel), fixed(product(calls)))
+    if share * plan.itemsize(whole.buffer) > _MOST_PREFETCHED_BYTES:
+        return left, 0
+    steps = (by * share * blocking.tiles for by in row_major(calls))
+    shares = zip(calls, steps, strict=True)
     # Only the last line of taps is new.
     last_line = whole.extent(row_axes) - 1
     moved = left._replace(offset=left.offset + last_line)
@@ -143,13 +164,13 @@ def _shares_of_next_block(
 class Grid(NamedTuple):
     """A call of the kernel covers one point."""
 
-    views: list[View]
-    """Those of the op, and last where each call's prefetching starts. They do not move with the
+    operands: list[View]
+    """The views of the op, and then where each call starts to prefetch. They do not move with the
     blocks, whose rows the kernel finds itself."""
-    block_axis: int
-    panel_axis: int
+    counted: tuple[int, int]
+    """The axes of the blocks and of the panels."""
     prefetched: int
-    """How much of the next block's left operand each call fetches."""
+    """Elements of the next block's left operand, for each tile."""
 
     @staticmethod
     def of(op: ContractOp, blocking: Blocking) -> "Grid":
@@ -171,4 +192,4 @@ class Grid(NamedTuple):
         order = [*outer, block, *inner] if _shares_rows(op) else [*outer, *inner, block]
         views, at = [view.permuted(order) for view in views], order.index(block)
         wanted, share = _shares_of_next_block(op, blocking, views[0], at + 1)
-        return Grid([*views, wanted], at, order.index(others[-1]), share)
+        return Grid([*views, wanted], (at, order.index(others[-1])), share)

@@ -4,24 +4,23 @@ Each row of a tile has an address of its own, so a tile runs on from one line of
 next. The left operand is read where it is. The epilogue runs on each tile as its last slab ends.
 """
 
-import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from xdsl.dialects import func, llvm
-from xdsl.dialects.builtin import i64
+from xdsl.dialects import func
 from xdsl.ir import Attribute, SSAValue
 
 from kina.codegen.symbols import POINTER
 from kina.dialects import plan
-from kina.dialects.builder import INDEX, Builder, define, lanes_of, vector_of
+from kina.dialects.builder import INDEX, Builder, define, vector_of
 from kina.dialects.plan import ContractOp
 from kina.dialects.plan.scalars import body_key
 from kina.sizes import CACHE_LINE_BYTES, ceil_div
-from kina.symbolic import Polynomial, Size, fixed, maximum, product, typical
+from kina.symbolic import Size, fixed, maximum, product, typical
 from kina.targets.cpu.direct.blocking import Blocking, Grid, Registers
+from kina.targets.cpu.direct.folding import load_left, load_right, unfolded
 from kina.targets.cpu.direct.packing import CACHED_BYTES
-from kina.targets.cpu.lanes import Lanes
+from kina.targets.cpu.direct.rows import BlockRows, KernelSizes
 from kina.targets.cpu.small.elements import (
     Cursor,
     as_row,
@@ -29,14 +28,12 @@ from kina.targets.cpu.small.elements import (
     digits_of,
     evaluate_rows,
     lanes_for,
+    on_stack,
 )
 from kina.targets.cpu.tile_loops import without_run_time_sizes
 from kina.targets.cpu.tiling import tasks_for
 from kina.transforms.plan.estimates import bytes_of
 
-_MOST_PREFETCHED_LINES = 64
-"""Of the next block, for one tile. With more, it has work enough to hide their loads."""
-_ROWS_AT_ONCE = 4
 _MOST_UNROLLED_LOADS = 16
 """Of the right operand. A last loop of k that short, as in a narrow group, is written out."""
 
@@ -55,6 +52,7 @@ class _Structure(NamedTuple):
     blocking: Blocking
     rows: tuple[Size, ...]
     row_count: Size
+    """Their product, which the kernel takes as one more size."""
     columns: int
     lanes: int
     views: tuple[_Strides, ...]
@@ -62,6 +60,7 @@ class _Structure(NamedTuple):
     streams_right: bool
     """Whether the right operand is large, and lies in the order in which it is read."""
     prefetched: int
+    """As in `Grid`."""
 
 
 class DirectProduct:
@@ -96,7 +95,7 @@ class DirectProduct:
 
     @property
     def _elements(self) -> list[Attribute]:
-        return [plan.element_of(view.buffer) for view in self.grid.views]
+        return [plan.element_of(view.buffer) for view in self.grid.operands]
 
     @property
     def key(self) -> Hashable:
@@ -110,7 +109,7 @@ class DirectProduct:
         def body(e: Builder, arguments: Sequence[SSAValue]) -> list[SSAValue]:
             block, panel, *sizes = arguments[len(elements) : -2]
             starts = list(map(Cursor, arguments, elements))
-            known = dict(zip(self.sizes, sizes, strict=True))
+            known = KernelSizes(dict(zip(self.sizes, sizes, strict=True)))
             _Block(e, self._op, self._structure, starts, known, block).emit(e, panel)
             return []
 
@@ -118,28 +117,8 @@ class DirectProduct:
         return define(name, [*types, *[INDEX] * (len(self.sizes) + 4)], body)
 
 
-def _interleaved(e: Builder, rows: Sequence[SSAValue]) -> SSAValue:
-    """The first element of each, then the second of each, and so on."""
-    joined, lanes = e.concatenate(rows), cast(int, lanes_of(rows[0].type))
-    order = [row * lanes + lane for lane in range(lanes) for row in range(len(rows))]
-    return e.shuffle(joined, joined, order) if rows[1:] else joined
-
-
-def _added_in_runs(e: Builder, x: SSAValue, run: int) -> SSAValue:
-    """The sum of each `run` neighbouring lanes."""
-    for _ in range(run.bit_length() - 1):
-        lanes = range(cast(int, lanes_of(x.type)))
-        x = e("addf", e.shuffle(x, x, lanes[::2]), e.shuffle(x, x, lanes[1::2]))
-    return x
-
-
-def _on_stack(e: Builder, element: Attribute, count: int) -> Cursor:
-    array = llvm.AllocaOp(e.constant(count, i64), element, alignment=CACHE_LINE_BYTES)
-    return Cursor(e.add(array).res, element)
-
-
 class _Block:
-    """Emits the kernel's body. The views are the two operands, the inputs and the outputs."""
+    """Emits the kernel's body. `starts` are those of `Grid.operands`."""
 
     def __init__(
         self,
@@ -147,65 +126,21 @@ class _Block:
         op: ContractOp,
         structure: _Structure,
         starts: Sequence[Cursor],
-        sizes: dict[Polynomial, SSAValue],
+        sizes: KernelSizes,
         block: SSAValue,
     ):
         self._op, self._structure, self._sizes = op, structure, sizes
-        *self._starts, self._wanted = starts
+        *self._starts, self._next_block = starts
         self._blocking = blocking = structure.blocking
         self._slab_count = fixed(product(blocking.slabs.counts))
         self._pitch = ceil_div(blocking.width, structure.lanes) * structure.lanes
         held = blocking.rows if self._slab_count > 1 else blocking.height
-        self._sums = _on_stack(e, op.accumulator, held * self._pitch)
-        moving = dict.fromkeys(view.rows for view in structure.views if any(view.rows))
-        room = blocking.rows + max(lanes_for(blocking.height), _ROWS_AT_ONCE)
-        self._offsets = {strides: _on_stack(e, i64, room) for strides in moving}
-        """Where each row of the block is, in the views that have those strides. Past its end, the
-        left operand repeats its last row."""
-        first = e("muli", block, blocking.rows)
-        self._rows = e("minui", e("subi", self._size(structure.row_count), first), blocking.rows)
-        self._find_rows(e, first)
+        self._sums = on_stack(e, op.accumulator, held * self._pitch)
+        strides = [view.rows for view in structure.views]
+        self._rows = BlockRows(e, blocking, structure.rows, strides, sizes, block)
 
-    def _size(self, size: Size) -> SSAValue | int:
-        return size if isinstance(size, int) else self._sizes[size]
-
-    def _offset(self, e: Builder, digits: Sequence[SSAValue], strides: Sequence[Size]) -> SSAValue:
-        total = e.constant(0)
-        for digit, stride in zip(digits, strides, strict=False):
-            total = e("addi", total, e("muli", digit, self._size(stride))) if stride else total
-        return total
-
-    def _find_rows(self, e: Builder, first: SSAValue) -> None:
-        """A line of the image at a time. A store may pass its end, and the next corrects that."""
-        sizes = [self._size(size) for size in self._structure.rows]
-
-        def line(e: Builder, done: Sequence[SSAValue]) -> list[SSAValue]:
-            digits = digits_of(e, e("addi", first, done[0]), sizes)
-            length = e("minui", e("subi", sizes[-1], digits[-1]), e("subi", self._rows, done[0]))
-
-            def store(e: Builder, row: SSAValue, _: Sequence[SSAValue]) -> list[SSAValue]:
-                at = [*digits[:-1], e("addi", digits[-1], row)]
-                for strides, table in self._offsets.items():
-                    steps = Lanes(e, _ROWS_AT_ONCE, None).counting(self._size(strides[-1]))
-                    start = e.splat(self._offset(e, at, strides), _ROWS_AT_ONCE)
-                    offsets = e.convert("index_cast", e("addi", start, steps), i64)
-                    table.moved(e, e("addi", done[0], row)).store(e, offsets)
-                return []
-
-            e.loop(length, store, step=_ROWS_AT_ONCE)
-            return [e("addi", done[0], length)]
-
-        e.while_(lambda e, done: e.compare("ult", done[0], self._rows), line, [e.constant(0)])
-        if table := self._offsets.get(self._structure.views[0].rows):
-            last = table.moved(e, e("subi", self._rows, 1)).load(e)
-            table.moved(e, self._rows).store(e, e.splat(last, lanes_for(self._blocking.height)))
-
-    def _row_of(self, e: Builder, view: int, row: SSAValue, start: Cursor | None = None) -> Cursor:
-        start = start or self._starts[view]
-        if not (table := self._offsets.get(self._structure.views[view].rows)):
-            return start
-        offset = e.convert("index_cast", table.moved(e, row).load(e), INDEX)
-        return start.moved(e, offset)
+    def _row_of(self, e: Builder, view: int, row: SSAValue) -> Cursor:
+        return self._rows.at(e, self._starts[view], self._structure.views[view].rows, row)
 
     def emit(self, e: Builder, panel: SSAValue) -> None:
         width = self._blocking.width
@@ -224,13 +159,13 @@ class _Block:
                 self._tile(e, number, first, chunks)
                 return []
 
-            return [*e.loop(self._rows, tile, step=self._blocking.height)]
+            return [*e.loop(self._rows.count, tile, step=self._blocking.height)]
 
         return [*e.loop(self._slab_count, slab)]
 
     def _tile(self, e: Builder, slab: SSAValue, first: SSAValue, chunks: Sequence[range]) -> None:
         height, pitch = self._blocking.height, self._pitch
-        count = e("minui", e("subi", self._rows, first), height)
+        count = e("minui", e("subi", self._rows.count, first), height)
         held = self._sums.moved(e, e("muli", first, pitch)) if self._slab_count > 1 else self._sums
         parts = [
             (row * pitch + c.start, lanes_for(len(c))) for row in range(height) for c in chunks
@@ -250,7 +185,8 @@ class _Block:
 
         is_last = e.compare("eq", slab, self._slab_count - 1)
         e.when(is_last, lambda e: e.loop(count, prefetch))
-        e.when(is_last, lambda e: self._prefetch_next_block(e, first))
+        if self._structure.prefetched:
+            e.when(is_last, lambda e: self._prefetch_next_block(e, first))
         sums = self._multiply(e, slab, first, chunks)
         if self._slab_count > 1:
             sums = e.when(e.compare("ne", slab, 0), add_earlier, sums)
@@ -258,52 +194,38 @@ class _Block:
             held.moved(e, at).store(e, total)
         e.when(is_last, lambda e: e.loop(count, finish))
 
-    def _left_rows(self, e: Builder, first: SSAValue) -> list[Cursor]:
-        """Of a tile."""
-        (left,), (batch_rank, row_rank, *_) = self._op.lhs, self._op.ranks.data
-        (lines,) = plan.coalesced([left.with_axes(left.axes[batch_rank:][:row_rank])])
-        height, (length, stride) = self._blocking.height, lines.axes[-1]
-        if isinstance(stride, int) and isinstance(length, int) and length % height == 0:
-            start = self._row_of(e, 0, first)  # a tile within one line needs just one address
-            return [start.moved(e, row * stride) for row in range(height)]
-        return [self._row_of(e, 0, e("addi", first, row)) for row in range(height)]
-
     def _multiply(
         self, e: Builder, slab: SSAValue, first: SSAValue, chunks: Sequence[range]
     ) -> Sequence[SSAValue]:
         """The sums of one slab."""
-        (width, height, tiles, slabs), (left, right, *_) = self._blocking, self._structure.views
+        width, height, tiles, slabs, fold = self._blocking
+        left, right, *_ = self._structure.views
         *outer, piece = digits_of(e, slab, slabs.counts)
         start = [*outer, e("muli", piece, slabs.step)]
         length = e("minui", e("subi", slabs.sizes[slabs.axis], start[-1]), slabs.step)
-        column = self._offset(e, start, left.depth)
-        a_rows = [row.moved(e, column) for row in self._left_rows(e, first)]
-        b = self._starts[1].moved(e, self._offset(e, start, right.depth))
+        column = self._sizes.offset(e, start, left.depth)
+        a_rows = self._rows.of_left_tile(e, self._starts[0].moved(e, column), first)
+        b = self._starts[1].moved(e, self._sizes.offset(e, start, right.depth))
         # Each tile fetches its share of the slab that comes next.
         pace = ceil_div(width, tiles)
         share = e("muli", e("divui", first, height), pace * slabs.depth)
         wanted = b.moved(e, e("addi", share, slabs.depth * width))
 
-        fold, widths = self._fold(chunks), [lanes_for(len(chunk)) for chunk in chunks]
-
         def step(e: Builder, at: Sequence[SSAValue], sums: Sequence[SSAValue]) -> list[SSAValue]:
-            a_column = self._offset(e, at, left.depth[slabs.axis :])
-            b_row = b.moved(e, self._offset(e, at, right.depth[slabs.axis :]))
+            a_column = self._sizes.offset(e, at, left.depth[slabs.axis :])
+            b_row = b.moved(e, self._sizes.offset(e, at, right.depth[slabs.axis :]))
             if self._structure.streams_right:
                 paces = [fixed(stride) // width * pace for stride in right.depth[slabs.axis :]]
-                wanted.moved(e, self._offset(e, at, paces)).prefetch(e, level=2)
-            b_rows = [b_row.moved(e, k and k * fixed(right.depth[-1])) for k in range(fold)]
+                wanted.moved(e, self._sizes.offset(e, at, paces)).prefetch(e, level=2)
             b_chunks = [
-                _interleaved(e, [row.moved(e, c.start).load_row(e, len(c), 1) for row in b_rows])
+                load_right(e, b_row.moved(e, c.start), len(c), fold, right.depth[-1])
                 for c in chunks
             ]
             updated: list[SSAValue] = []
             for a_row in a_rows:
-                a = a_row.moved(e, a_column).load_row(e, fold, int(fold > 1))
-                for lanes, b_chunk in zip(widths, b_chunks, strict=True):
-                    repeated = e.shuffle(a, a, [*range(fold)] * lanes) if fold > 1 else a
-                    old = sums[len(updated)]
-                    updated.append(e("vector.fma", as_row(e, repeated, lanes), b_chunk, old))
+                for chunk, b_chunk in zip(chunks, b_chunks, strict=True):
+                    a = load_left(e, a_row.moved(e, a_column), len(chunk), fold)
+                    updated.append(e("vector.fma", a, b_chunk, sums[len(updated)]))
             return updated
 
         lengths = [length, *slabs.sizes[slabs.axis + 1 :]]
@@ -319,29 +241,17 @@ class _Block:
             by = fold if len(at) == len(lengths) - 1 else 1
             return e.loop(lengths[len(at)], lambda e, k, sums: loops(e, [*at, k], sums), sums, by)
 
-        types = [vector_of(self._op.accumulator, lanes * fold) for lanes in widths]
+        types = [vector_of(self._op.accumulator, lanes_for(len(chunk)) * fold) for chunk in chunks]
         sums = loops(e, [], [e.constant(0, type) for type in types * height])
-        return [_added_in_runs(e, total, fold) for total in sums]
-
-    def _fold(self, chunks: Sequence[range]) -> int:
-        """How many steps of k share a vector, if a panel fills half of one or less."""
-        slabs, (left, right, *_) = self._blocking.slabs, self._structure.views
-        if left.depth[-1] != 1 or not isinstance(right.depth[-1], int):
-            return 1
-        room = max(self._structure.lanes // lanes_for(chunks[-1].stop), 1)
-        is_cut = slabs.axis == len(slabs.sizes) - 1
-        return math.gcd(room, slabs.sizes[-1], slabs.step if is_cut else 0)
+        return [unfolded(e, total, fold) for total in sums]
 
     def _prefetch_next_block(self, e: Builder, first: SSAValue) -> list[SSAValue]:
         """The share of the tile that starts at row `first`."""
-        line = CACHE_LINE_BYTES // plan.itemsize(self._op.lhs[0].buffer)
-        height, tiles = self._blocking.height, self._blocking.tiles
-        share = ceil_div(self._structure.prefetched, tiles)
-        if 0 < share <= _MOST_PREFETCHED_LINES * line:
-            last = self._row_of(e, 0, e("subi", self._rows, 1), self._wanted)
-            start = last.moved(e, e("muli", e("divui", first, height), share))
-            for at in range(0, share, line):
-                start.moved(e, at).prefetch(e, level=2)
+        share, left = self._structure.prefetched, self._structure.views[0]
+        last = self._rows.at(e, self._next_block, left.rows, e("subi", self._rows.count, 1))
+        start = last.moved(e, e("muli", e("divui", first, self._blocking.height), share))
+        for at in range(0, share, CACHE_LINE_BYTES // plan.itemsize(self._op.lhs[0].buffer)):
+            start.moved(e, at).prefetch(e, level=2)
         return []
 
     def _prefetch_row(self, e: Builder, row: SSAValue, width: int) -> None:

@@ -45,6 +45,9 @@ def _redirect_copies(op: ContractOp, source: View, stored: View) -> bool:
     insert_before(alloc, new)
     for copy, views in moved.items():
         copy.set_views(views)
+    # The caller gives that operand its new strides.
+    op.operands = [stored.buffer if x is source.buffer else x for x in op.operands]
+    erase(alloc)
     return True
 
 
@@ -57,11 +60,6 @@ def _store(op: ContractOp, sources: Sequence[View], prologue: Region) -> View:
         insert_before(op, plan.KernelOp([nest], 0))
     replace_body(prologue, identity_body(op.accumulator))
     return stored
-
-
-def _drop_if_unused(view: View) -> None:
-    if isinstance(view.buffer.owner, plan.AllocOp) and not view.buffer.uses:
-        erase(view.buffer.owner)
 
 
 def pack_right_operand(op: ContractOp, registers: Registers) -> None:
@@ -81,7 +79,6 @@ def pack_right_operand(op: ContractOp, registers: Registers) -> None:
     stored = _store(op, [view.permuted(order) for view in views], op.rhs_body)
     strides = dict(zip(order, stored.strides, strict=True))
     op.rhs = [stored.with_axes((n, strides.get(a, 0)) for a, n in enumerate(views[0].shape))]
-    _drop_if_unused(views[0])
     op.merge_loops()
 
 
@@ -110,7 +107,6 @@ def pack_left_operand(op: ContractOp) -> None:
     axes = [(n, by // channels * line) for n, by in op.lhs[0].axes]
     axes[axis + 1 : axis + 3] = stored.axes[0], stored.axes[2]
     op.lhs = [stored.with_axes(axes)._replace(offset=left.offset // channels * line)]
-    _drop_if_unused(left)
     by_image = plan.moved_to_front(op.over_all_loops(), [*range(batch_rank), axis + 1])
     op.set_loops(by_image, op.ranks.data)
     op.merge_loops()

@@ -24,18 +24,22 @@ _LEAST_POINTWISE_ROWS = 1024
 """With fewer, the result stays in cache for the epilogue of `gemm.c`."""
 _LEAST_WORK = 1 << 18
 """Multiply-adds that repay the time to compile a kernel."""
+_LEAST_GROUPS, _MOST_GROUP_WEIGHTS = 8, 1 << 10
+"""`gemm.c` would take longer to start each such product than to do it, however few its rows."""
 _MOST_DEPTH = 1 << 17
 """A longer sum is taken in parts, for accuracy and for threads."""
 
 
 def _suits_the_kernel(op: ContractOp) -> bool:
     loops = op.loops
-    _, m, n, k = loops.sizes
-    if op.accumulator not in (f32, f64) or not is_fixed((n, k)) or less(m, _LEAST_ROWS):
+    batch, m, n, k = loops.sizes
+    if op.accumulator not in (f32, f64) or not is_fixed((n, k)) or has_bf16(op.epilogue.block):
         return False
     if fixed(loops.columns[-1]) < _LEAST_COLUMNS or not 0 < fixed(k) <= _MOST_DEPTH:
         return False
-    if at_most(loops.sizes[0] * m * n * k, _LEAST_WORK) or has_bf16(op.epilogue.block):
+    is_small = less(m, _LEAST_ROWS) or at_most(batch * m * n * k, _LEAST_WORK)
+    has_narrow_groups = at_most(_LEAST_GROUPS, batch) and fixed(n * k) <= _MOST_GROUP_WEIGHTS
+    if is_small and not (has_narrow_groups and len(loops.reduction) > 1):
         return False
     if not is_identity(op.lhs_body.block) or not are_rows_contiguous([*op.inputs, *op.outputs]):
         return False

@@ -9,6 +9,7 @@ from xdsl.ir import Attribute, Block, SSAValue
 
 from kina.dialects.builder import INDEX, Builder, lanes_of, vector_of
 from kina.dialects.plan.scalars import arithmetic, yielded
+from kina.sizes import CACHE_LINE_BYTES
 from kina.targets.cpu.gemm.notation import prefetch
 
 
@@ -74,6 +75,11 @@ class Cursor(NamedTuple):
         for n in range(length):
             element = e.add(vector.ExtractOp(row, [n], self.element)).result
             self.moved(e, n * stride).store(e, element)
+
+
+def on_stack(e: Builder, element: Attribute, count: int) -> Cursor:
+    array = llvm.AllocaOp(e.constant(count, i64), element, alignment=CACHE_LINE_BYTES)
+    return Cursor(e.add(array).res, element)
 
 
 def lanes_for(length: int) -> int:

@@ -52,17 +52,20 @@ def _may_be_transposed(op: plan.ContractOp, role: str) -> bool:
     return op.ranks.data[1:] == (1, 1, 1) and is_identity(bodies.get(role, op.epilogue).block)
 
 
-def _scatters_rows(access: Access, moved: View) -> bool:
-    """Whether a loop would fill a large stack an element at a time, to save one transpose.
+def _takes_each_column(access: Access, moved: View) -> bool:
+    """Whether a loop would fill `moved` column by column, which the CPU does in blocks."""
+    loop, is_alone = access.op.parent_op(), len(accesses(access.view.buffer)) == 2
+    if not isinstance(loop, scf.ForOp) or not is_alone or not moved.buffer.has_one_use():
+        return False
+    return any(d.stride == 1 and counts_iterations(d.index_value, loop) for d in moved.dynamic)
 
-    One that takes each column in turn is no such loop, since the target transposes those in blocks.
-    """
+
+def _scatters_rows(access: Access, moved: View) -> bool:
+    """Whether a loop would fill a large stack an element at a time, to save one transpose."""
     row = access.view
     if not (access.is_write and row.dynamic and 1 in row.strides) or 1 in moved.strides:
         return False
-    if isinstance(loop := access.op.parent_op(), scf.ForOp) and any(
-        d.stride == 1 and counts_iterations(d.index_value, loop) for d in moved.dynamic
-    ):
+    if _takes_each_column(access, moved):
         return False
     is_large = typical(plan.size_of(row.buffer)) >= _LEAST_SCATTERED
     return is_large and typical(row.size) >= _LEAST_ROW and access.op.placement is Placement.HOST
