@@ -115,6 +115,22 @@ CASES = {
         "zeros(F32, [1000, 8]).scatter_add(i, x)",
         lambda i, x: torch.zeros(1000, 8).index_add_(0, i, x),
     ),
+    "column_scan": Case(
+        lambda: {"x": torch.randn(2000, 500)},
+        """let (_, y) = scan(fn(c, v) { (c + v, c + v) }, 0 * x[:, 0], x.transpose()) in
+        y.transpose()""",
+        lambda x: x.cumsum(1),
+    ),
+    "histogram": Case(
+        lambda: {"i": indices(1000, 4_000_000)},
+        "zeros(I32, [1000]).scatter_add(i, ones_like(i))",
+        torch.bincount,
+    ),
+    "max_pool": Case(
+        lambda: {"x": torch.randn(8, 56, 56, 128)},
+        "nn.max_pool(x, 3, 2, 1)",
+        lambda x: torch.max_pool2d(x.permute(0, 3, 1, 2), 3, 2, 1).permute(0, 2, 3, 1),
+    ),
     **{f"groups_of_{size}": convolution(groups=128 // size) for size in (16, 8, 4, 1)},
 }
 

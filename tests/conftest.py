@@ -6,6 +6,8 @@ import kit
 import numpy as np
 import pytest
 
+from kina.compiler import cached
+
 
 def pytest_addoption(parser):
     parser.addoption("--list-skipped", type=Path, help="a file for `pytest @FILE` to run later")
@@ -40,3 +42,11 @@ def seeded():
 @pytest.fixture
 def checked_build(monkeypatch):
     monkeypatch.setenv("KINA_CHECKED", "1")
+
+
+@pytest.fixture
+def fresh_builds(monkeypatch):
+    """For a test that watches or alters the compiler, which a cached library would skip."""
+    monkeypatch.setattr(
+        cached, "_remembered", lambda request, _, make: cached._compiled(request, make)
+    )

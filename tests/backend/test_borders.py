@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("checked_build")
 
 
 @pytest.fixture
-def splits(monkeypatch):
+def splits(monkeypatch, fresh_builds):
     """Has images of any size split, and gives whether each one was."""
     outcomes, split = [], borders._split
     monkeypatch.setattr(borders, "_LEAST_BYTES", 0)

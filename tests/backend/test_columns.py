@@ -3,6 +3,7 @@
 import pytest
 from backend.contractions import F32, small
 from kit import same, signature
+from numpy.lib.stride_tricks import sliding_window_view
 
 import kina
 from kina.targets.cpu import columns
@@ -20,7 +21,7 @@ SUMS = {"running": lambda x: x.cumsum(-1), "backwards": lambda x: x[:, ::-1].cum
 
 
 @pytest.fixture
-def staged(monkeypatch):
+def staged(monkeypatch, fresh_builds):
     """Whether each staged matrix is written, or else read."""
     found, stage = [], columns._stage
     monkeypatch.setattr(
@@ -57,9 +58,10 @@ def test_an_inner_loop(staged):
     assert sorted(staged) == [False, True]
 
 
-def test_windows_of_a_column_are_read_where_they_are(staged):
-    x = small(F32, 2100, 32)
-    body = "fold(fn(c, r) { c + sum(r.windows(0, 5), 1) }, zeros(F32, [2096]), x.transpose())"
-    f = kina.compile_source(f"let f = fn({signature({'x': x})}) {{ {body} }} in").f
-    same(f(x), sum(x[n : n + 2096].sum(1) for n in range(5)))
+def test_windows_of_a_column_are_not_copied(staged):
+    x = small(F32, 1, 20, 20, 8, 32)
+    step = "fn(c, r) { c + nn.max_pool(r, 5, 1) }"
+    body = f"fold({step}, zeros(F32, [1, 16, 16, 8]), x.transpose([4, 0, 1, 2, 3]))"
+    f = kina.compile_source(f"import nn in let f = fn({signature({'x': x})}) {{ {body} }} in").f
+    same(f(x), sliding_window_view(x, (5, 5), (1, 2)).max((5, 6)).sum(4))
     assert not staged

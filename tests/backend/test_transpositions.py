@@ -14,7 +14,7 @@ pytestmark = pytest.mark.usefixtures("checked_build")
 
 
 @pytest.fixture
-def kernels(monkeypatch):
+def kernels(monkeypatch, fresh_builds):
     """The names of the transposing kernels that were generated."""
     names, define = [], Transposition.define
 

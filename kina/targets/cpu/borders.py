@@ -18,7 +18,7 @@ from kina.dialects import plan
 from kina.dialects.kina import Placement
 from kina.dialects.plan import ContractOp, CopyOp, KernelOp, View
 from kina.sizes import ceil_div
-from kina.symbolic import Size, divides, fixed, is_fixed, product, typical
+from kina.symbolic import Size, at_most, divides, fixed, is_fixed, product, typical
 from kina.transforms.plan.estimates import bytes_of, operations
 from kina.transforms.plan.memory.hazards import ProgramOrder, accesses
 from kina.transforms.plan.rewriting import erase, insert_before, planned_functions, steps_in
@@ -219,7 +219,8 @@ def _is_large_copy(op: Operation) -> bool:
     if not isinstance(op, CopyOp) or op.placement is not Placement.HOST or op.is_transfer:
         return False
     is_temporary = isinstance(op.target.buffer.owner, plan.AllocOp)
-    return is_temporary and typical(bytes_of(op.source)) >= _LEAST_BYTES
+    size = bytes_of(op.source)  # a run-time batch may turn out to be one image
+    return is_temporary and typical(size) >= _LEAST_BYTES and at_most(_LEAST_BYTES // 4, size)
 
 
 class SplitBordersPass(ModulePass):

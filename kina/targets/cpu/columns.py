@@ -43,6 +43,12 @@ def _moving_axes(view: View) -> list[int]:
     return [axis for axis in view.memory_order if view.strides[axis]]
 
 
+def _has_windows(view: View) -> bool:
+    """A copy of those would repeat each element."""
+    moving = view.permuted(_moving_axes(view))
+    return any(typical(by) < typical(moving.extent(n)) for n, by in enumerate(moving.strides, 1))
+
+
 def _column_index(use: Access, loop: scf.ForOp) -> DynamicOffset | None:
     """The offset that moves `use` from each column to the next, all through `loop`."""
     op, view = use.op, use.view
@@ -56,10 +62,8 @@ def _column_index(use: Access, loop: scf.ForOp) -> DynamicOffset | None:
     if own[0][1:] != (1, iterations_of(loop)) or loop.is_ancestor(view.buffer.owner):
         return None
     length, count = typical(product(n for n, by in view.axes if by)), typical(own[0].limit)
-    if length > typical(view.footprint):  # windows, whose copy would repeat each element
-        return None
     is_large = length >= _LEAST_COLUMN and length * count >= _LEAST_MATRIX
-    if not is_large or (count < _LEAST_READ_COLUMNS and not use.is_write):
+    if not is_large or _has_windows(view) or (count < _LEAST_READ_COLUMNS and not use.is_write):
         return None
     others = (x for x in accesses(view.buffer) if x != use and loop.is_ancestor(x.op))
     return None if any(use.is_write or x.is_write for x in others) else own[0]
