@@ -5,7 +5,7 @@ the rows of a temporary, and a block of columns is transposed into it, or out of
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import cast
 
@@ -51,9 +51,7 @@ def _has_windows(view: View) -> bool:
 
 def _column_index(use: Access, loop: scf.ForOp) -> DynamicOffset | None:
     """The offset that moves `use` from each column to the next, all through `loop`."""
-    op, view = use.op, use.view
-    if not isinstance(op, NestOp | CopyOp | ContractOp) or op.placement is not Placement.HOST:
-        return None
+    view = use.view
     if use.role == "tables" or 1 in view.strides or plan.is_positions(view.buffer):
         return None
     own = [d for d in view.dynamic if loop.is_ancestor(d.index_value.owner)]
@@ -114,18 +112,23 @@ def _stage(loop: scf.ForOp, column: View, index: DynamicOffset, uses: list[Acces
         _when(e, is_due, partial(transpose, tail), 1)
 
 
+def _accesses_of_each_iteration(loop: scf.ForOp) -> Iterator[Access]:
+    for step in loop.body.block.ops:
+        for op in step.nests if isinstance(step, plan.KernelOp) else [step]:
+            if isinstance(op, NestOp | CopyOp | ContractOp) and op.placement is Placement.HOST:
+                yield from (Access(op, n, view) for n, view in enumerate(op.views))
+
+
 class StageColumns(RewritePattern):
     def match_and_rewrite(self, op: Operation, rewriter: PatternRewriter) -> None:
         if not isinstance(op, scf.ForOp):
             return
         groups = defaultdict[tuple[View, DynamicOffset], list[Access]](list)
-        for step in op.body.block.ops:
-            for each in step.nests if isinstance(step, plan.KernelOp) else [step]:
-                for n, view in enumerate(each.views if isinstance(each, plan.AccessOp) else ()):
-                    if index := _column_index(use := Access(each, n, view), op):
-                        others = tuple(d for d in view.dynamic if d != index)
-                        column = view.permuted(_moving_axes(view))._replace(dynamic=others)
-                        groups[column, index].append(use)
+        for use in _accesses_of_each_iteration(op):
+            if index := _column_index(use, op):
+                others = tuple(d for d in use.view.dynamic if d != index)
+                column = use.view.permuted(_moving_axes(use.view))._replace(dynamic=others)
+                groups[column, index].append(use)
         for (column, index), uses in groups.items():
             _stage(op, column, index, uses)
 
