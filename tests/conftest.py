@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from kina.compiler import cached
+from kina.targets.cpu.description import Processor
 
 
 def pytest_addoption(parser):
@@ -50,3 +51,10 @@ def fresh_builds(monkeypatch):
     monkeypatch.setattr(
         cached, "_remembered", lambda request, _, make: cached._compiled(request, make)
     )
+
+
+@pytest.fixture
+def tiles_of_avx512(monkeypatch):
+    """On any processor, since the compilers split the vectors that it has no registers for."""
+    monkeypatch.setattr(Processor, "vector_bytes", 64)
+    monkeypatch.setattr(Processor, "vector_registers", 32)

@@ -6,7 +6,6 @@ from backend.contractions import F32, Case
 from backend.random_attentions import attend, failures
 
 import kina
-from kina.targets.cpu.description import Processor
 
 
 @pytest.mark.usefixtures("checked_build")
@@ -14,11 +13,8 @@ def test_in_the_checked_build():
     assert not list(failures(0, 24))
 
 
-@pytest.mark.usefixtures("checked_build")
-def test_with_the_tiles_of_avx512(monkeypatch):
-    """On any processor, since the compilers split the vectors that it has no registers for."""
-    monkeypatch.setattr(Processor, "vector_bytes", 64)
-    monkeypatch.setattr(Processor, "vector_registers", 32)
+@pytest.mark.usefixtures("checked_build", "tiles_of_avx512")
+def test_with_the_tiles_of_avx512():
     assert not list(failures(1, 8))
 
 

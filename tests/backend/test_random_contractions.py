@@ -12,3 +12,8 @@ from backend.random_layers import gradients, layers
 )
 def test_in_the_checked_build(new_case, count):
     assert not list(failures(new_case, 0, count))
+
+
+@pytest.mark.usefixtures("checked_build", "tiles_of_avx512")
+def test_layers_with_the_tiles_of_avx512():
+    assert not list(failures(layers, 2, 8))
