@@ -17,6 +17,7 @@ from kina.dialects.builder import INDEX, Builder, define
 from kina.dialects.plan import View
 from kina.sizes import CACHE_LINE_BYTES, ceil_div
 from kina.symbolic import Size, is_fixed, maximum, product, typical
+from kina.targets.cpu.lanes import linear
 from kina.targets.cpu.small.elements import Cursor, digits_of, lanes_for
 from kina.targets.cpu.tiling import tasks_for
 
@@ -41,10 +42,7 @@ class _Run(NamedTuple):
         return typical(product(self.sizes))
 
     def offset(self, e: Builder, position: SSAValue) -> SSAValue:
-        total = e.constant(0)
-        for digit, stride in zip(digits_of(e, position, self.sizes), self.strides, strict=True):
-            total = e("addi", total, e("muli", digit, stride))
-        return total
+        return linear(e, list(zip(digits_of(e, position, self.sizes), self.strides, strict=True)))
 
 
 def _run_axes(views: Sequence[View]) -> tuple[list[int], list[int]]:

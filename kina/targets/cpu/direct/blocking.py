@@ -56,10 +56,8 @@ class Registers(NamedTuple):
         slabs, (left, right, *_) = Slabs.of(op), op.over_all_loops()
         if left.strides[-1] != 1 or not is_fixed([right.strides[-1]]):
             return 1
-        room, is_cut = (
-            max(self.lanes(op) // lanes_for(width), 1),
-            slabs.axis == len(slabs.sizes) - 1,
-        )
+        room = max(self.lanes(op) // lanes_for(width), 1)
+        is_cut = slabs.axis == len(slabs.sizes) - 1
         return math.gcd(room, slabs.sizes[-1], slabs.step if is_cut else 0)
 
     def tile_height(self, op: ContractOp, width: int) -> int:

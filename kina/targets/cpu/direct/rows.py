@@ -9,7 +9,7 @@ from xdsl.ir import SSAValue
 from kina.dialects.builder import INDEX, Builder
 from kina.symbolic import Polynomial, Size, product
 from kina.targets.cpu.direct.blocking import Blocking
-from kina.targets.cpu.lanes import Lanes
+from kina.targets.cpu.lanes import Lanes, linear
 from kina.targets.cpu.small.elements import Cursor, digits_of, lanes_for, on_stack
 
 _AT_ONCE = 4
@@ -25,10 +25,7 @@ class KernelSizes(NamedTuple):
         return size if isinstance(size, int) else self.arguments[size]
 
     def offset(self, e: Builder, digits: Sequence[SSAValue], strides: Sequence[Size]) -> SSAValue:
-        total = e.constant(0)
-        for digit, stride in zip(digits, strides, strict=False):
-            total = e("addi", total, e("muli", digit, self.value(stride))) if stride else total
-        return total
+        return linear(e, list(zip(digits, map(self.value, strides), strict=False)))
 
 
 class BlockRows:
@@ -43,12 +40,8 @@ class BlockRows:
         sizes: KernelSizes,
         block: SSAValue,
     ):
-        self._shape, self._sizes, self._left, self._height = (
-            shape,
-            sizes,
-            strides[0],
-            blocking.height,
-        )
+        self._shape, self._sizes = shape, sizes
+        self._left, self._height = strides[0], blocking.height
         room = blocking.rows + max(lanes_for(blocking.height), _AT_ONCE)
         self._tables = {
             each: on_stack(e, i64, room) for each in dict.fromkeys(strides) if any(each)
